@@ -1,0 +1,1 @@
+"""Engines run rules over arrays."""

@@ -1,0 +1,5 @@
+"""The errors that optfactory raises."""
+
+
+class OptFactoryError(Exception):
+    """Base of every error that optfactory raises."""

@@ -1,0 +1,1 @@
+"""Update rules, each written once. Imports no framework."""
