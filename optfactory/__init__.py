@@ -1,6 +1,65 @@
 """One optimizer spec, the same update on every framework."""
 
-from optfactory.errors import OptFactoryError
-from optfactory.registry import build, list_backends, list_optimizers
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["OptFactoryError", "build", "list_backends", "list_optimizers"]
+from optfactory.errors import OptFactoryError, OptFactoryWarning
+from optfactory.registry import list_backends, list_optimizers, register
+
+if TYPE_CHECKING:
+    from optfactory.builder import OptimizerFactoryInterface
+    from optfactory.control import (
+        add_observer,
+        current_lr,
+        engine_report,
+        flush,
+        grad_norm,
+        observers,
+        remove_observer,
+        report_metric,
+    )
+    from optfactory.factory import build, dynamic_import_optimizer
+    from optfactory.observing import Observer
+    from optfactory.recipe.loading import load_recipe, load_recipes
+    from optfactory.recipe.model import Recipe
+
+__all__ = [
+    "Observer",
+    "OptFactoryError",
+    "OptFactoryWarning",
+    "OptimizerFactoryInterface",
+    "Recipe",
+    "add_observer",
+    "build",
+    "current_lr",
+    "dynamic_import_optimizer",
+    "engine_report",
+    "flush",
+    "grad_norm",
+    "list_backends",
+    "list_optimizers",
+    "load_recipe",
+    "load_recipes",
+    "observers",
+    "register",
+    "remove_observer",
+    "report_metric",
+]
+
+# Searched on first use, so that `import optfactory` costs little more than reading entry points.
+_MODULES = ("observing", "builder", "recipe.loading", "factory", "control")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backends":
+        return import_module("optfactory.backends")
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(import_module(f"optfactory.{module}"), name, None):
+                globals()[name] = found
+                return found
+    raise AttributeError(f"module 'optfactory' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,78 @@
-"""The errors that optfactory raises."""
+"""The errors that optfactory raises, and helpers that word them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class OptFactoryError(Exception):
-    """Base of every error that optfactory raises."""
+    """Base of every error that optfactory raises.
+
+    `source` is the file and `path` the keys that lead to the fault, where there are any.
+    """
+
+    source: str = ""
+    path: tuple[str | int, ...] = ()
+
+    def __str__(self) -> str:
+        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        return ": ".join(filter(None, (self.source, keys.removeprefix("."), super().__str__())))
+
+
+class ArgumentError(OptFactoryError, ValueError):
+    """A name, hyperparameter or recipe is wrong."""
+
+
+class TargetError(OptFactoryError, TypeError):
+    """The model, its parameters or their gradients cannot be optimized as given."""
+
+
+class PluginError(OptFactoryError, ImportError):
+    """A plugin or framework is missing, broken or in conflict."""
+
+
+class EngineError(OptFactoryError, RuntimeError):
+    """The requested engine cannot run here."""
+
+
+class NonFiniteError(OptFactoryError, FloatingPointError):
+    """Gradients hold NaN or infinity, and the recipe does not let training go on."""
+
+
+class StateError(OptFactoryError, ValueError):
+    """Saved state is damaged, or does not fit the optimizer."""
+
+
+class OptFactoryWarning(UserWarning):
+    """An update was skipped, or runs slower than it could."""
+
+
+@contextmanager
+def at(*keys: str | int, source: str = "") -> Iterator[None]:
+    """Record where an error raised inside the block belongs."""
+    try:
+        yield
+    except OptFactoryError as error:
+        error.path = keys + error.path
+        error.source = error.source or source
+        raise
+
+
+def shown(value: object) -> str:
+    """Return a `repr` that stays short whatever the value holds."""
+    import reprlib
+
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    short.maxlevel = 2
+    return short.repr(value)
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> ArgumentError:
+    """Return the error for a name that is not among `choices`."""
+    from difflib import get_close_matches
+
+    by_lowered = {choice.lower(): choice for choice in sorted(choices)}
+    close = get_close_matches(str(name)[:100].lower(), by_lowered, n=1)
+    hint = f" Did you mean {by_lowered[close[0]]!r}?" if close else ""
+    listing = f" Choose from: {', '.join(by_lowered.values())}." if len(by_lowered) < 40 else ""
+    return ArgumentError(f"Unknown {what} {shown(name)}.{hint}{listing if by_lowered else ''}")

@@ -1,1 +1,1 @@
-"""Engines run rules over arrays."""
+"""Engines run rules over lists of arrays."""

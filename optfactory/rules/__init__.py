@@ -1,1 +1,36 @@
-"""Update rules, each written once. Imports no framework."""
+"""Update rules, and what a plugin needs to declare one. Nothing here imports a framework."""
+
+from optfactory.options import Choice, Count, Number, Switch
+from optfactory.rules.common import (
+    beta,
+    bias_correction,
+    decay_options,
+    epsilon,
+    is_zero,
+    learning_rate,
+    with_weight_decay,
+)
+from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
+from optfactory.rules.namespace import Array, Namespace, Values
+
+__all__ = [
+    "Array",
+    "Choice",
+    "Convention",
+    "Count",
+    "Fallback",
+    "Namespace",
+    "Number",
+    "Rule",
+    "Slot",
+    "Switch",
+    "Update",
+    "Values",
+    "beta",
+    "bias_correction",
+    "decay_options",
+    "epsilon",
+    "is_zero",
+    "learning_rate",
+    "with_weight_decay",
+]

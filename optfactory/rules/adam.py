@@ -1,38 +1,127 @@
-"""Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
+"""Adam and AdamW, with AMSGrad as a switch."""
 
-from typing import Any
+from optfactory.options import Number, Option, Switch
+from optfactory.rules.common import (
+    beta,
+    bias_correction,
+    decay_options,
+    epsilon,
+    is_zero,
+    learning_rate,
+    with_weight_decay,
+)
+from optfactory.rules.declaration import Convention, Rule, Slot, Update
+from optfactory.rules.namespace import Array, Namespace, Values
 
-from optfactory.rules.base import Number, Rule
-
-
-def _corrections(h: Any, t: int) -> dict[str, float]:
-    return {"correction1": 1 - h.beta1**t, "correction2": 1 - h.beta2**t}
-
-
-def _move(xp: Any, grad: Any, state: Any, h: Any) -> tuple[Any, dict[str, Any]]:
-    mean = h.beta1 * state.exp_avg + (1 - h.beta1) * grad
-    square = h.beta2 * state.exp_avg_sq + (1 - h.beta2) * grad**2
-    move = mean / h.correction1 / (xp.sqrt(square / h.correction2) + h.eps)
-    return move, {"exp_avg": mean, "exp_avg_sq": square}
-
-
-def _adam(xp: Any, grad: Any, param: Any, state: Any, h: Any) -> tuple[Any, dict[str, Any]]:
-    move, new = _move(xp, grad + h.weight_decay * param, state, h)
-    return -h.lr * move, new
+MOMENT_SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+CHAINER_NAMES = {"chainer": {"lr": "alpha"}}
 
 
-def _adamw(xp: Any, grad: Any, param: Any, state: Any, h: Any) -> tuple[Any, dict[str, Any]]:
-    move, new = _move(xp, grad, state, h)
-    return -h.lr * (move + h.weight_decay * param), new
+def adam_options(lr: float = 1e-3, eps: float = 1e-8) -> dict[str, Option]:
+    """The options of Adam's whole family."""
+    return {
+        "lr": learning_rate(lr, "alpha"),
+        "beta1": beta(1, 0.9),
+        "beta2": beta(2, 0.999),
+        "eps": epsilon(eps),
+    }
 
 
-_ARGUMENTS = {
-    "lr": Number(1e-3, ("learning_rate", "alpha")),
-    "beta1": Number(0.9, ("b1", "beta_1"), below=1),
-    "beta2": Number(0.999, ("b2", "beta_2"), below=1),
-    "eps": Number(1e-8, ("epsilon",)),
-}
-_STATE = ("exp_avg", "exp_avg_sq")
+def moments(grad: Array, state: Values, h: Values) -> tuple[Array, Array]:
+    """The new running averages of the gradient and of its square."""
+    return (
+        h.beta1 * state.exp_avg + (1 - h.beta1) * grad,
+        h.beta2 * state.exp_avg_sq + (1 - h.beta2) * grad**2,
+    )
 
-adam = Rule({**_ARGUMENTS, "weight_decay": Number(0.0)}, _STATE, _adam, _corrections)
-adamw = Rule({**_ARGUMENTS, "weight_decay": Number(0.01)}, _STATE, _adamw, _corrections)
+
+@with_weight_decay
+def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+    """
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g^2           (amsgrad: the largest v so far is used)
+    w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+    """
+    m, v = moments(grad, state, h)
+    new = {"exp_avg": m, "exp_avg_sq": v}
+    c1 = bias_correction(xp, h.beta1, h.t) if h.bias_correction else 1.0
+    c2 = bias_correction(xp, h.beta2, h.t) if h.bias_correction else 1.0
+    if h.amsgrad:
+        if h.max_after_correction:
+            v, c2 = v / c2, 1.0
+        v = new["max_exp_avg_sq"] = xp.maximum(state.max_exp_avg_sq, v)
+    if not is_zero(h.eps_root):
+        v = v + h.eps_root * c2
+    # The fraction is multiplied through by sqrt(c2), which keeps c2 out of the array arithmetic.
+    eps = h.eps if h.eps_before_correction else h.eps * xp.sqrt(c2)
+    increment = -h.eta * h.lr * xp.sqrt(c2) / c1 * m / (xp.sqrt(v) + eps)
+    if not is_zero(h.weight_decay_rate):
+        increment = increment - h.eta * h.weight_decay_rate * param
+    return increment, new
+
+
+EPS_ROOT = Number(0.0, "Optax adds it inside the square root.")
+_EARLY_EPS = "eps is added before bias correction, so it acts 32 times larger at first."
+
+
+def _declare(summary: str, decoupled: bool, decays: dict[str, float]) -> Rule:
+    def decay(convention: str) -> dict[str, float]:
+        return {"weight_decay": decays.get(convention, 0.0)}
+
+    return Rule(
+        summary=summary,
+        update=update,
+        options={
+            **adam_options(),
+            **decay_options(decays.get("torch", 0.0), decoupled=decoupled),
+            "amsgrad": Switch(False, "Divide by the largest second moment so far."),
+        },
+        state={**MOMENT_SLOTS, "max_exp_avg_sq": Slot(when="amsgrad")},
+        native_names=CHAINER_NAMES,
+        constants={
+            "bias_correction": True,
+            "eps_before_correction": False,
+            "max_after_correction": False,
+            "eps_root": 0.0,
+            "eta": 1.0,
+            "weight_decay_rate": 0.0,
+        },
+        conventions={
+            "torch": Convention(),
+            "chainer": Convention(
+                decay("chainer"),
+                {"eps_before_correction": True},
+                {
+                    "eta": Number(1.0, "Chainer multiplies both the step and the decay by it."),
+                    "weight_decay_rate": Number(
+                        0.0, "Chainer takes it off the weight without scaling it by lr."
+                    ),
+                },
+                note=_EARLY_EPS,
+            ),
+            "optax": Convention(
+                decay("optax"),
+                {"max_after_correction": True},
+                {"eps_root": EPS_ROOT},
+                note="AMSGrad takes the maximum of the bias-corrected v.",
+            ),
+            "keras": Convention(
+                decay("keras") | {"eps": 1e-7, "decoupled_weight_decay": True},
+                {"eps_before_correction": True},
+                note=_EARLY_EPS,
+            ),
+            "mlx": Convention(
+                decay("mlx"),
+                options={"bias_correction": Switch(False, "MLX corrects only on request.")},
+                note="No bias correction by default.",
+            ),
+        },
+    )
+
+
+adam = _declare("Adam (Kingma and Ba, 2015).", False, {})
+adamw = _declare(
+    "Adam with decoupled weight decay (Loshchilov and Hutter, 2019).",
+    True,
+    {"torch": 0.01, "optax": 1e-4, "keras": 0.004, "mlx": 0.01},
+)

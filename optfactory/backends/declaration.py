@@ -1,0 +1,89 @@
+"""The backend declaration: the contract between a framework's adapter and the core."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from optfactory.errors import ArgumentError
+from optfactory.observing import Observer
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A framework's adapter.
+
+    `build(recipe, target, engine)` returns the framework's kind of optimizer, with a `Run` in
+    its attribute `optfactory_run`. `describe(target)` lists the target's parameters. `lacks` maps
+    each feature that the backend refuses to the reason. Name the entry point after the
+    framework's top-level package, and `build` infers the backend from a target.
+    """
+
+    plugin_kind: ClassVar[str] = "backends"
+
+    build: Callable[[Recipe, Any, str], Any]
+    describe: Callable[[Any], list[ParameterInfo]]
+    lacks: Mapping[str, str] = field(default_factory=dict)
+    interface: int = 1
+
+
+@dataclass
+class Snapshot:
+    """An optimizer's whole state, in no framework's terms.
+
+    `infos` lists the parameters that are not frozen. `slots` maps their names to their state, as
+    NumPy arrays in PyTorch's layout; counters such as `step` have no dimensions. `options` maps
+    the same names to the numeric hyperparameters as they stand, which a user may have changed.
+    """
+
+    progress: dict[str, float]
+    infos: list[ParameterInfo]
+    slots: dict[str, dict[str, Any]]
+    options: dict[str, dict[str, float]]
+
+
+class Run(ABC):
+    """What `optfactory`'s functions need from a built optimizer.
+
+    A functional framework, such as JAX, passes its `state` and gets the new one back. The others
+    pass None, change the optimizer in place, and return None.
+    """
+
+    recipe: Recipe
+    observers: list[Observer]
+
+    @abstractmethod
+    def current_lr(self, state: Any) -> float:
+        """The base rate of the next update."""
+
+    @abstractmethod
+    def grad_norm(self, state: Any) -> float | None:
+        """The last gradient norm measured, before clipping."""
+
+    @abstractmethod
+    def report_metric(self, metric: Any, state: Any) -> Any:
+        """Give a validation metric to the schedules that follow one."""
+
+    @abstractmethod
+    def flush(self, state: Any, params: Any) -> Any:
+        """Apply the mean of an unfinished accumulation window."""
+
+    @abstractmethod
+    def engine_report(self) -> dict[str, tuple[str, str]]:
+        """Each parameter's name, mapped to the engine that runs it and the reason."""
+
+    @abstractmethod
+    def snapshot(self, state: Any) -> Snapshot:
+        """Read the state. The arrays may share memory with it."""
+
+    @abstractmethod
+    def restore(self, snapshot: Snapshot, state: Any) -> Any:
+        """Take over a snapshot whose names and shapes are already checked against this run's."""
+
+    def add_observer(self, observer: Observer) -> None:
+        """Attach an observer, or raise if this backend cannot serve it."""
+        if any(observer is attached for attached in self.observers):
+            raise ArgumentError("This observer is already attached.")
+        self.observers.append(observer)

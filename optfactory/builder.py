@@ -1,0 +1,142 @@
+"""Builder classes: one optimizer on one backend, from keywords or from a command line."""
+
+from argparse import ArgumentError as ParserError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from optfactory import registry
+from optfactory.errors import ArgumentError, OptFactoryError, unknown
+from optfactory.options import Option, Switch
+from optfactory.rules import Rule
+
+
+class OptimizerFactoryInterface:
+    """Base of builder classes. A subclass defines `from_args` and, if it likes, `add_arguments`."""
+
+    @staticmethod
+    def from_args(target: Any, args: Namespace) -> Any:
+        """Build an optimizer for `target` from parsed arguments."""
+        raise NotImplementedError
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> ArgumentParser:
+        """Add the optimizer's options to a parser, and return the parser."""
+        return parser
+
+    @classmethod
+    def build(cls, target: Any, **kwargs: Any) -> Any:
+        """Build an optimizer for `target`. What is not given takes the parser's default."""
+        parser = ArgumentParser(add_help=False)
+        cls.add_arguments(parser)
+        defaults = {action.dest: _default(action) for action in parser._actions} | parser._defaults
+        read: set[str] = set()
+
+        class Watched(Namespace):
+            def __getattribute__(self, name: str) -> Any:
+                read.add(name)
+                return super().__getattribute__(name)
+
+        optimizer = cls.from_args(target, Watched(**(defaults | kwargs)))
+        if "__dict__" not in read:
+            for name in kwargs.keys() - defaults.keys() - read:
+                raise unknown(f"argument of {cls.__name__}", name, defaults)
+        return optimizer
+
+
+def _default(action: Any) -> Any:
+    """An option's default as parsing would give it: argparse converts one that is text."""
+    convert = action.type if isinstance(action.default, str) else None
+    return convert(action.default) if convert else action.default
+
+
+class RuleBuilder(OptimizerFactoryInterface):
+    """The builder that a portable rule gets on every backend."""
+
+    name: ClassVar[str]
+    backend: ClassVar[str]
+    rule: ClassVar[Rule]
+
+    @classmethod
+    def build(cls, target: Any, **kwargs: Any) -> Any:
+        from optfactory.factory import build
+
+        return build(cls.name, target, backend=cls.backend, **kwargs)
+
+    @classmethod
+    def from_args(cls, target: Any, args: Namespace) -> Any:
+        """Build from the options that `args` holds. Everything else in it is ignored."""
+        # Short aliases, such as `alpha`, are left out: in a whole program's arguments they are
+        # as likely to be the model's.
+        own = (*cls.rule.options, "learning_rate", *["betas"] * bool(cls.rule.betas))
+        given = {name: value for name in own if (value := getattr(args, name, None)) is not None}
+        for alias, names in {"learning_rate": ("lr",), "betas": cls.rule.betas}.items():
+            for name in names:
+                if alias in given and given.get(name) == cls.rule.options[name].default:
+                    del given[name]
+        return cls.build(target, **given)
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> ArgumentParser:
+        """Add a flag for each option. A flag that the parser already has is left as it is."""
+        for name, option in cls.rule.options.items():
+            bare: dict[str, Any] = (
+                {"nargs": "?", "const": True} if isinstance(option, Switch) else {}
+            )
+            with suppress(ParserError):
+                parser.add_argument(
+                    f"--{name.replace('_', '-')}",
+                    type=_converter(option),
+                    default=option.default,
+                    help=f"{option.doc} Default: {option.default}.".replace("%", "%%"),
+                    **bare,
+                )
+        return parser
+
+
+def _converter(option: Option) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return option.check(text)
+        except ArgumentError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+_rule_builders: dict[tuple[str, str, Rule], type[RuleBuilder]] = {}
+
+
+def rule_builder(name: str, backend: str, rule: Rule) -> type[RuleBuilder]:
+    """Return the builder class of a rule on a backend."""
+    key = name if ":" in name else name.strip().lower(), backend, rule
+    if key not in _rule_builders:
+        fields = {"name": key[0], "backend": backend, "rule": rule, "__doc__": rule.summary}
+        _rule_builders[key] = type(f"{key[0].title()}Factory", (RuleBuilder,), fields)
+    return _rule_builders[key]
+
+
+class PortableBuilders(Mapping[str, type[OptimizerFactoryInterface]]):
+    """A backend's `OPTIMIZER_FACTORY_DICT`. It loads a rule only when that is asked for."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def __getitem__(self, name: str) -> type[OptimizerFactoryInterface]:
+        if name not in self:
+            raise _Missing(str(unknown("optimizer", name, self)))
+        return rule_builder(name, self._backend, registry.find("optimizers", name, Rule))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool(registry.claims("optimizers", name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(registry.names("optimizers"))
+
+    def __len__(self) -> int:
+        return len(registry.names("optimizers"))
+
+
+class _Missing(OptFactoryError, KeyError):
+    """A mapping must raise `KeyError`, or its `get` breaks."""

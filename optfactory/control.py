@@ -1,0 +1,74 @@
+"""Read and steer a built optimizer, in the same way on every backend.
+
+Where a function takes `state`, JAX passes the optimizer's state, and gets any new one back.
+"""
+
+from typing import Any
+
+from optfactory import registry
+from optfactory.backends import Run
+from optfactory.errors import ArgumentError, shown
+from optfactory.observing import Observer
+
+
+def run_of(opt: Any) -> Run:
+    """Return the optimizer's `Run`, looking through trainers' wrappers."""
+    inner = opt
+    for _ in range(10):
+        if isinstance(run := getattr(inner, "optfactory_run", None), Run):
+            return run
+        inner = getattr(inner, "optimizer", None) or getattr(inner, "inner_optimizer", None)
+    raise ArgumentError(
+        f"This needs a portable optimizer that optfactory built, not a {type(opt).__name__}."
+    )
+
+
+def current_lr(opt: Any, *, state: Any = None) -> float:
+    """Return the base learning rate of the next update."""
+    return run_of(opt).current_lr(state)
+
+
+def grad_norm(opt: Any, *, state: Any = None) -> float | None:
+    """Return the last gradient norm, before clipping, or None if nothing has measured one.
+
+    Clipping by norm, a `nonfinite` check and the observer `grad_norm` each measure it.
+    """
+    return run_of(opt).grad_norm(state)
+
+
+def report_metric(opt: Any, metric: Any, *, state: Any = None) -> Any:
+    """Give a validation metric to the recipe's `plateau` schedule."""
+    return run_of(opt).report_metric(metric, state)
+
+
+def flush(opt: Any, *, state: Any = None, params: Any = None) -> Any:
+    """Apply the mean of an unfinished accumulation window. With none open, do nothing."""
+    return run_of(opt).flush(state, params)
+
+
+def engine_report(opt: Any) -> dict[str, tuple[str, str]]:
+    """Map each parameter's name to the engine that runs it, and the reason."""
+    return run_of(opt).engine_report()
+
+
+def add_observer(opt: Any, observer: str | Observer) -> Any:
+    """Attach an observer, given by name or as an object, and return it."""
+    run = run_of(opt)
+    made = registry.find("observers", observer, type)() if isinstance(observer, str) else observer
+    if not isinstance(made, Observer):
+        raise ArgumentError(f"Expected an observer's name or an Observer, got {shown(made)}.")
+    run.add_observer(made)
+    return made
+
+
+def remove_observer(opt: Any, observer: Observer) -> None:
+    """Detach an observer that `add_observer` returned."""
+    attached = run_of(opt).observers
+    if observer not in attached:
+        raise ArgumentError(f"{shown(observer)} is not attached to this optimizer.")
+    attached.remove(observer)
+
+
+def observers(opt: Any) -> list[Observer]:
+    """Return the attached observers."""
+    return list(run_of(opt).observers)

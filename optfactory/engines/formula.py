@@ -1,0 +1,152 @@
+"""A rule with its switches fixed, and everything that happens to one parameter in an update."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from optfactory.errors import PluginError
+from optfactory.recipe.pipeline import accumulated
+from optfactory.rules import Array, Namespace, Rule, Slot
+
+SIXTEEN_BIT = ("float16", "bfloat16")
+DTYPES = ("float32", "float64", *SIXTEEN_BIT)
+
+
+def working_dtype(dtype: str) -> str:
+    """The dtype of the arithmetic and state for parameters of this dtype."""
+    return "float32" if dtype in SIXTEEN_BIT else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """All that is static about an update, so one formula is one kernel per dtype.
+
+    Get one from `formula_for`, which makes equal formulas one object.
+    """
+
+    rule: Rule
+    switches: tuple[tuple[str, Any], ...]
+    present: tuple[str, ...]
+    clip_value: float | None = None
+
+    counter = "step"
+
+    @cached_property
+    def _statics(self) -> dict[str, Any]:
+        return {**self.rule.constants, **dict(self.switches)}
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return self.rule.numbers
+
+    @property
+    def elementwise(self) -> bool:
+        return self.rule.elementwise
+
+    def slots(self, dtype: str) -> dict[str, Slot]:
+        """The state of a parameter of this dtype, starting with its update counter."""
+        own = {name: self.rule.state[name] for name in self.present}
+        rounding = {"compensation": Slot()} if dtype in SIXTEEN_BIT else {}
+        return {self.counter: Slot(scalar=True), **own, **rounding}
+
+    def initial_value(self, slot: Slot, options: Mapping[str, Any]) -> Any:
+        """What a slot is filled with at first."""
+        named = isinstance(slot.initial, str)
+        return {**self._statics, **options}[str(slot.initial)] if named else slot.initial
+
+    def apply(
+        self,
+        xp: Namespace,
+        dtype: str,
+        grad: Array,
+        param: Array,
+        state: Mapping[str, Array],
+        numbers: Mapping[str, Array],
+        scale: Array = 1.0,
+    ) -> tuple[Array, dict[str, Array]]:
+        """Return the increment, in the working dtype, and the state slots that changed.
+
+        `dtype` is the parameter's, and `grad` is in the working dtype. `scale` multiplies the
+        gradient: it unscales, averages and clips.
+        """
+        t = state[self.counter] + 1
+        grad = scaled(grad, -scale if self._statics["maximize"] else scale)
+        if self.clip_value is not None:
+            grad = xp.clip(grad, -self.clip_value, self.clip_value)
+        weight = param
+        if dtype in SIXTEEN_BIT:
+            param = xp.astype(param, "float32")
+            weight = param + state["compensation"]
+        own = SimpleNamespace(**{name: state.get(name) for name in self.rule.state})
+        h = SimpleNamespace(**self._statics, **numbers, t=t)
+        increment, changed = self.rule.update(xp, grad, weight, own, h)
+        for name in changed.keys() - set(self.present):
+            raise PluginError(f"The rule returned the slot {name!r}, which it does not have.")
+        changed = {**changed, self.counter: t}
+        if dtype in SIXTEEN_BIT:
+            # What rounding to 16 bits loses is kept, and rejoins the weight on the next update.
+            exact = weight + increment
+            rounded = xp.astype(xp.astype(exact, dtype), "float32")
+            increment, changed["compensation"] = rounded - param, exact - rounded
+        return increment, changed
+
+
+class _Accumulation(Formula):
+    """Adds gradients to the window's sum, and leaves the parameter alone."""
+
+    counter = "micro_batches"
+    numbers = ()
+    elementwise = True
+
+    def __init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "ACCUMULATION"
+
+    def slots(self, dtype: str) -> dict[str, Slot]:
+        return {self.counter: Slot(scalar=True), "grad_sum": Slot()}
+
+    def apply(
+        self,
+        xp: Namespace,
+        dtype: str,
+        grad: Array,
+        param: Array,
+        state: Mapping[str, Array],
+        numbers: Mapping[str, Array],
+        scale: Array = 1.0,
+    ) -> tuple[Array, dict[str, Array]]:
+        seen = state[self.counter]
+        total = accumulated(xp, state["grad_sum"], scaled(grad, scale), seen < 1)
+        return None, {"grad_sum": total, self.counter: seen + 1}
+
+
+ACCUMULATION: Formula = _Accumulation()
+
+
+def scaled(array: Array, factor: Array) -> Array:
+    """`array * factor`, without the work when the factor is known to be 1."""
+    return array if isinstance(factor, int | float) and factor == 1 else array * factor
+
+
+def formula_for(
+    rule: Rule,
+    options: Mapping[str, Any],
+    scheduled: Iterable[str] = (),
+    clip_value: float | None = None,
+) -> Formula:
+    """Return the formula for these option values. A scheduled option counts as not zero."""
+    values = {**rule.constants, **options}
+    switches = tuple((name, options[name]) for name in rule.options if name not in rule.numbers)
+    present = tuple(
+        name
+        for name, slot in rule.state.items()
+        if slot.when is None or slot.when in scheduled or values[slot.when]
+    )
+    return _interned(rule, switches, present, clip_value)
+
+
+_interned = cache(Formula)

@@ -1,0 +1,108 @@
+"""`build` and `dynamic_import_optimizer`: from a name or recipe to a framework's optimizer."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from optfactory import lookup, registry
+from optfactory.backends import Backend
+from optfactory.builder import OptimizerFactoryInterface, rule_builder
+from optfactory.errors import ArgumentError, TargetError, at, shown
+from optfactory.options import Choice, Frozen
+from optfactory.recipe.loading import load_recipe
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.optimizer import parse_optimizer
+
+_ENGINE = Choice("auto", choices=("auto", "fused", "array"))
+
+
+def dynamic_import_optimizer(name: str, backend: str) -> type[OptimizerFactoryInterface]:
+    """Return the builder class for a registered name, a catalog name or `module:Class`."""
+    backend = registry.backend_name(backend)
+    if not isinstance(name, str):
+        raise ArgumentError(f"Expected an optimizer's name, such as 'adam', got {shown(name)}.")
+    rule = lookup.find_rule(name)
+    if rule is None:
+        builder: type[OptimizerFactoryInterface] = lookup.find_native_builder(name, backend)
+        return builder
+    registry.find("backends", backend, Backend)
+    return rule_builder(name, backend, rule)
+
+
+def build(
+    spec: str | Mapping[str, Any] | Recipe,
+    target: Any,
+    *,
+    backend: str | None = None,
+    engine: str = "auto",
+    **hyperparameters: Any,
+) -> Any:
+    """Build an optimizer for `target`, native to its framework.
+
+    `spec` is an optimizer's name, a recipe mapping or a `Recipe`; `hyperparameters` override it.
+    `backend` is inferred from the target unless given. `engine` is auto, fused or array.
+    """
+    with at("engine"):
+        engine = _ENGINE.check(engine)
+    recipe = _as_recipe(spec, hyperparameters)
+    target = list(target) if isinstance(target, Iterator) else target
+    backend = _infer_backend(target) if backend is None else registry.backend_name(backend)
+    if recipe.optimizer.declared is not None:
+        return registry.find("backends", backend, Backend).build(recipe, target, engine)
+    if engine != "auto":
+        raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
+    builder = lookup.find_native_builder(recipe.optimizer.name, backend)
+    return builder.build(target, **recipe.optimizer.options)
+
+
+def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
+    suffixes = (".yaml", ".yml", ".toml", ".json")
+    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(suffixes)):
+        raise ArgumentError("To build from a file, pass load_recipe(path).")
+    if isinstance(spec, str):
+        if "name" in hyperparameters:
+            raise ArgumentError("The optimizer's name is the first argument; remove name=.")
+        return Recipe(parse_optimizer({"name": spec, **hyperparameters}, allow_imports=True)[0])
+    if isinstance(spec, Mapping):
+        if "convention" in hyperparameters:
+            convention = {"optimizer.convention": hyperparameters.pop("convention")}
+            spec = load_recipe(spec, overrides=convention)
+        else:
+            spec = load_recipe(spec)
+    if not isinstance(spec, Recipe):
+        raise ArgumentError(f"Expected a name, a recipe mapping or a Recipe, got {shown(spec)}.")
+    optimizer = spec.optimizer
+    if hyperparameters.pop("convention", optimizer.convention) != optimizer.convention:
+        raise ArgumentError(
+            "A loaded recipe has its defaults filled in. Choose the convention when loading: "
+            "overrides=['optimizer.convention=...']."
+        )
+    values = optimizer.normalise(hyperparameters) if optimizer.declared else hyperparameters
+    return replace(
+        spec, optimizer=replace(optimizer, options=Frozen({**optimizer.options, **values}))
+    )
+
+
+def _infer_backend(target: Any) -> str:
+    """The backend named after the package that defines the target, or else its first leaf."""
+    node, installed = target, registry.list_backends()
+    for _ in range(100):
+        for cls in type(node).__mro__:
+            package = cls.__module__.partition(".")[0]
+            if (name := registry.BACKEND_ALIASES.get(package, package)) in installed:
+                return name
+        if isinstance(node, Mapping):
+            node = node["params"] if "params" in node else list(node.values())
+        elif isinstance(node, list | tuple | set | type({}.values())) and node:
+            # A pair from `named_parameters()` starts with the name.
+            node = next((item for item in node if not isinstance(item, str | None)), None)
+        else:
+            break
+    empty = isinstance(target, list | tuple | Mapping) and not target
+    raise TargetError(
+        "The target holds no parameters. Was its generator already used up?"
+        if empty
+        else f"Cannot tell the backend from a target of type {type(target).__name__}. Pass a model "
+        f"or its parameters, and if needed backend= one of {', '.join(installed)}."
+    )

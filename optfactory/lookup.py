@@ -1,0 +1,69 @@
+"""Say what an optimizer's name stands for: a rule, a builder, a catalog entry or an import."""
+
+from typing import Any
+
+from optfactory import registry
+from optfactory.errors import ArgumentError, PluginError, shown, unknown
+from optfactory.rules import Rule
+
+
+def _builder_claims(name: str) -> list[registry.Entry]:
+    kinds = {entry.kind for entry in registry.entries() if entry.kind.startswith("builders.")}
+    return [entry for kind in sorted(kinds) for entry in registry.claims(kind, name)]
+
+
+def _imported(reference: str) -> Any:
+    try:
+        return registry.import_object(reference.strip())
+    except Exception as error:
+        raise PluginError(
+            f"Cannot import {shown(reference)}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _catalog_prefix(name: str) -> str | None:
+    prefix, dot, _ = name.partition("@")[0].partition(".")
+    owner = name.partition("@")[2]
+    return f"{prefix}@{owner}".removesuffix("@") if dot else None
+
+
+def find_rule(name: str) -> Rule | None:
+    """Return the rule of this name, or None if the name is a native optimizer's."""
+    if ":" in name:
+        found = _imported(name)
+        return found if isinstance(found, Rule) else None
+    if (prefix := _catalog_prefix(name)) is not None:
+        if not registry.claims("catalogs", prefix):
+            raise unknown("catalog", prefix, registry.names("catalogs"))
+        return None
+    rules, builders = registry.claims("optimizers", name), _builder_claims(name)
+    if rules:
+        registry.only(rules + builders)
+        rule: Rule = registry.find("optimizers", name, Rule)
+        return rule
+    if not builders:
+        kinds = ("optimizers", "builders")
+        raise unknown(
+            "optimizer", name, {e.name for e in registry.entries() if e.kind.startswith(kinds)}
+        )
+    return None
+
+
+def find_native_builder(name: str, backend: str) -> Any:
+    """Return the builder class of an optimizer that has no rule."""
+    if ":" in name:
+        builder = _imported(name)
+    elif (prefix := _catalog_prefix(name)) is not None:
+        entry = name.partition("@")[0].partition(".")[2]
+        builder = registry.find("catalogs", prefix).builder(entry, backend)
+    elif registry.claims(f"builders.{backend}", name):
+        builder = registry.find(f"builders.{backend}", name)
+    else:
+        homes = sorted({entry.kind.removeprefix("builders.") for entry in _builder_claims(name)})
+        raise ArgumentError(f"{name!r} exists only for {' and '.join(homes)}, not for {backend}.")
+    if not (isinstance(builder, type) and hasattr(builder, "from_args")):
+        raise PluginError(
+            f"{name!r} is {shown(builder)}, which is neither a Rule nor a subclass of "
+            "OptimizerFactoryInterface."
+        )
+    return builder

@@ -1,0 +1,1 @@
+"""Recipes: everything about optimization, as data. Nothing here imports a framework."""

@@ -1,0 +1,146 @@
+"""The entries of a recipe's `groups`: which parameters each selects, and what it sets."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optfactory.errors import ArgumentError, at, shown, unknown
+from optfactory.options import (
+    Choice,
+    Count,
+    Frozen,
+    Number,
+    Option,
+    Switch,
+    check_given,
+    spelled,
+    split_keys,
+)
+from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+
+LAYER_KINDS = ("linear", "conv", "recurrent", "embedding", "norm")
+MAX_PATTERN_LENGTH = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Texts(Option):
+    """One piece of text or a list of them, optionally from fixed `choices`."""
+
+    choices: tuple[str, ...] = ()
+    regex: bool = False
+
+    def check(self, value: Any) -> Any:
+        listed = value if isinstance(value, list | tuple) and value else [value]
+        return tuple(self._check_one(text) for text in listed)
+
+    def _check_one(self, text: Any) -> Any:
+        if self.choices:
+            return Choice("", choices=self.choices).check(text)
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_PATTERN_LENGTH:
+            raise ArgumentError(
+                f"Expected a pattern of 1 to {MAX_PATTERN_LENGTH} characters, got {shown(text)}. "
+                "Put it in quotes."
+            )
+        try:
+            return re.compile(text).pattern if self.regex else text
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ArgumentError(f"{shown(text)} is not a regular expression: {error}.") from None
+
+    def schema(self) -> dict[str, Any]:
+        one = {"enum": list(self.choices)} if self.choices else {"type": "string"}
+        return {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
+
+
+SELECTORS: dict[str, Option] = {
+    "match": Texts(None, "Globs on the whole dotted name."),
+    "regex": Texts(None, "Regular expressions, searched for in the name.", regex=True),
+    "exclude": Texts(None, "Globs for names to leave out."),
+    "kind": Texts(None, "Kinds of owning layer.", choices=LAYER_KINDS),
+    "min_ndim": Count(0, "Fewest dimensions."),
+    "max_ndim": Count(0, "Most dimensions."),
+}
+EFFECTS: dict[str, Option] = {
+    "lr_scale": Number(1.0, "Factor on the learning rate, after any schedule."),
+    "frozen": Switch(False, "Never update these parameters, and keep no state for them."),
+    "layer_decay": Number(1.0, "Factor on the rate per layer below the last.", high=1, above=True),
+    "layers": Texts(None, "Globs from the first layer to the last; # stands for a layer's number."),
+    "optional": Switch(False, "Matching nothing is no error."),
+}
+
+
+@dataclass(frozen=True)
+class GroupEntry:
+    """One entry. A parameter must pass all its selectors, and one of each selector's list."""
+
+    selectors: Frozen[Any]
+    effects: Frozen[Any]
+    options: Frozen[Any]
+    optimizer: OptimizerSpec | None = None
+    inherits_lr: bool = True
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {**self.selectors, **self.effects, **self.options}
+        plain = {key: list(v) if isinstance(v, tuple) else v for key, v in own.items()}
+        if self.optimizer:
+            plain["optimizer"] = self.optimizer.to_dict()
+            if self.inherits_lr:
+                del plain["optimizer"]["lr"]
+        return plain
+
+
+def parse_entries(
+    sections: Any, main: OptimizerSpec, allow_imports: bool
+) -> tuple[GroupEntry, ...]:
+    """Check the `groups` section."""
+    if not isinstance(sections, list | tuple):
+        raise ArgumentError(f"Expected a list of entries, got {shown(sections)}.")
+    in_use = {main.name: main}
+    if main.rule.fallback:
+        fallback, _ = parse_optimizer(main.rule.fallback.optimizer, allow_imports=True)
+        in_use[fallback.name] = fallback
+    entries = []
+    for index, section in enumerate(sections):
+        with at(index):
+            entries.append(_parse_entry(section, list(in_use.values()), allow_imports))
+        if other := entries[-1].optimizer:
+            in_use.setdefault(other.name, other)
+    return tuple(entries)
+
+
+def _parse_entry(section: Any, in_use: Sequence[OptimizerSpec], allow_imports: bool) -> GroupEntry:
+    selectors, rest = split_keys(section, *SELECTORS)
+    effects, rest = split_keys(rest, *EFFECTS)
+    head, given = split_keys(rest, "optimizer")
+    other, stated = None, set[str]()
+    if head:
+        with at("optimizer"):
+            other, stated = parse_optimizer(head["optimizer"], allow_imports)
+            if other.declared is None:
+                raise ArgumentError(f"{other.name!r} is native, so it cannot run one group.")
+    candidates = [other] if other else in_use
+    by_owner: dict[int, dict[Any, Any]] = {}
+    for key, value in given.items():
+        by_owner.setdefault(_owner(key, candidates), {})[key] = value
+    options = {k: v for i, own in by_owner.items() for k, v in candidates[i].normalise(own).items()}
+    if "layers" in effects and "layer_decay" not in effects:
+        raise ArgumentError("'layers' orders the layers for 'layer_decay', which is missing.")
+    if not (options or other or effects.keys() - {"optional"}):
+        raise ArgumentError("This entry sets nothing. Add a hyperparameter, lr_scale or frozen.")
+    return GroupEntry(
+        Frozen(check_given(SELECTORS, selectors)),
+        Frozen(check_given(EFFECTS, effects)),
+        Frozen(options),
+        other,
+        "lr" not in stated,
+    )
+
+
+def _owner(key: Any, candidates: Sequence[OptimizerSpec]) -> int:
+    """The position of the first optimizer that has this hyperparameter."""
+    for position, spec in enumerate(candidates):
+        if spelled(key) in spec.rule.spellings or (spelled(key) == "betas" and spec.rule.betas):
+            return position
+    known = {name for spec in candidates for name in spec.rule.options}
+    with at(str(key)):
+        raise unknown("key", key, {*SELECTORS, *EFFECTS, "optimizer", *known})

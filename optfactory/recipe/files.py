@@ -1,0 +1,130 @@
+"""Read a YAML, TOML or JSON file, or a mapping, into plain data of bounded size."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from optfactory.errors import ArgumentError, OptFactoryError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+
+@dataclass(frozen=True, repr=False)
+class Unreadable:
+    """Stands for a value that its mapping failed to give, as OmegaConf's `???` does.
+
+    It is an error only if the value is needed: the model's keys are none of our business.
+    """
+
+    cause: str
+
+    def __repr__(self) -> str:
+        return f"<{self.cause}>"
+
+
+def read_file(path: str | os.PathLike[str]) -> Any:
+    """Return a file's data. Its suffix gives the format."""
+    parser = _PARSERS.get(Path(path).suffix.lower())
+    if parser is None:
+        raise ArgumentError("A recipe file's name must end in .yaml, .yml, .toml or .json.")
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"Cannot read the file: {getattr(error, 'strerror', error)}.") from None
+    if len(content) > MAX_BYTES:
+        raise ArgumentError(f"The file is larger than the limit, {MAX_BYTES // 2**20} MiB.")
+    return _parse(parser, content)
+
+
+def read_value(text: str) -> Any:
+    """Return the value that a piece of YAML, such as `1e-4` or `[0.9, 0.95]`, stands for."""
+    return _parse(_parse_yaml, text[:MAX_BYTES])
+
+
+def _parse(parser: Any, content: bytes | str) -> Any:
+    try:
+        return plain(parser(content))
+    except OptFactoryError:
+        raise
+    except RecursionError:
+        raise _too_deep() from None
+    except Exception as error:  # Parsers raise many kinds of error for bad text.
+        raise ArgumentError(f"Cannot parse this: {str(error)[:600].strip()}") from None
+
+
+def plain(data: Any) -> Any:
+    """Copy any mappings and sequences to dicts and lists."""
+    return _copy(data, 0, count())
+
+
+def _copy(data: Any, depth: int, seen: Iterator[int]) -> Any:
+    _check_size(depth, seen)
+    if isinstance(data, Mapping):
+        return {key: _copy(_child(data, key), depth + 1, seen) for key in data}
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return [_copy(_child(data, index), depth + 1, seen) for index in range(len(data))]
+    return data
+
+
+def _child(container: Any, key: Any) -> Any:
+    try:
+        return container[key]
+    except Exception as error:
+        return Unreadable(str(error).partition("\n")[0])
+
+
+def _check_size(depth: int, seen: Iterator[int]) -> None:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    if next(seen) > MAX_VALUES:
+        raise ArgumentError(f"More than {MAX_VALUES:,} values, once aliases are expanded.")
+
+
+def _too_deep() -> ArgumentError:
+    return ArgumentError(f"Nested more than {MAX_DEPTH} levels deep.")
+
+
+def _parse_yaml(content: bytes | str) -> Any:
+    from ruamel.yaml import YAML, MappingNode, SequenceNode
+
+    def measure(node: Any, depth: int, seen: Iterator[int]) -> None:
+        _check_size(depth, seen)
+        if isinstance(node, SequenceNode):
+            for child in node.value:
+                measure(child, depth + 1, seen)
+        elif isinstance(node, MappingNode):
+            _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
+            for pair in node.value:
+                for child in pair:
+                    measure(child, depth + 1, seen)
+
+    yaml = YAML(typ="safe", pure=True)
+    # Measured before anything is built, because merge keys copy what they refer to.
+    root = yaml.compose(content)
+    measure(root, 0, count())
+    return None if root is None else yaml.constructor.construct_document(root)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ArgumentError(f"The key {key[:80]!r} is repeated. Keep one.")
+        found[key] = value
+    return found
+
+
+_PARSERS = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".toml": lambda content: tomllib.loads(content.decode("utf-8-sig")),
+    ".json": lambda content: json.loads(content, object_pairs_hook=_unique),
+}

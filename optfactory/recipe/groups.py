@@ -1,0 +1,132 @@
+"""Apply a recipe's group entries to a model's parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from optfactory.errors import ArgumentError, at
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.selection import layer_scales, nothing_selected, select
+from optfactory.rules.namespace import Array
+
+
+@dataclass(frozen=True)
+class Group:
+    """How some parameters are updated.
+
+    `optimizer` holds their starting values. The options in `follows` track the main optimizer's,
+    as a schedule or the user changes them. A rate of the group's own moves in proportion.
+    """
+
+    optimizer: OptimizerSpec
+    follows: frozenset[str]
+    lr_scale: float = 1.0
+
+    def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
+        """Return every option's value, given the main optimizer's now and its first rate."""
+        values = dict(self.optimizer.options)
+        values.update({name: main[name] for name in self.follows if name in main})
+        if "lr" not in self.follows and base_lr:
+            values["lr"] = values["lr"] * (main.get("lr", base_lr) / base_lr)
+        if self.lr_scale != 1:
+            values["lr"] = values["lr"] * self.lr_scale
+        return values
+
+
+def assign_groups(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Group | None]:
+    """Return each parameter's group, or None if it is frozen. Equal groups are one object."""
+    matched: list[list[int]] = [[] for _ in infos]
+    depth_scales = [1.0] * len(infos)
+    complete = all(info.shape is not None for info in infos)
+    with at("groups", source=recipe.source):
+        for index, entry in enumerate(recipe.groups):
+            with at(index):
+                chosen = select(entry, infos)
+                waiting = not complete and entry.selectors.keys() & {"min_ndim", "max_ndim"}
+                if not (chosen or waiting or entry.effects.get("optional")):
+                    raise nothing_selected(entry, infos)
+                for position in chosen:
+                    matched[position].append(index)
+                if "layer_decay" in entry.effects:
+                    scales = layer_scales(entry, [infos[position] for position in chosen])
+                    for position, scale in zip(chosen, scales, strict=True):
+                        depth_scales[position] = depth_scales[position] if scale is None else scale
+        resolver = _Resolver(recipe)
+        groups = [
+            resolver.group(tuple(indices), info, scale)
+            for indices, info, scale in zip(matched, infos, depth_scales, strict=True)
+        ]
+        if complete:
+            resolver.check_every_option_applies()
+    return groups
+
+
+def members(groups: Sequence[Group | None]) -> dict[Group, list[int]]:
+    """Return the positions of each group's parameters, in order of first appearance."""
+    by_identity: dict[int, tuple[Group, list[int]]] = {}
+    for position, group in enumerate(groups):
+        if group is not None:
+            by_identity.setdefault(id(group), (group, []))[1].append(position)
+    return dict(by_identity.values())
+
+
+class _Resolver:
+    """Works out each distinct combination of entries once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._distinct: dict[Group, Group] = {}
+        self._reached: set[int] = set()
+        self._applied: set[tuple[int, str]] = set()
+        self._switch = cache(self._last_switch)
+        self._combined = cache(self._combine)
+
+    def group(self, indices: tuple[int, ...], info: ParameterInfo, scale: float) -> Group | None:
+        fallback = self._switch(indices)[0].rule.fallback
+        falls_back = fallback is not None and info.shape is not None and fallback.when(info)
+        return self._combined(indices, falls_back, scale)
+
+    def _last_switch(self, indices: tuple[int, ...]) -> tuple[OptimizerSpec, set[str]]:
+        """The optimizer that these entries leave in charge, and what it takes from the main one."""
+        for entry in [self._recipe.groups[index] for index in reversed(indices)]:
+            if entry.optimizer:
+                return entry.optimizer, {"lr"} if entry.inherits_lr else set()
+        return self._recipe.optimizer, set(self._recipe.optimizer.options)
+
+    def _combine(self, indices: tuple[int, ...], falls_back: bool, scale: float) -> Group | None:
+        entries = {index: self._recipe.groups[index] for index in indices}
+        effects = {key: value for entry in entries.values() for key, value in entry.effects.items()}
+        if effects.get("frozen"):
+            return None
+        spec, follows = self._switch(indices)
+        values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
+        if falls_back and spec.rule.fallback:
+            shared = {
+                k: v for k, v in spec.options.items() if k in ("lr", "weight_decay", "maximize")
+            }
+            spec, _ = parse_optimizer(spec.rule.fallback.optimizer, allow_imports=True)
+            values = {k: values.get(k, v) for k, v in shared.items() if k in spec.options}
+            follows = follows & values.keys()
+        self._reached.update(indices)
+        for index, entry in entries.items():
+            for name in entry.options.keys() & spec.options.keys():
+                with at(index, name):
+                    values[name] = spec.rule.options[name].check(entry.options[name])
+                follows = follows - {name}
+                self._applied.add((index, name))
+        group = Group(
+            spec.with_options(values), frozenset(follows), effects.get("lr_scale", 1) * scale
+        )
+        return self._distinct.setdefault(group, group)
+
+    def check_every_option_applies(self) -> None:
+        for index in sorted(self._reached):
+            for name in self._recipe.groups[index].options:
+                if (index, name) not in self._applied:
+                    with at(index, name):
+                        raise ArgumentError(
+                            f"No parameter that this entry selects has an optimizer with {name!r}."
+                        )

@@ -1,0 +1,95 @@
+"""`load_recipe`: from a file or mapping to a checked `Recipe`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from optfactory.errors import ArgumentError, at, shown, unknown
+from optfactory.options import Count, as_mapping, split_keys
+from optfactory.recipe.files import plain, read_file
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.overrides import Overrides, apply_overrides
+from optfactory.recipe.parse import parse_recipe
+from optfactory.recipe.schedules.spec import RunLength
+
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_recipes(
+    source: Source,
+    *,
+    dialect: str | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    overrides: Overrides = (),
+    allow_imports: bool = False,
+) -> dict[str, Recipe]:
+    """Load every recipe under `optimizers:`, by name. A lone recipe has the name `default`.
+
+    The arguments are those of `load_recipe`.
+    """
+    run = _run_length(total_steps, steps_per_epoch)
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise ArgumentError(f"Expected a recipe's path or a mapping, got {shown(source)}.")
+    label = "" if isinstance(source, Mapping) else os.fspath(source)
+    with at(source=label):
+        data = plain(source) if isinstance(source, Mapping) else read_file(source)
+        if data is None:
+            raise ArgumentError("The file is empty.")
+        data = apply_overrides(as_mapping(data), overrides)
+        named, rest = split_keys(data, "optimizers", "$schema")
+        if "optimizers" not in named:
+            return {"default": parse_recipe(data, run, allow_imports, label)}
+        if rest or not named["optimizers"]:
+            raise ArgumentError(
+                "'optimizers' maps names to whole recipes, and stands alone in its file."
+            )
+        recipes = {}
+        with at("optimizers"):
+            for name, section in as_mapping(named["optimizers"]).items():
+                with at(str(name)):
+                    recipes[str(name)] = parse_recipe(section, run, allow_imports, label)
+        return recipes
+
+
+def load_recipe(
+    source: Source,
+    *,
+    dialect: str | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    name: str | None = None,
+    overrides: Overrides = (),
+    allow_imports: bool = False,
+) -> Recipe:
+    """Load a recipe from a YAML, TOML or JSON file, or from a mapping.
+
+    `total_steps` and `steps_per_epoch` count updates, and resolve lengths such as `10%` and
+    `2 epochs`. `name` picks one of several recipes. `overrides` are like `optimizer.lr=1e-4`.
+    `allow_imports` lets the recipe name `module:Class`, which runs that module's code.
+    """
+    recipes = load_recipes(
+        source,
+        dialect=dialect,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        overrides=overrides,
+        allow_imports=allow_imports,
+    )
+    first = next(iter(recipes.values()))
+    with at(source=first.source):
+        if name is None and len(recipes) > 1:
+            raise ArgumentError(
+                f"There are several recipes: {', '.join(recipes)}. Pick one with name=, or get "
+                "them all from load_recipes."
+            )
+        if name is not None and name not in recipes:
+            raise unknown("recipe", name, recipes)
+    return first if name is None else recipes[name]
+
+
+def _run_length(total_steps: int | None, steps_per_epoch: int | None) -> RunLength:
+    with at("total_steps"):
+        total_steps = Count(None, low=1).check(total_steps)
+    with at("steps_per_epoch"):
+        return RunLength(total_steps, Count(None, low=1).check(steps_per_epoch))

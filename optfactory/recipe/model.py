@@ -1,0 +1,100 @@
+"""The checked, immutable form of a recipe."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from optfactory.errors import unknown
+from optfactory.options import Choice, Count, Frozen, Number, Option
+from optfactory.recipe.entries import GroupEntry
+from optfactory.recipe.optimizer import OptimizerSpec
+from optfactory.recipe.schedules.spec import ScheduleSpec
+from optfactory.rules.namespace import NUMBERS
+
+CLIP_OPTIONS: dict[str, Option] = {
+    "norm": Number(None, "Limit on the norm of all gradients.", above=True, aliases=("max_norm",)),
+    "tensor_norm": Number(None, "Limit on the norm of each gradient.", above=True),
+    "value": Number(None, "Limit on the size of each value.", above=True),
+    "p": Number(
+        2.0, "Order of the norm, or inf.", above=True, infinite=True, aliases=("norm_type",)
+    ),
+    "eps": Number(1e-6, "Added to the norm before dividing by it."),
+}
+
+POLICY_OPTIONS: dict[str, Option] = {
+    "accumulate": Count(1, "Micro-batches per update. Their mean is applied.", low=1),
+    "nonfinite": Choice(
+        None,
+        "What NaN or infinity in a gradient does. The default is skip when clipping, else allow.",
+        choices=("skip", "raise", "allow"),
+    ),
+    "max_skips": Count(100, "Updates that may be skipped in a row before that is an error."),
+}
+
+
+@dataclass(frozen=True)
+class Clip:
+    """One kind of clipping: `norm`, `tensor_norm` or `value`."""
+
+    kind: str
+    limit: float
+    p: float = 2.0
+    eps: float = 1e-6
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.kind == "value":
+            return {"value": self.limit}
+        return {
+            self.kind: self.limit,
+            "p": "inf" if math.isinf(self.p) else self.p,
+            "eps": self.eps,
+        }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything about optimization. `load_recipe` makes one."""
+
+    optimizer: OptimizerSpec
+    schedules: Frozen[ScheduleSpec] = field(default_factory=Frozen)
+    groups: tuple[GroupEntry, ...] = ()
+    clip: Clip | None = None
+    accumulate: int = 1
+    nonfinite: str = "allow"
+    max_skips: int = 100
+    source: str = field(default="", compare=False)
+
+    def value_at(self, name: str, t: int) -> float:
+        """A hyperparameter's value at 0-based update `t`, before any metric is reported."""
+        if name not in self.optimizer.rule.numbers:
+            raise unknown("hyperparameter", name, self.optimizer.rule.numbers)
+        base, t = self.optimizer.options[name], Count(0).check(t)
+        return float(self.schedules[name].at(NUMBERS, t, base) if name in self.schedules else base)
+
+    def lr_at(self, t: int) -> float:
+        """The base learning rate of 0-based update `t`."""
+        return self.value_at("lr", t)
+
+    def features(self) -> list[str]:
+        """The sections beside `optimizer` that have an effect."""
+        used = {
+            "schedule": self.schedules,
+            "groups": self.groups,
+            "clip": self.clip,
+            "accumulate": self.accumulate > 1,
+            "nonfinite": self.nonfinite != "allow",
+        }
+        return [name for name, value in used.items() if value]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, with every default written out, that loads back equal."""
+        schedules = {name: spec.to_dict() for name, spec in self.schedules.items()}
+        sections = {
+            "optimizer": self.optimizer.to_dict(),
+            "schedule": schedules.pop("lr", None),
+            "schedules": schedules,
+            "groups": [entry.to_dict() for entry in self.groups],
+            "clip": self.clip and self.clip.to_dict(),
+        }
+        policies = {name: getattr(self, name) for name in POLICY_OPTIONS}
+        return {name: section for name, section in sections.items() if section} | policies

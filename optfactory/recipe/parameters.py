@@ -1,0 +1,46 @@
+"""What a backend tells the recipe about each parameter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+Parameter = TypeVar("Parameter")
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    """A parameter's dotted name, shape and place in the model.
+
+    `shape` is None until a lazy parameter is created. `kind` is the owning layer's: one of
+    `LAYER_KINDS`, "other", or None when the target shows no layers. `axes` transposes the stored
+    array to PyTorch's layout, `[out, in, *kernel]`; None means that it is stored so. A parameter
+    that is not `named` goes by its position. A tied one has `other_names`.
+    """
+
+    name: str
+    shape: tuple[int, ...] | None
+    kind: str | None = None
+    axes: tuple[int, ...] | None = None
+    named: bool = True
+    other_names: tuple[str, ...] = ()
+
+    @property
+    def canonical_shape(self) -> tuple[int, ...] | None:
+        """The shape in PyTorch's layout."""
+        if self.shape is None or self.axes is None:
+            return self.shape
+        return tuple(self.shape[axis] for axis in self.axes)
+
+
+def merge_tied(
+    found: Iterable[tuple[Parameter, ParameterInfo]],
+) -> tuple[list[Parameter], list[ParameterInfo]]:
+    """List each parameter once, under its first name. An embedding stays one when it is tied."""
+    merged: dict[int, tuple[Parameter, ParameterInfo]] = {}
+    for parameter, info in found:
+        if id(parameter) in merged:
+            first = merged[id(parameter)][1]
+            kind = "embedding" if info.kind == "embedding" else first.kind
+            info = replace(first, kind=kind, other_names=(*first.other_names, info.name))
+        merged[id(parameter)] = parameter, info
+    return [parameter for parameter, _ in merged.values()], [info for _, info in merged.values()]

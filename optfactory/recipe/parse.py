@@ -1,0 +1,91 @@
+"""Check a recipe's plain data, and turn it into a `Recipe`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from optfactory.errors import ArgumentError, at, unknown
+from optfactory.options import (
+    Frozen,
+    as_mapping,
+    check_given,
+    spelled,
+    split_keys,
+    with_defaults,
+)
+from optfactory.recipe.entries import parse_entries
+from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
+from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.schedules.spec import RunLength, ScheduleSpec, parse_schedule
+
+SECTIONS = ("optimizer", "schedule", "schedules", "groups", "clip")
+KEYS = (*SECTIONS, *POLICY_OPTIONS, "$schema")
+
+
+def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "") -> Recipe:
+    """Return the recipe that this data describes."""
+    stated, rest = split_keys(data, *KEYS)
+    for key in rest:
+        with at(str(key)):
+            raise unknown("key", key, KEYS[:-1])
+    sections = {name: value for name, value in stated.items() if value is not None}
+    if "optimizer" not in sections:
+        raise ArgumentError("A recipe needs an optimizer, such as `optimizer: {name: adamw}`.")
+    with at("optimizer"):
+        optimizer, _ = parse_optimizer(sections["optimizer"], allow_imports)
+    if optimizer.declared is None:
+        _refuse_portable_features(optimizer, sections)
+        return Recipe(optimizer, source=source)
+    schedules = _parse_schedules(sections, optimizer, run)
+    with at("groups"):
+        groups = parse_entries(sections.get("groups", ()), optimizer, allow_imports)
+    with at("clip"):
+        clip = _parse_clip(sections["clip"]) if "clip" in sections else None
+    policies = check_given(
+        POLICY_OPTIONS, {k: sections[k] for k in POLICY_OPTIONS if k in sections}
+    )
+    policies.setdefault("nonfinite", "skip" if clip else "allow")
+    policies = with_defaults(POLICY_OPTIONS, policies)
+    return Recipe(optimizer, Frozen(schedules), groups, clip, source=source, **policies)
+
+
+def _refuse_portable_features(optimizer: OptimizerSpec, sections: Mapping[str, Any]) -> None:
+    plain = Recipe(optimizer)
+    for name in sorted(sections.keys() - {"optimizer", "$schema"}):
+        if sections[name] != (getattr(plain, name) if name in POLICY_OPTIONS else []):
+            with at(name):
+                raise ArgumentError(
+                    f"{optimizer.name!r} is a native optimizer, which cannot honour this. "
+                    "Remove it, or name a portable optimizer."
+                )
+
+
+def _parse_schedules(
+    sections: Mapping[str, Any], optimizer: OptimizerSpec, run: RunLength
+) -> dict[str, ScheduleSpec]:
+    schedules = {}
+    if "schedule" in sections:
+        with at("schedule"):
+            schedules["lr"] = parse_schedule(sections["schedule"], run)
+    with at("schedules"):
+        for key, section in as_mapping(sections.get("schedules", {})).items():
+            with at(str(key)):
+                name = optimizer.rule.spellings.get(spelled(key))
+                if name is None or name not in optimizer.rule.numbers:
+                    raise unknown("numeric hyperparameter", key, optimizer.rule.numbers)
+                if name in schedules:
+                    raise ArgumentError(f"{name} has two schedules. Keep one.")
+                schedules[name] = parse_schedule(section, run)
+    return schedules
+
+
+def _parse_clip(section: Any) -> Clip:
+    values = check_given(
+        CLIP_OPTIONS, section if isinstance(section, Mapping) else {"norm": section}
+    )
+    limits = {kind: values.pop(kind, None) for kind in ("norm", "tensor_norm", "value")}
+    kinds = [kind for kind, limit in limits.items() if limit is not None]
+    if len(kinds) != 1:
+        raise ArgumentError("Give exactly one of norm, tensor_norm and value.")
+    if kinds == ["value"] and values:
+        raise ArgumentError(f"{' and '.join(values)} would have no effect on clipping by value.")
+    return Clip(kinds[0], limits[kinds[0]], **values)

@@ -1,0 +1,63 @@
+"""Options and formula pieces that several rules share."""
+
+from functools import wraps
+
+from optfactory.options import Number, Option, Switch
+from optfactory.rules.declaration import Formula, Update
+from optfactory.rules.namespace import Array, Namespace, Values
+
+
+def learning_rate(default: float, *aliases: str) -> Number:
+    """The option `lr`."""
+    return Number(default, "Learning rate.", aliases=("learning_rate", *aliases))
+
+
+def beta(index: int, default: float, doc: str = "") -> Number:
+    """The option `beta1`, `beta2`, ...: the decay of a running average."""
+    doc = doc or f"Decay of the running average of {'squared ' * (index == 2)}gradients."
+    return Number(default, doc, high=1, below=True, aliases=(f"b{index}", f"beta_{index}"))
+
+
+def epsilon(default: float) -> Number:
+    """The option `eps`."""
+    return Number(default, "Keeps the denominator away from zero.", aliases=("epsilon",))
+
+
+def momentum(default: float, *aliases: str) -> Number:
+    """The option `momentum`."""
+    return Number(default, "Momentum factor.", none_is_zero=True, aliases=aliases)
+
+
+def decay_options(default: float = 0.0, *, decoupled: bool = False) -> dict[str, Option]:
+    """The options that `with_weight_decay` reads."""
+    return {
+        "weight_decay": Number(default, "Weight decay.", none_is_zero=True, aliases=("wd",)),
+        "decoupled_weight_decay": Switch(
+            decoupled, "Subtract lr * weight_decay * w, instead of adding to the gradient."
+        ),
+    }
+
+
+def is_zero(number: Array) -> bool:
+    """Whether a number is known to be zero. A traced one never is, so this is safe to branch on."""
+    return isinstance(number, int | float) and number == 0
+
+
+def bias_correction(xp: Namespace, decay: Array, t: Array) -> Array:
+    """`1 - decay**t`, without the cancellation that it suffers in float32."""
+    return -xp.expm1(t * xp.log(decay))
+
+
+def with_weight_decay(update: Formula) -> Formula:
+    """Give a formula coupled and decoupled weight decay. Pair it with `decay_options`."""
+
+    @wraps(update)
+    def decayed(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+        if is_zero(h.weight_decay):
+            return update(xp, grad, param, state, h)
+        if not h.decoupled_weight_decay:
+            return update(xp, grad + h.weight_decay * param, param, state, h)
+        increment, new_state = update(xp, grad, param, state, h)
+        return increment - h.lr * h.weight_decay * param, new_state
+
+    return decayed

@@ -1,0 +1,193 @@
+"""The rule declaration: the contract between an optimizer's author and every backend."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+from optfactory.errors import ArgumentError, PluginError, at, shown
+from optfactory.options import Number, Option, Switch, as_mapping, check_given, spelled, spellings
+from optfactory.rules.namespace import Array, Namespace, Values
+
+Update: TypeAlias = tuple[Array, dict[str, Array]]
+"""The increment to add to the parameter, and the new value of each state slot that changed."""
+
+Formula: TypeAlias = Callable[[Namespace, Array, Array, Values, Values], Update]
+Shape: TypeAlias = tuple[int, ...]
+
+EXECUTION_HINTS = ("foreach", "fused", "capturable", "differentiable")
+RESERVED_SLOTS = ("step", "compensation", "grad_sum", "micro_batches")
+_MAXIMIZE = Switch(False, "Ascend the objective instead of descending it.")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One piece of per-parameter state.
+
+    `initial` is its starting value, or the name of the option that holds it. With `when`, the
+    slot exists only while that option is on or not zero, and is None otherwise. A `scalar` slot
+    is one number that depends on `h` alone. In a matrix rule, `shape` maps the parameter's shape
+    to the slot's, or to None for no slot.
+    """
+
+    initial: float | str = 0.0
+    when: str | None = None
+    scalar: bool = False
+    shape: Callable[[Shape], Shape | None] | None = None
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How one framework's optimizer differs from the rule: data alone.
+
+    `defaults` replaces defaults. `constants` fixes formula switches, or options that the
+    framework lacks. `options` adds what only that framework has.
+    """
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Option] = field(default_factory=dict)
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """The optimizer, by name, for parameters on which `when(parameter_info)` is true."""
+
+    optimizer: str
+    when: Callable[[Any], bool]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rule:
+    """An optimizer, written once.
+
+    `update(xp, grad, param, state, h)` is a pure function; its docstring is the formula that
+    `optfactory describe` shows. `h` holds every option and constant, and `h.t`, the parameter's
+    update number from 1. The function may branch on switches and constants, never on numbers.
+    Every rule gains the option `maximize`, which the engines apply.
+
+    `constants` are formula switches that only conventions set. `native_names` gives, by backend,
+    the names under which the built optimizer shows its options. A rule that is not `elementwise`
+    gets whole tensors, laid out as PyTorch does (`[out, in, *kernel]`), and is not fused.
+    """
+
+    plugin_kind: ClassVar[str] = "optimizers"
+
+    update: Formula
+    options: Mapping[str, Option]
+    summary: str = ""
+    state: Mapping[str, Slot] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    conventions: Mapping[str, Convention] = field(default_factory=dict)
+    native_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    elementwise: bool = True
+    fallback: Fallback | None = None
+    interface: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", {**self.options, "maximize": _MAXIMIZE})
+        if not isinstance(self.options.get("lr"), Number):
+            raise PluginError("A rule needs an option 'lr' that is a Number.")
+        for name in (*self.options, *self.state):
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in ("t", *RESERVED_SLOTS):
+                raise PluginError(f"A rule cannot have an option or slot named {name!r}.")
+        for name, slot in self.state.items():
+            for option in (slot.when, slot.initial):
+                if isinstance(option, str) and option not in {**self.options, **self.constants}:
+                    raise PluginError(f"The slot {name!r} names the unknown option {option!r}.")
+            if slot.shape and self.elementwise:
+                raise PluginError(f"The slot {name!r} has a shape, so set elementwise=False.")
+
+    @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        """The options that are kernel arguments, and so may be scheduled or traced."""
+        return tuple(
+            name
+            for name, option in self.options.items()
+            if isinstance(option, Number) and option.default is not None
+        )
+
+    @cached_property
+    def betas(self) -> tuple[str, ...]:
+        """The options that `betas=` sets, in order."""
+        names = tuple(sorted(name for name in self.options if re.fullmatch(r"beta\d", name)))
+        return names if len(names) > 1 else ()
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """Every accepted spelling, mapped to its option's name."""
+        return spellings(self.options)
+
+    @cached_property
+    def _by_convention(self) -> dict[str, "Rule"]:
+        return {name: self._derive(changes) for name, changes in self.conventions.items()}
+
+    def _derive(self, changes: Convention) -> "Rule":
+        kept = {name: o for name, o in self.options.items() if name not in changes.constants}
+        options = {**kept, **changes.options}
+        for name, default in changes.defaults.items():
+            options[name] = replace(options[name], default=default)
+        constants = {**self.constants, **changes.constants}
+        constants = {name: value for name, value in constants.items() if name not in options}
+        return replace(self, options=options, constants=constants, conventions={})
+
+    def under(self, convention: str | None) -> "Rule":
+        """Return the rule as the framework of that name defines it."""
+        if convention is None:
+            return self
+        if convention not in self.conventions:
+            tested = ", ".join(self.conventions) or "none"
+            raise ArgumentError(
+                f"This optimizer has no convention {shown(convention)}. A convention exists only "
+                f"where it is tested against that framework's own optimizer. It has: {tested}."
+            )
+        return self._by_convention[convention]
+
+    def normalise(self, given: Any, convention: str | None = None) -> dict[str, Any]:
+        """Return the given arguments, checked, under their canonical names."""
+        rule = self.under(convention)
+        arguments: dict[Any, Any] = {}
+        for key, value in as_mapping(given).items():
+            name = spelled(key)
+            with at(str(key)):
+                if name in EXECUTION_HINTS:
+                    _check_hint(name, value)
+                elif name == "betas" and rule.betas:
+                    arguments |= rule._split_betas(value, given)
+                else:
+                    self._refuse_foreign(name, rule)
+                    arguments[key] = value
+        return check_given(rule.options, arguments, "argument")
+
+    def _split_betas(self, betas: Any, given: Mapping[Any, Any]) -> dict[str, Any]:
+        if sum(spelled(key) == "betas" for key in given) > 1:
+            raise ArgumentError("'betas' is given twice. Keep one.")
+        listed = hasattr(betas, "__len__") and not isinstance(betas, str | Mapping)
+        if not listed or getattr(betas, "ndim", 1) != 1 or not 2 <= len(betas) <= len(self.betas):
+            raise ArgumentError(f"Expected [{', '.join(self.betas)}], got {shown(betas)}.")
+        values = dict(zip(self.betas, betas, strict=False))
+        for key in given:
+            if (name := self.spellings.get(spelled(key))) in values:
+                raise ArgumentError(f"'betas' and {key!r} both set {name}. Keep one.")
+        return check_given(self.options, values)
+
+    def _refuse_foreign(self, name: str, chosen: "Rule") -> None:
+        owners = [key for key, rule in self._by_convention.items() if name in rule.spellings]
+        if owners and name not in chosen.spellings and name not in self.spellings:
+            option = self._by_convention[owners[0]]
+            doc = option.options[option.spellings[name]].doc
+            raise ArgumentError(
+                f"{name!r} belongs to another formula. {doc} To use it, pass "
+                f"convention={owners[0]!r}."
+            )
+
+
+def _check_hint(name: str, value: Any) -> None:
+    """`foreach` and `fused` only choose an implementation. The other two promise behaviour."""
+    if name in ("capturable", "differentiable") and value and Switch(False).check(value):
+        raise ArgumentError(
+            f"{name}=True is not supported. For that, build the framework's own optimizer, "
+            "such as 'torch.Adam'."
+        )

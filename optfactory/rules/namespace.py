@@ -1,0 +1,119 @@
+"""`xp`: the array functions that rules and schedules may call, on any framework."""
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""A framework's array, a symbolic operand, or a Python number."""
+
+Values: TypeAlias = SimpleNamespace
+"""Named values read as attributes: a rule's `h` and `state`."""
+
+# Both sides of a `where` are evaluated, so these give NaN or infinity where `math` would raise.
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "cos": lambda x: math.cos(x) if math.isfinite(x) else math.nan,
+    "exp": lambda x: math.inf if x > 709 else math.exp(x),
+    "expm1": lambda x: math.inf if x > 709 else math.expm1(x),
+    "floor": lambda x: float(math.floor(x)) if math.isfinite(x) else x,
+    "isfinite": math.isfinite,
+    "log": lambda x: math.log(x) if x > 0 else -math.inf if x == 0 else math.nan,
+    "maximum": lambda a, b: a if a > b or a != a else b,
+    "minimum": lambda a, b: a if a < b or a != a else b,
+    "sign": lambda x: 1.0 if x > 0 else -1.0 if x < 0 else x,
+    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
+    "tanh": math.tanh,
+}
+
+
+class Namespace:
+    """Array API names that also take Python numbers, and keep the dtype of their arrays.
+
+    A call on numbers alone gives a number, in double precision. Any other call goes to the
+    function of that name in `overrides`, else in `module`. Arrays also support `+ - * / **`,
+    comparisons, `&` and `|`; in a matrix rule also `@`, `.shape` and `.ndim`.
+    """
+
+    def __init__(self, module: Any = None, **overrides: Callable[..., Any]) -> None:
+        self._module = module
+        self._overrides = overrides
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        return self._overrides.get(name) or getattr(self._module, name)
+
+    def _apply(self, name: str, *operands: Array) -> Array:
+        for operand in operands:
+            if not isinstance(operand, (float, int)):
+                return self._function(name)(*operands)
+        return _ON_NUMBERS[name](*operands)
+
+    def abs(self, x: Array) -> Array:
+        return self._apply("abs", x)
+
+    def cos(self, x: Array) -> Array:
+        return self._apply("cos", x)
+
+    def exp(self, x: Array) -> Array:
+        return self._apply("exp", x)
+
+    def expm1(self, x: Array) -> Array:
+        return self._apply("expm1", x)
+
+    def floor(self, x: Array) -> Array:
+        return self._apply("floor", x)
+
+    def isfinite(self, x: Array) -> Array:
+        return self._apply("isfinite", x)
+
+    def log(self, x: Array) -> Array:
+        return self._apply("log", x)
+
+    def sign(self, x: Array) -> Array:
+        return self._apply("sign", x)
+
+    def sqrt(self, x: Array) -> Array:
+        return self._apply("sqrt", x)
+
+    def tanh(self, x: Array) -> Array:
+        return self._apply("tanh", x)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        return self._apply("maximum", a, b)
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return self._apply("minimum", a, b)
+
+    def clip(self, x: Array, low: Array, high: Array) -> Array:
+        return self.minimum(self.maximum(x, low), high)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        """Choose by value. Use it wherever a choice depends on an array, a number or `h.t`."""
+        if isinstance(condition, bool):
+            return a if condition else b
+        return self._function("where")(condition, a, b)
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        """Cast to the dtype of this name. Engines use it; rules get arrays already widened."""
+        return self._function("astype")(x, dtype)
+
+    # The rest need a whole tensor, so only a rule with `elementwise=False` may call them.
+
+    def norm(self, x: Array) -> Array:
+        """The L2 norm of all of a tensor's values."""
+        return self._function("norm")(x)
+
+    def mean(self, x: Array, axis: int) -> Array:
+        """The mean along one axis, which is kept with length 1."""
+        return self._function("mean")(x, axis=axis, keepdims=True)
+
+    def reshape(self, x: Array, shape: tuple[int, ...]) -> Array:
+        return self._function("reshape")(x, shape)
+
+    def permute_dims(self, x: Array, axes: tuple[int, ...]) -> Array:
+        return self._function("permute_dims")(x, axes)
+
+
+NUMBERS = Namespace()
+"""The namespace for Python numbers alone."""
