@@ -1,0 +1,5 @@
+"""`python -m optfactory`."""
+
+from optfactory.cli import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `optfactory` command. Each subcommand has a file, and imports what is heavy when it runs."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from optfactory.cli import listing
+from optfactory.cli.output import note
+from optfactory.errors import OptFactoryError
+
+
+class _CleanErrors(TyperGroup):
+    """Exits with 2 on bad input, which leaves 1 for a check that ran and failed."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OptFactoryError as error:
+            note(f"Error: {error}")
+            raise typer.Exit(2) from None
+
+
+app = typer.Typer(
+    cls=_CleanErrors,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list")(listing.list_plugins)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib_metadata import version
+
+        typer.echo(f"optfactory {version('optfactory')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """One optimizer spec, the same update on every framework."""
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="optfactory")

@@ -1,0 +1,31 @@
+"""`optfactory list`."""
+
+from typing import Annotated
+
+import typer
+
+from optfactory import registry
+from optfactory.cli.arguments import AsJson
+from optfactory.cli.output import print_json, say
+
+_KINDS = ("backends", "schedules", "observers", "dialects", "catalogs")
+
+
+def list_plugins(
+    backend: Annotated[
+        str | None, typer.Option(help="Also list the optimizers that only this backend has.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the optimizers, backends and schedules, without importing any."""
+    names = {"optimizers": registry.list_optimizers(backend)}
+    names |= {kind: registry.names(kind) for kind in _KINDS}
+    if as_json:
+        return print_json(names)
+    from shutil import get_terminal_size
+    from textwrap import fill
+
+    for kind, listed in names.items():
+        if listed:
+            width = get_terminal_size().columns
+            say(fill(f"{kind:<12}{', '.join(listed)}", width, subsequent_indent=" " * 12))

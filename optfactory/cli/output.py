@@ -1,0 +1,83 @@
+"""How commands write: results to stdout, remarks and progress to stderr, and never as markup."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import typer
+
+Item = TypeVar("Item")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _printable(text: object) -> str:
+    """Spell out control characters, so that a name in a file cannot steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def say(text: object = "") -> None:
+    """Write a line of the result."""
+    typer.echo(_printable(text))
+
+
+def note(text: object) -> None:
+    """Write a line that is no part of the result."""
+    typer.echo(_printable(text), err=True)
+
+
+def print_json(data: Any) -> None:
+    """Write strict JSON. It has no NaN or infinity, so those become text."""
+    typer.echo(json.dumps(_strict(data), indent=2, default=str))
+
+
+def _strict(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {key: _strict(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_strict(value) for value in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def cell(value: object) -> str:
+    """Write a value briefly, and as a recipe would."""
+    if isinstance(value, bool) or value is None:
+        return json.dumps(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(map(cell, value))
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={cell(entry)}" for key, entry in value.items())
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table. It wraps to fit a terminal; in a pipe each row is one line."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(Text(_printable(header)), overflow="fold") for header in headers]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_printable(cell(value))) for value in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def progress(items: Sequence[Item], label: str) -> Iterator[Item]:
+    """Iterate with a bar on a terminal, or else after one line that says what is going on."""
+    if not sys.stderr.isatty():
+        note(f"{label}...")
+        yield from items
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import track
+
+    yield from track(items, escape(_printable(label)), console=Console(stderr=True), transient=True)
