@@ -135,6 +135,30 @@ class Choice(Option):
         return {"enum": [*self.choices, *[None] * (self.default is None)]}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Numbers(Option):
+    """A tuple of numbers, each checked by its own item. It is static: a change recompiles."""
+
+    items: tuple[Number, ...]
+
+    def check(self, value: Any) -> Any:
+        parts = value
+        if isinstance(value, str):
+            words = value.strip("()[] ").replace(",", " ").split()
+            parts = [None if word.lower() in ("none", "null") else word for word in words]
+        listed = hasattr(parts, "__len__") and not isinstance(parts, bytes | Mapping | set)
+        if not listed or getattr(parts, "ndim", 1) != 1 or len(parts) != len(self.items):
+            raise ArgumentError(
+                f"Expected {len(self.items)} numbers, such as {list(self.default)}, "
+                f"got {shown(value)}."
+            )
+        return tuple(item.check(part) for item, part in zip(self.items, parts, strict=True))
+
+    def schema(self) -> dict[str, Any]:
+        size = {"minItems": len(self.items), "maxItems": len(self.items)}
+        return {"type": "array", "prefixItems": [item.schema() for item in self.items], **size}
+
+
 class Frozen(Mapping[str, Value]):
     """A read-only mapping that, unlike `MappingProxyType`, can be pickled and hashed."""
 

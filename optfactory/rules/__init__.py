@@ -1,6 +1,6 @@
 """Update rules, and what a plugin needs to declare one. Nothing here imports a framework."""
 
-from optfactory.options import Choice, Count, Number, Switch
+from optfactory.options import Choice, Count, Number, Numbers, Switch
 from optfactory.rules.common import (
     beta,
     bias_correction,
@@ -21,6 +21,7 @@ __all__ = [
     "Fallback",
     "Namespace",
     "Number",
+    "Numbers",
     "Rule",
     "Slot",
     "Switch",

@@ -28,10 +28,15 @@ def momentum(default: float, *aliases: str) -> Number:
     return Number(default, "Momentum factor.", none_is_zero=True, aliases=aliases)
 
 
+def weight_decay(default: float) -> Number:
+    """The option `weight_decay`."""
+    return Number(default, "Weight decay.", none_is_zero=True, aliases=("wd",))
+
+
 def decay_options(default: float = 0.0, *, decoupled: bool = False) -> dict[str, Option]:
     """The options that `with_weight_decay` reads."""
     return {
-        "weight_decay": Number(default, "Weight decay.", none_is_zero=True, aliases=("wd",)),
+        "weight_decay": weight_decay(default),
         "decoupled_weight_decay": Switch(
             decoupled, "Subtract lr * weight_decay * w, instead of adding to the gradient."
         ),
@@ -46,6 +51,14 @@ def is_zero(number: Array) -> bool:
 def bias_correction(xp: Namespace, decay: Array, t: Array) -> Array:
     """`1 - decay**t`, without the cancellation that it suffers in float32."""
     return -xp.expm1(t * xp.log(decay))
+
+
+def trust_ratio(
+    xp: Namespace, weight_norm: Array, step_norm: Array, trust: Array = 1.0, eps: Array = 0.0
+) -> Array:
+    """`trust * weight_norm / (step_norm + eps)`, or 1 if either norm is zero."""
+    usable = (weight_norm > 0) & (step_norm > 0)
+    return xp.where(usable, trust * weight_norm, 1.0) / xp.where(usable, step_norm + eps, 1.0)
 
 
 def with_weight_decay(update: Formula) -> Formula:

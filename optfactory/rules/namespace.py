@@ -104,6 +104,16 @@ class Namespace:
         """The L2 norm of all of a tensor's values."""
         return self._function("norm")(x)
 
+    def lerp(self, start: Array, end: Array, share: Array) -> Array:
+        """`start + share * (end - start)`, in one pass where the framework has it."""
+        if "lerp" in self._overrides or hasattr(self._module, "lerp"):
+            return self._function("lerp")(start, end, share)
+        return (1 - share) * start + share * end
+
+    def resolution(self, x: Array) -> float:
+        """The machine epsilon of a float32 or float64 tensor."""
+        return 2.0**-52 if "64" in str(x.dtype) else 2.0**-23
+
     def mean(self, x: Array, axis: int) -> Array:
         """The mean along one axis, which is kept with length 1."""
         return self._function("mean")(x, axis=axis, keepdims=True)

@@ -1,0 +1,84 @@
+"""Adafactor."""
+
+import math
+
+from optfactory.options import Number, Numbers
+from optfactory.rules.common import is_zero, learning_rate, weight_decay
+from optfactory.rules.declaration import Convention, Rule, Shape, Slot, Update
+from optfactory.rules.namespace import Array, Namespace, Values
+
+
+def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+    """
+    b = 1 - t^beta2_decay,  (eps1, eps2) = eps
+    r = b * r + (1 - b) * (mean of g^2 in each row),  c likewise in each column
+    v = r * c / max(mean(r), eps1)              (under 2 dimensions: b * v + (1 - b) * g^2)
+    u = g / max(sqrt(v), eps1)
+    w -= min(lr, 1 / sqrt(t)) * max(rms(w), eps2) * u / max(1, rms(u) / d) + lr * weight_decay * w
+    """
+    root_size = math.sqrt(math.prod(grad.shape))
+    if not root_size:
+        return grad, {}
+    eps1 = xp.resolution(grad) if h.eps[0] is None else h.eps[0]
+    square, share = grad * grad, h.t**h.beta2_decay
+    if grad.ndim < 2:
+        new = {"variance": xp.lerp(state.variance, square, share)}
+        root = xp.sqrt(new["variance"])
+    else:
+        rows = xp.lerp(state.row_var, xp.mean(square, -1), share)
+        columns = xp.lerp(state.col_var, xp.mean(square, -2), share)
+        new = {"row_var": rows, "col_var": columns}
+        root = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), eps1)) * xp.sqrt(columns)
+    step = grad / xp.maximum(root, eps1)
+    rate = xp.minimum(h.lr, h.t**-0.5) * xp.maximum(xp.norm(param) / root_size, h.eps[1])
+    step *= -rate / xp.maximum(xp.norm(step) / (root_size * h.d), 1.0)
+    if not is_zero(h.weight_decay):
+        step -= h.lr * h.weight_decay * param
+    return step, new
+
+
+def row_shape(shape: Shape) -> Shape | None:
+    return (*shape[:-1], 1) if len(shape) > 1 else None
+
+
+def column_shape(shape: Shape) -> Shape | None:
+    return (*shape[:-2], 1, shape[-1]) if len(shape) > 1 else None
+
+
+def unfactored_shape(shape: Shape) -> Shape | None:
+    return None if len(shape) > 1 else shape
+
+
+adafactor = Rule(
+    summary="Relative steps with a factored second moment (Shazeer and Stern, 2018).",
+    update=update,
+    options={
+        "lr": learning_rate(0.01),
+        "beta2_decay": Number(
+            -0.8,
+            "The averages take t^beta2_decay of each new square.",
+            low=-math.inf,
+            high=0,
+            aliases=("beta_2_decay",),
+        ),
+        "eps": Numbers(
+            (None, 1e-3),
+            "Floors of the gradient's scale (None: the dtype's epsilon) and of the weights' scale.",
+            items=(Number(None), Number(1e-3)),
+        ),
+        "d": Number(
+            1.0,
+            "The update's root mean square is clipped to it.",
+            low=1,
+            aliases=("clip_threshold", "clipping_threshold"),
+        ),
+        "weight_decay": weight_decay(0.0),
+    },
+    state={
+        "row_var": Slot(shape=row_shape),
+        "col_var": Slot(shape=column_shape),
+        "variance": Slot(shape=unfactored_shape),
+    },
+    elementwise=False,
+    conventions={"torch": Convention()},
+)

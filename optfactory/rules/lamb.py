@@ -1,0 +1,48 @@
+"""LAMB."""
+
+from optfactory.rules.adam import CHAINER_NAMES, EPS_ROOT, MOMENT_SLOTS, adam_options
+from optfactory.rules.common import bias_correction, is_zero, trust_ratio, weight_decay
+from optfactory.rules.declaration import Convention, Rule, Update
+from optfactory.rules.namespace import Array, Namespace, Values
+
+
+def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+    """
+    m, v as in Adam
+    u = m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * w
+    w -= lr * norm(w) / norm(u) * u             (the ratio is 1 if either norm is 0)
+    """
+    m = xp.lerp(state.exp_avg, grad, 1 - h.beta1)
+    v = xp.lerp(state.exp_avg_sq, grad * grad, 1 - h.beta2)
+    c2 = bias_correction(xp, h.beta2, h.t)
+    root = xp.sqrt(v if is_zero(h.eps_root) else v + h.eps_root * c2)
+    root += h.eps * xp.sqrt(c2)
+    # u is `scale * step`. The factor joins the last product, which saves a pass.
+    step, scale = m / root, xp.sqrt(c2) / bias_correction(xp, h.beta1, h.t)
+    shrink = h.lr * h.weight_decay if h.decay_first else 0.0
+    if not (h.decay_first or is_zero(h.weight_decay)):
+        step += h.weight_decay / scale * param
+    ratio = trust_ratio(xp, xp.abs(1 - shrink) * xp.norm(param), scale * xp.norm(step))
+    step *= -h.lr * scale * ratio
+    if not is_zero(shrink):
+        step -= shrink * param
+    return step, {"exp_avg": m, "exp_avg_sq": v}
+
+
+lamb = Rule(
+    summary="Adam with a trust ratio for each tensor (You et al., 2020).",
+    update=update,
+    options={**adam_options(eps=1e-6), "weight_decay": weight_decay(0.0)},
+    state=MOMENT_SLOTS,
+    native_names=CHAINER_NAMES,
+    elementwise=False,
+    constants={"eps_root": 0.0, "decay_first": False},
+    conventions={
+        "optax": Convention(options={"eps_root": EPS_ROOT}),
+        "keras": Convention(
+            {"eps": 1e-7},
+            {"decay_first": True},
+            note="The weights decay first, outside the trust ratio.",
+        ),
+    },
+)

@@ -1,0 +1,82 @@
+"""Muon."""
+
+import math
+from typing import Any
+
+from optfactory.options import Choice, Count, Number, Numbers, Switch
+from optfactory.rules.common import is_zero, learning_rate, weight_decay
+from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
+from optfactory.rules.namespace import Array, Namespace, Values
+
+
+def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+    """
+    m = momentum * m + (1 - momentum) * g
+    X = m as [out, rest]                        (Nesterov: momentum * m + (1 - momentum) * g)
+    X = X / max(norm(X), eps),  (a, b, c) = ns_coefficients
+    X = a * X + (b * X X' + c * (X X')^2) X     (ns_steps times)
+    w -= lr * (sqrt(max(1, out / rest)) * X + weight_decay * w)
+    match_rms_adamw scales X by 0.2 * sqrt(max(out, rest)) instead.
+    Embeddings, and tensors of under 2 dimensions, get AdamW with the same lr and weight_decay.
+    """
+    shape = tuple(grad.shape)
+    if 0 in shape:
+        return grad, {}
+    rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+    buffer = xp.lerp(state.momentum_buffer, grad, 1 - h.momentum)
+    x = xp.reshape(xp.lerp(grad, buffer, h.momentum) if h.nesterov else buffer, (rows, columns))
+    step = xp.reshape(orthogonalised(xp, x / xp.maximum(xp.norm(x), h.eps), h), shape)
+    if h.adjust_lr_fn == "match_rms_adamw":
+        step *= -h.lr * 0.2 * math.sqrt(max(rows, columns))
+    else:
+        step *= -h.lr * math.sqrt(max(1, rows / columns))
+    if not is_zero(h.weight_decay):
+        step -= h.lr * h.weight_decay * param
+    return step, {"momentum_buffer": buffer}
+
+
+def orthogonalised(xp: Namespace, x: Array, h: Values) -> Array:
+    """The Newton-Schulz iteration, on the smaller of the matrix's two Gram matrices."""
+    a, b, c = h.ns_coefficients
+    tall = x.shape[0] > x.shape[1]
+    for _ in range(h.ns_steps):
+        flipped = xp.permute_dims(x, (1, 0))
+        gram = flipped @ x if tall else x @ flipped
+        polynomial = b * gram + c * (gram @ gram)
+        x = a * x + (x @ polynomial if tall else polynomial @ x)
+    return x
+
+
+def is_not_hidden_matrix(info: Any) -> bool:
+    return len(info.shape) < 2 or info.kind == "embedding"
+
+
+muon = Rule(
+    summary="Orthogonalised momentum for hidden matrices, AdamW elsewhere (Jordan et al., 2024).",
+    update=update,
+    options={
+        "lr": learning_rate(1e-3),
+        "weight_decay": weight_decay(0.1),
+        "momentum": Number(0.95, "Decay of the gradients' average.", high=1, aliases=("beta",)),
+        "nesterov": Switch(True, "Use Nesterov momentum."),
+        "ns_coefficients": Numbers(
+            (3.4445, -4.775, 2.0315),
+            "The Newton-Schulz polynomial's a, b and c.",
+            items=(Number(0.0, low=-math.inf),) * 3,
+            aliases=("ns_coeffs",),
+        ),
+        "eps": Number(1e-7, "Floor of the momentum's norm.", aliases=("epsilon",)),
+        "ns_steps": Count(5, "Number of Newton-Schulz iterations.", high=99),
+        "adjust_lr_fn": Choice(
+            None,
+            "How the step scales with the matrix's shape. None is original.",
+            choices=("original", "match_rms_adamw"),
+        ),
+    },
+    state={"momentum_buffer": Slot()},
+    elementwise=False,
+    fallback=Fallback("adamw", is_not_hidden_matrix),
+    conventions={
+        "torch": Convention(note="PyTorch iterates in bfloat16, which moves a step by about 1%.")
+    },
+)
