@@ -12,6 +12,7 @@ from optfactory.rules.common import (
 )
 from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.unsupported import Unsupported
 
 __all__ = [
     "Array",
@@ -25,6 +26,7 @@ __all__ = [
     "Rule",
     "Slot",
     "Switch",
+    "Unsupported",
     "Update",
     "Values",
     "beta",

@@ -1,7 +1,7 @@
 """AdaBelief."""
 
 from optfactory.options import Number
-from optfactory.rules.adam import CHAINER_NAMES, adam_options
+from optfactory.rules.adam import CHAINER_NAMES, NESTEROV, adam_options, looked_ahead
 from optfactory.rules.common import bias_correction, decay_options, with_weight_decay
 from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
@@ -18,7 +18,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     s = h.beta2 * state.exp_avg_var + (1 - h.beta2) * (grad - m) ** 2 + h.eps_root
     root = xp.sqrt(bias_correction(xp, h.beta2, h.t))
     rate = h.lr * root / bias_correction(xp, h.beta1, h.t)
-    return -rate * m / (xp.sqrt(s) + h.eps * root), {"exp_avg": m, "exp_avg_var": s}
+    ahead = looked_ahead(xp, m, grad, h) if h.nesterov else m
+    return -rate * ahead / (xp.sqrt(s) + h.eps * root), {"exp_avg": m, "exp_avg_var": s}
 
 
 adabelief = Rule(
@@ -31,5 +32,6 @@ adabelief = Rule(
     },
     state={"exp_avg": Slot(), "exp_avg_var": Slot()},
     native_names=CHAINER_NAMES,
-    conventions={"optax": Convention()},
+    constants={"nesterov": False},
+    conventions={"optax": Convention(options={"nesterov": NESTEROV})},
 )

@@ -1,5 +1,7 @@
 """Adam and AdamW, with AMSGrad as a switch."""
 
+from dataclasses import replace
+
 from optfactory.options import Number, Option, Switch
 from optfactory.rules.common import (
     beta,
@@ -12,6 +14,7 @@ from optfactory.rules.common import (
 )
 from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.unsupported import ADABOUND, PARTIAL_CORRECTION
 
 MOMENT_SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot()}
 CHAINER_NAMES = {"chainer": {"lr": "alpha"}}
@@ -35,6 +38,12 @@ def moments(grad: Array, state: Values, h: Values) -> tuple[Array, Array]:
     )
 
 
+def looked_ahead(xp: Namespace, m: Array, grad: Array, h: Values) -> Array:
+    """Optax's Nesterov form of the first moment, still to be divided by `1 - beta1^t`."""
+    shift = bias_correction(xp, h.beta1, h.t) / bias_correction(xp, h.beta1, h.t + 1)
+    return h.beta1 * shift * m + (1 - h.beta1) * grad
+
+
 @with_weight_decay
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
     """
@@ -46,6 +55,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     new = {"exp_avg": m, "exp_avg_sq": v}
     c1 = bias_correction(xp, h.beta1, h.t) if h.bias_correction else 1.0
     c2 = bias_correction(xp, h.beta2, h.t) if h.bias_correction else 1.0
+    if h.nesterov:
+        m = looked_ahead(xp, m, grad, h)
     if h.amsgrad:
         if h.max_after_correction:
             v, c2 = v / c2, 1.0
@@ -61,7 +72,22 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
 
 
 EPS_ROOT = Number(0.0, "Optax adds it inside the square root.")
+NESTEROV = Switch(False, "Optax can use Nesterov momentum.")
 _EARLY_EPS = "eps is added before bias correction, so it acts 32 times larger at first."
+_ETA = Number(1.0, "Chainer multiplies both the step and the decay by it.")
+_DECAY_RATE = Number(0.0, "Chainer takes it off the weight without scaling it by lr.")
+
+
+def _chainer(decoupled: bool) -> Convention:
+    """Chainer's decoupled decay is `weight_decay_rate`. Its coupled decay is a hook."""
+    fixed: dict[str, float] = {"eps_before_correction": True, "decoupled_weight_decay": False}
+    rate, note = _DECAY_RATE, _EARLY_EPS
+    if decoupled:
+        fixed["weight_decay"] = 0.0
+        rate = replace(rate, none_is_zero=True, aliases=("weight_decay", "wd"))
+        note += " The decay is not scaled by lr."
+    options = {"eta": _ETA, "weight_decay_rate": rate}
+    return Convention(constants=fixed, options=options, note=note, unsupported=ADABOUND)
 
 
 def _declare(summary: str, decoupled: bool, decays: dict[str, float]) -> Rule:
@@ -82,28 +108,20 @@ def _declare(summary: str, decoupled: bool, decays: dict[str, float]) -> Rule:
             "bias_correction": True,
             "eps_before_correction": False,
             "max_after_correction": False,
+            "nesterov": False,
             "eps_root": 0.0,
             "eta": 1.0,
             "weight_decay_rate": 0.0,
         },
         conventions={
             "torch": Convention(),
-            "chainer": Convention(
-                decay("chainer"),
-                {"eps_before_correction": True},
-                {
-                    "eta": Number(1.0, "Chainer multiplies both the step and the decay by it."),
-                    "weight_decay_rate": Number(
-                        0.0, "Chainer takes it off the weight without scaling it by lr."
-                    ),
-                },
-                note=_EARLY_EPS,
-            ),
+            "chainer": _chainer(decoupled),
             "optax": Convention(
                 decay("optax"),
                 {"max_after_correction": True},
-                {"eps_root": EPS_ROOT},
+                {"eps_root": EPS_ROOT, "nesterov": NESTEROV},
                 note="AMSGrad takes the maximum of the bias-corrected v.",
+                unsupported=PARTIAL_CORRECTION,
             ),
             "keras": Convention(
                 decay("keras") | {"eps": 1e-7, "decoupled_weight_decay": True},

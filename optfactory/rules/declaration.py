@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 from optfactory.errors import ArgumentError, PluginError, at, shown
 from optfactory.options import Number, Option, Switch, as_mapping, check_given, spelled, spellings
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.unsupported import BY_FRAMEWORK, Unsupported
 
 Update: TypeAlias = tuple[Array, dict[str, Array]]
 """The increment to add to the parameter, and the new value of each state slot that changed."""
@@ -42,13 +43,15 @@ class Convention:
     """How one framework's optimizer differs from the rule: data alone.
 
     `defaults` replaces defaults. `constants` fixes formula switches, or options that the
-    framework lacks. `options` adds what only that framework has.
+    framework lacks. `options` adds what only that framework has. `unsupported` lists the
+    framework's arguments that the rule cannot honour.
     """
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Option] = field(default_factory=dict)
     note: str = ""
+    unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -156,8 +159,10 @@ class Rule:
                     _check_hint(name, value)
                 elif name == "betas" and rule.betas:
                     arguments |= rule._split_betas(value, given)
-                else:
-                    self._refuse_foreign(name, rule)
+                elif name in rule.spellings:
+                    arguments[key] = value
+                elif not self._is_unused_default(name, value, convention):
+                    self._refuse_foreign(name, convention)
                     arguments[key] = value
         return check_given(rule.options, arguments, "argument")
 
@@ -173,15 +178,27 @@ class Rule:
                 raise ArgumentError(f"'betas' and {key!r} both set {name}. Keep one.")
         return check_given(self.options, values)
 
-    def _refuse_foreign(self, name: str, chosen: "Rule") -> None:
+    def _unsupported(self, convention: str) -> dict[str, Unsupported]:
+        return {**BY_FRAMEWORK.get(convention, {}), **self.conventions[convention].unsupported}
+
+    def _is_unused_default(self, name: str, value: Any, convention: str | None) -> bool:
+        argument = self._unsupported(convention).get(name) if convention else None
+        return argument is not None and argument.is_default(value)
+
+    def _refuse_foreign(self, name: str, convention: str | None) -> None:
+        """Explain a name that the chosen formula lacks, if it is known elsewhere."""
+        if name in self.spellings:
+            raise ArgumentError(f"The {convention} convention's formula has no {name!r}.")
         owners = [key for key, rule in self._by_convention.items() if name in rule.spellings]
-        if owners and name not in chosen.spellings and name not in self.spellings:
-            option = self._by_convention[owners[0]]
-            doc = option.options[option.spellings[name]].doc
+        if owners:
+            owner = self._by_convention[owners[0]]
             raise ArgumentError(
-                f"{name!r} belongs to another formula. {doc} To use it, pass "
-                f"convention={owners[0]!r}."
+                f"{name!r} belongs to another formula. {owner.options[owner.spellings[name]].doc} "
+                f"To use it, pass {' or '.join(f'convention={key!r}' for key in owners)}."
             )
+        for key in self.conventions:
+            if argument := self._unsupported(key).get(name):
+                raise ArgumentError(f"{key}'s {name!r} is not supported. {argument.advice}")
 
 
 def _check_hint(name: str, value: Any) -> None:

@@ -11,6 +11,7 @@ from optfactory.rules.common import (
 )
 from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.unsupported import LARS_MASKS
 
 
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
@@ -46,5 +47,5 @@ lars = Rule(
     },
     state={"momentum_buffer": Slot(when="momentum")},
     elementwise=False,
-    conventions={"optax": Convention()},
+    conventions={"optax": Convention(unsupported=LARS_MASKS)},
 )

@@ -1,10 +1,11 @@
 """NAdam."""
 
 from optfactory.options import Number
-from optfactory.rules.adam import CHAINER_NAMES, MOMENT_SLOTS, adam_options, moments
-from optfactory.rules.common import bias_correction, decay_options, with_weight_decay
+from optfactory.rules.adam import CHAINER_NAMES, EPS_ROOT, MOMENT_SLOTS, adam_options, moments
+from optfactory.rules.common import bias_correction, decay_options, is_zero, with_weight_decay
 from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.unsupported import Unsupported
 
 
 @with_weight_decay
@@ -21,7 +22,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     product = state.mu_product * mu
     ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - product * mu_next) * m
     root = xp.sqrt(bias_correction(xp, h.beta2, h.t))
-    increment = -h.lr * root * ahead / (xp.sqrt(v) + h.eps * root)
+    padded = v if is_zero(h.eps_root) else v + h.eps_root * root**2
+    increment = -h.lr * root * ahead / (xp.sqrt(padded) + h.eps * root)
     return increment, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
 
 
@@ -35,13 +37,15 @@ nadam = Rule(
     },
     state={**MOMENT_SLOTS, "mu_product": Slot(initial=1.0, scalar=True)},
     native_names=CHAINER_NAMES,
-    constants={"ramp": 0.5},
+    constants={"ramp": 0.5, "eps_root": 0.0},
     conventions={
         "torch": Convention(),
         "optax": Convention(
             {"decoupled_weight_decay": True},
             {"ramp": 0.0, "momentum_decay": 0.0},
+            {"eps_root": EPS_ROOT},
             note="The momentum does not ramp up.",
+            unsupported={"nesterov": Unsupported(True, "Without it, the rule is adam.")},
         ),
         "keras": Convention(
             {"lr": 1e-3, "eps": 1e-7, "momentum_decay": 1.0, "decoupled_weight_decay": True}

@@ -1,7 +1,9 @@
 """RMSprop."""
 
 from optfactory.options import Number, Switch
+from optfactory.rules.adam import NESTEROV
 from optfactory.rules.common import (
+    bias_correction,
     decay_options,
     epsilon,
     learning_rate,
@@ -22,8 +24,13 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     """
     v = h.rho * state.square_avg + (1 - h.rho) * grad**2
     new = {"square_avg": v}
+    if h.bias_correction:
+        correction = bias_correction(xp, h.rho, h.t)
+        v = v / correction
     if h.centered:
         mean = new["grad_avg"] = h.rho * state.grad_avg + (1 - h.rho) * grad
+        if h.bias_correction:
+            mean = mean / correction
         # Rounding can take the variance of a steady gradient below zero.
         v = xp.maximum(v - mean**2, 0.0)
     move = grad / (xp.sqrt(v + h.eps) if h.eps_in_sqrt else xp.sqrt(v) + h.eps)
@@ -60,6 +67,7 @@ rmsprop = Rule(
         "eps_in_sqrt": False,
         "lr_in_momentum": False,
         "nesterov": False,
+        "bias_correction": False,
         "initial_scale": 0.0,
     },
     conventions={
@@ -74,7 +82,8 @@ rmsprop = Rule(
             {"lr_in_momentum": True},
             {
                 "eps_in_sqrt": _EPS_IN_SQRT,
-                "nesterov": Switch(False, "Optax can use Nesterov momentum."),
+                "nesterov": NESTEROV,
+                "bias_correction": Switch(False, "Optax can divide the averages by 1 - rho^t."),
                 "initial_scale": Number(0.0, "Optax starts the average of squares there."),
             },
             note=_INSIDE,

@@ -1,0 +1,56 @@
+"""Arguments that frameworks take and portable rules do not, with what to do instead."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A framework's argument that its convention accepts only at the framework's default."""
+
+    default: Any
+    advice: str
+
+    def is_default(self, value: Any) -> bool:
+        return type(value) is type(self.default) and bool(value == self.default)
+
+
+_NATIVE = "For that, use the framework's own optimizer."
+_AVERAGING = "It averages the weights. " + _NATIVE
+_DECAY_MASK = "Exempt parameters with a recipe's groups, as in {max_ndim: 1, weight_decay: 0}."
+_STATE_DTYPE = Unsupported(None, "State is float32, or float64 for float64 parameters.")
+
+BY_FRAMEWORK = {
+    "keras": {
+        "clipnorm": Unsupported(
+            None, "It clips each tensor alone. A recipe's clip: {norm: ...} clips the global norm."
+        ),
+        "global_clipnorm": Unsupported(None, "Use a recipe's clip: {norm: ...}."),
+        "clipvalue": Unsupported(None, "Use a recipe's clip: {value: ...}."),
+        "gradient_accumulation_steps": Unsupported(None, "Use a recipe's accumulate."),
+        "loss_scale_factor": Unsupported(None, "Use the framework's loss scaling wrapper."),
+        "use_ema": Unsupported(False, _AVERAGING),
+        "ema_momentum": Unsupported(0.99, _AVERAGING),
+        "ema_overwrite_frequency": Unsupported(None, _AVERAGING),
+    },
+    "optax": {
+        "mask": Unsupported(None, _DECAY_MASK),
+        "weight_decay_mask": Unsupported(None, _DECAY_MASK),
+        "mu_dtype": _STATE_DTYPE,
+        "accumulator_dtype": _STATE_DTYPE,
+    },
+}
+"""What applies to all of a framework's optimizers. A `Convention` adds what is one rule's own."""
+
+ADABOUND = {
+    name: Unsupported(default, "It belongs to AdaBound. " + _NATIVE)
+    for name, default in {"adabound": False, "final_lr": 0.1, "gamma": 1e-3}.items()
+}
+PARTIAL_CORRECTION = dict.fromkeys(
+    ("bias_correction_mu", "bias_correction_nu"),
+    Unsupported(True, "Both moments are bias-corrected. " + _NATIVE),
+)
+LARS_MASKS = {
+    "weight_decay_mask": Unsupported(True, _DECAY_MASK),
+    "trust_ratio_mask": Unsupported(True, "Give those parameters sgd, with a recipe's groups."),
+}
