@@ -73,7 +73,8 @@ class Number(Option):
         return f"a {noun} {' and '.join(bounds)}" if bounds else f"a finite {noun}"
 
     def schema(self) -> dict[str, Any]:
-        kinds = ["number", *["null"] * (self.default is None), *["string"] * self.infinite]
+        nullable = self.default is None or self.none_is_zero
+        kinds = ["number", *["null"] * nullable, *["string"] * self.infinite]
         bounds = {
             "exclusiveMinimum" if self.above else "minimum": self.low,
             "exclusiveMaximum" if self.below else "maximum": self.high,

@@ -12,6 +12,8 @@ from optfactory.errors import ArgumentError, at, shown
 from optfactory.options import Frozen, spelled, split_keys, with_defaults
 from optfactory.rules import Rule
 
+CONVENTION_ALIASES = {"pytorch": "torch", "jax": "optax"}
+
 
 @dataclass(frozen=True)
 class OptimizerSpec:
@@ -85,4 +87,4 @@ def _convention_name(name: Any) -> str | None:
     if name is None:
         return None
     word = spelled(name) if isinstance(name, str) else shown(name)
-    return {"pytorch": "torch", "jax": "optax"}.get(word, word)
+    return CONVENTION_ALIASES.get(word, word)
