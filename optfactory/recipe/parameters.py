@@ -32,6 +32,11 @@ class ParameterInfo:
         return tuple(self.shape[axis] for axis in self.axes)
 
 
+def kernel_axes(ndim: int) -> tuple[int, ...] | None:
+    """The `axes` of a weight stored as Flax and Keras do: `[*kernel, in, out]`."""
+    return (ndim - 1, ndim - 2, *range(ndim - 2)) if ndim > 1 else None
+
+
 def merge_tied(
     found: Iterable[tuple[Parameter, ParameterInfo]],
 ) -> tuple[list[Parameter], list[ParameterInfo]]:

@@ -1,0 +1,13 @@
+"""The JAX backend: an Optax transformation."""
+
+from optfactory.backends.declaration import Backend
+from optfactory.backends.jax.parameters import describe
+from optfactory.backends.jax.state import State
+from optfactory.backends.jax.transformation import build
+from optfactory.builder import PortableBuilders
+from optfactory.engines.traced import LACKS
+
+__all__ = ["OPTIMIZER_FACTORY_DICT", "State", "backend"]
+
+backend = Backend(build=build, describe=describe, lacks=LACKS)
+OPTIMIZER_FACTORY_DICT = PortableBuilders("jax")

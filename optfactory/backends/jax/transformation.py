@@ -1,0 +1,242 @@
+"""A recipe as an Optax transformation."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optfactory.backends.jax.functions import FUNCTIONS
+from optfactory.backends.jax.parameters import describe, parameter_tree
+from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
+from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable
+from optfactory.errors import ArgumentError, StateError, TargetError
+from optfactory.observing import Observer
+from optfactory.recipe.groups import assign_groups
+from optfactory.recipe.model import Recipe
+
+
+class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """Optax's pair of `init` and `update`, which `optfactory`'s functions can also steer."""
+
+    optfactory_run: "JaxRun"
+
+
+def build(recipe: Recipe, target: Any, engine: str) -> Transformation:
+    """Build the transformation for a pytree of parameters, or of their shapes and dtypes."""
+    check_traceable(recipe, engine)
+    run = JaxRun(recipe, parameter_tree(target))
+    transformation = Transformation(run.init, run.step)
+    transformation.optfactory_run = run
+    return transformation
+
+
+class JaxRun(TracedRun):
+    """The functions behind a transformation.
+
+    A wrapper such as `optax.masked` hands them only part of the target, so each tree that they
+    meet is bound to a `TracedUpdate` of its own.
+    """
+
+    def __init__(self, recipe: Recipe, target: Any) -> None:
+        infos, leaves = describe(target), jax.tree.leaves(target)
+        if not infos:
+            raise TargetError("The target holds no parameters.")
+        names = [info.name for info in infos]
+        self.recipe, self._numbers = recipe, adjustable(recipe)
+        self._known = dict(
+            zip(names, zip(infos, assign_groups(recipe, infos), strict=True), strict=True)
+        )
+        self._sharded = {name for name, x in zip(names, leaves, strict=True) if _is_sharded(x)}
+        self._bound: dict[Any, TracedUpdate] = {}
+        self._traced = False
+        self._compiled = jax.jit(self._step, static_argnums=3, inline=True)
+        super().__init__(recipe, self._bind(target))
+
+    def _bind(self, tree: Any) -> TracedUpdate:
+        leaves, treedef = jax.tree.flatten(tree)
+        types = tuple((jnp.shape(x), jnp.result_type(x), _has_sharded_type(x)) for x in leaves)
+        if (treedef, types) not in self._bound:
+            infos, groups = describe(tree), None
+            known = [self._known.get(info.name) for info in infos]
+            if all(k and k[0].shape == info.shape for k, info in zip(known, infos, strict=True)):
+                infos, groups = [k[0] for k in known if k], [k[1] for k in known if k]
+            # Counters and random keys may sit among the weights.
+            trains = [jnp.issubdtype(dtype, jnp.inexact) for _, dtype, _ in types]
+            groups = assign_groups(self.recipe, infos) if groups is None else groups
+            self._bound[treedef, types] = TracedUpdate(
+                self.recipe,
+                infos,
+                [str(dtype) for _, dtype, _ in types],
+                FUNCTIONS,
+                groups=[group if ok else None for group, ok in zip(groups, trains, strict=True)],
+                apart={i for i, x in enumerate(infos) if types[i][2] or x.name in self._sharded},
+            )
+        return self._bound[treedef, types]
+
+    def init(self, params: Any) -> State:
+        params = parameter_tree(params)
+        leaves, treedef = jax.tree.flatten(params)
+        update = self._bind(params)
+        arrays = {
+            key: jnp.full(spec.shape, spec.initial, spec.dtype)
+            if spec.position is None
+            else jnp.full_like(leaves[spec.position], spec.initial, spec.dtype)
+            for key, spec in update.specs.items()
+        }
+        return assemble(update, treedef, {**arrays, CONFLICT: jnp.array(False)}, self._numbers)
+
+    def step(self, updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
+        if not isinstance(state, State):
+            raise StateError(f"Expected the state that init returned, not {type(state).__name__}.")
+        result, new_state, seen = self._compiled(updates, state, params, self.measures)
+        if isinstance(seen[0], jax.core.Tracer):
+            self._traced = True
+            if self.observers:
+                jax.debug.callback(self.notify, *seen)
+            return result, new_state
+        if self.recipe.schedules or params is None:
+            self._check_writes(state, without_params=params is None)
+        if self.recipe.nonfinite == "skip":
+            self.check_skips(int(new_state.shared["skips"]), not new_state.shared["micro_batches"])
+        self.notify(*seen)
+        return result, new_state
+
+    def _step(
+        self, grads: Any, state: State, params: Any, measure: bool, flush: bool = False
+    ) -> tuple[Any, State, tuple[Any, ...]]:
+        like = grads if params is None else params
+        leaves, treedef = jax.tree.flatten(like)
+        update = self._bind(like)
+        given = [None] * len(leaves) if flush else _gradients(update, treedef, grads)
+        arrays, numbers = disassemble(update, state, self._numbers)
+        # Without the parameters, a decay that starts at zero stays so.
+        used = {
+            k: x for k, x in numbers.items() if params is not None or not self._is_idle_decay(k)
+        }
+        step = update(
+            given, None if params is None else leaves, arrays, used, measure=measure, flush=flush
+        )
+        increments = [
+            jnp.zeros_like(leaf) if increment is None else increment
+            for leaf, increment in zip(leaves, step.increments, strict=True)
+        ]
+        new_state = _restructured(assemble(update, treedef, step.state, numbers), like=state)
+        seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
+        return treedef.unflatten(increments), new_state, seen
+
+    def _is_idle_decay(self, name: str) -> bool:
+        return "weight_decay" in name and not self._numbers[name]
+
+    def _check_writes(self, state: State, without_params: bool) -> None:
+        hyperparams, shared = state.hyperparams, state.shared
+        for name, value in hyperparams.items():
+            own = "lr" if name == "learning_rate" else name
+            if own in self.recipe.schedules and value != shared[f"left:{own}"]:
+                raise self._conflict()
+            if without_params and self._is_idle_decay(own) and value:
+                raise TargetError(f"{name} needs the parameters, so pass them to update.")
+
+    def _conflict(self) -> ArgumentError:
+        return ArgumentError(
+            f"The recipe's schedule sets {', '.join(self.recipe.schedules)}, and other code wrote "
+            "to the same entry of state.hyperparams. Keep one of the two."
+        )
+
+    def add_observer(self, observer: Observer) -> None:
+        super().add_observer(observer)
+        if self._traced:
+            # What was compiled without the observer would never serve it.
+            jax.clear_caches()
+            self._traced = False
+
+    def flush(self, state: Any, params: Any) -> tuple[Any, Any]:
+        """Return the new parameters and the new state."""
+        if params is None:
+            raise ArgumentError("On JAX, flush needs params=, and returns (params, state).")
+        own = _own_state(state)
+        if self.recipe.accumulate == 1:
+            return params, state
+        increments, new, seen = self._step(None, own, params, self.measures, flush=True)
+        if self.observers:
+            jax.debug.callback(self.notify, *seen)
+        return optax.apply_updates(params, increments), _replaced(state, new)
+
+    def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
+        own = _own_state(state)
+        for update in self._bound.values():
+            with suppress(StateError):
+                arrays, numbers = disassemble(update, own, self._numbers)
+                if not isinstance(arrays[CONFLICT], jax.core.Tracer) and arrays[CONFLICT]:
+                    raise self._conflict()
+                return update, arrays, numbers
+        raise StateError("This state was not made by this transformation's init.")
+
+    def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> Any:
+        update, old, numbers = self.read(state)
+        treedef = next(key[0] for key, bound in self._bound.items() if bound is update)
+        placed = {key: _placed(array, like=old[key]) for key, array in arrays.items()}
+        new = assemble(update, treedef, {**old, **placed}, {**numbers, **hyperparams})
+        return _replaced(state, _restructured(new, like=_own_state(state)))
+
+
+def _gradients(update: TracedUpdate, treedef: Any, grads: Any) -> list[Any]:
+    """One gradient or None for each parameter."""
+    leaves, structure = jax.tree.flatten(grads)
+    if structure == treedef:
+        return list(leaves)
+    try:
+        matched = jax.tree.map(
+            lambda grad, part: jax.tree.map(lambda _: _NONE, part) if grad is None else grad,
+            grads,
+            treedef.unflatten(range(len(update.infos))),
+            is_leaf=lambda node: node is None,
+        )
+    except (ValueError, TypeError) as error:
+        raise TargetError(f"The gradients' tree differs from the parameters': {error}") from None
+    return [None if leaf is _NONE else leaf for leaf in jax.tree.leaves(matched)]
+
+
+_NONE = object()
+
+
+def _is_sharded(leaf: Any) -> bool:
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    return sharding is not None and not sharding.is_fully_replicated
+
+
+def _has_sharded_type(leaf: Any) -> bool:
+    """Whether an explicit mesh shards the leaf. Unlike other sharding, that shows when traced."""
+    return any(jax.typeof(leaf).sharding.spec)
+
+
+def _placed(array: Any, like: Any) -> Any:
+    committed = not isinstance(like, jax.core.Tracer) and getattr(like, "committed", False)
+    return jax.device_put(array, like.sharding) if committed else jnp.asarray(array)
+
+
+def _restructured(new: State, like: State) -> State:
+    """The new leaves in the old containers, as `scan` and Flax NNX require."""
+    restructured: State = jax.tree.structure(like).unflatten(jax.tree.leaves(new))
+    return restructured
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, State)
+
+
+def _own_state(state: Any) -> State:
+    """Find the state, which may be inside a chain's or a trainer's."""
+    found: list[State] = [x for x in jax.tree.leaves(state, is_leaf=_is_state) if _is_state(x)]
+    if len(found) != 1:
+        raise ArgumentError(
+            "On JAX, pass state= with the state of this one transformation, or something that "
+            f"holds it. Found {len(found)} such states."
+        )
+    return found[0]
+
+
+def _replaced(state: Any, new: State) -> Any:
+    return jax.tree.map(lambda node: new if _is_state(node) else node, state, is_leaf=_is_state)

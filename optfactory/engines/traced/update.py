@@ -1,0 +1,294 @@
+"""One update of a whole recipe, with no branch on a value."""
+
+import math
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optfactory.engines.formula import ACCUMULATION, DTYPES, SIXTEEN_BIT, scaled, working_dtype
+from optfactory.engines.traced.layout import COUNTERS, Batch, Block, StateSpec, make_batches
+from optfactory.engines.traced.operands import ArrayFunctions, Operand, Trace
+from optfactory.errors import TargetError
+from optfactory.recipe import pipeline
+from optfactory.recipe.groups import Group, assign_groups
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.rules import Array
+
+NEEDS_PARAMETERS = "This update reads the parameters (weight decay does), so pass them too."
+
+
+class Step(NamedTuple):
+    """The result of one call.
+
+    `increments` are in the working dtype: add one to its parameter, then cast. They are None for
+    parameters that stay as they are. `applied` is a boolean array, and `lr` the base rate used.
+    """
+
+    increments: list[Array | None]
+    state: dict[str, Array]
+    applied: Array
+    lr: Array
+
+
+class TracedUpdate:
+    """A recipe bound to a list of parameters, as a pure function of their gradients and state.
+
+    The state is a flat dict, with one array for each of `specs`. `groups` defaults to what the
+    recipe assigns. Many small parameters share their state arrays, except for those at the
+    positions `apart`, which sharded ones should be. `wide` is the dtype of scalar arithmetic.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        infos: Sequence[ParameterInfo],
+        dtypes: Sequence[str],
+        functions: ArrayFunctions,
+        *,
+        groups: Sequence[Group | None] | None = None,
+        apart: Collection[int] = (),
+    ) -> None:
+        self.recipe, self.infos, self.functions = recipe, list(infos), functions
+        self.groups = list(assign_groups(recipe, infos) if groups is None else groups)
+        for info, dtype, group in zip(infos, dtypes, self.groups, strict=True):
+            if group and dtype not in DTYPES:
+                raise TargetError(
+                    f"{info.name!r} is {dtype}, and only {', '.join(DTYPES)} can be optimized. "
+                    "Freeze it, or leave it out."
+                )
+        self.wide = "float64" if "float64" in dtypes else "float32"
+        self.batches = make_batches(recipe, infos, dtypes, self.groups, apart)
+        self.progress = pipeline.initial_progress(recipe)
+        self.specs = {
+            name: StateSpec((), "int32" if name in COUNTERS else self.wide, value, name)
+            for name, value in {**self.progress, "grad_norm": -1.0}.items()
+        }
+        for batch in self.batches:
+            self.specs.update(batch.specs(infos, self.wide))
+
+    def __call__(
+        self,
+        grads: Sequence[Array | None],
+        params: Sequence[Array] | None,
+        state: Mapping[str, Array],
+        hyperparams: Mapping[str, Array],
+        *,
+        measure: bool = False,
+        flush: bool = False,
+    ) -> Step:
+        """Take one micro-batch or, with `flush` and no gradients, close the open window.
+
+        `hyperparams` replaces options of the main optimizer, with scalar arrays or numbers; the
+        recipe's schedules win over it. `measure` asks for the gradient norm in any case.
+        """
+        for info, grad in zip(self.infos, grads, strict=True):
+            if grad is not None and tuple(grad.shape) != info.shape:
+                shapes = f"shape {tuple(grad.shape)}, not {info.shape}"
+                raise TargetError(f"The gradient of {info.name!r} has {shapes}.")
+        return _Pass(self, state).run(grads, params, hyperparams, measure, flush)
+
+    def scheduled(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        """The scheduled options' values for the next update."""
+        current = _Pass(self, state)
+        return {k: current.trace.array(v, self.wide) for k, v in current.scheduled().items()}
+
+    def after_metric(self, state: Mapping[str, Array], metric: Array) -> dict[str, Array]:
+        """The state once the schedules have seen a metric, which is a scalar array or a number."""
+        current = _Pass(self, state)
+        metric = current.trace.number(metric, self.wide)
+        current.store(pipeline.after_metric(current.xp, self.recipe, current.progress, metric))
+        return current.state
+
+
+class _Pass:
+    """The steps of one call. `state` starts as the old state, and ends as the new."""
+
+    def __init__(self, update: TracedUpdate, state: Mapping[str, Array]) -> None:
+        self.update, self.recipe, self.functions = update, update.recipe, update.functions
+        self.state = dict(state)
+        self.trace = Trace(update.functions, update.wide)
+        self.xp = self.trace.xp
+        self.progress = {name: self.trace.number(state[name]) for name in update.progress}
+        self.grads: dict[str, Operand] = {}
+        self.has_grad: dict[str, Array] = {}
+
+    def run(self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool) -> Step:
+        recipe, xp, wide = self.recipe, self.xp, self.update.wide
+        for batch in self.update.batches:
+            self.collect(batch, grads)
+        closes: Array = True
+        scale: Array = 1.0
+        if recipe.accumulate > 1:
+            seen = self.progress["micro_batches"] + (0 if flush else 1)
+            closes = seen > 0 if flush else pipeline.window_is_full(recipe, seen)
+            scale = 1 / xp.maximum(xp.astype(seen, wide), 1.0)
+        applied, scales = closes, dict.fromkeys(self.grads, scale)
+        if measure or pipeline.checks_gradients(recipe):
+            norm, scales = self.measure(scale)
+            self.store({"grad_norm": norm}, closes)
+            if recipe.nonfinite != "allow":
+                applied = _both(closes, xp.isfinite(norm))
+        main = {name: self.trace.number(value, wide) for name, value in hyperparams.items()}
+        main = {**recipe.optimizer.options, **main, **self.scheduled()}
+        increments: list[Array | None] = [None] * len(grads)
+        for batch in self.update.batches:
+            for position, increment in self.apply(batch, params, main, scales, applied).items():
+                increments[position] = increment
+            if recipe.accumulate > 1:
+                self.store({f"{batch.key}:micro_batches": 0}, closes)
+        if recipe.accumulate > 1:
+            self.store({"micro_batches": seen})
+        self.store(pipeline.after_window(xp, self.progress, applied), closes)
+        lr = self.trace.array(main["lr"], wide)
+        return Step(increments, self.state, self.trace.array(applied, "bool"), lr)
+
+    def scheduled(self) -> dict[str, Array]:
+        if not self.recipe.schedules:
+            return {}
+        updates = self.xp.astype(self.progress["updates"], self.update.wide)
+        return pipeline.scheduled(self.xp, self.recipe, {**self.progress, "updates": updates})
+
+    def collect(self, batch: Batch, grads: Sequence[Array | None]) -> None:
+        """Find each block's gradient: this micro-batch's, or the sum of the window's."""
+        given = [grads[position] is not None for position in batch.positions]
+        mask = all(given) or self.trace.number(self.functions.asarray(np.array(given), "bool"))
+        for block in batch.blocks:
+            if any(given[seat] for seat in block.seats):
+                self.grads[block.key] = self.tensor(block, grads, working_dtype(batch.dtype))
+        self.has_grad[batch.key] = mask
+        if self.recipe.accumulate == 1:
+            return
+        counter = f"{batch.key}:micro_batches"
+        before = self.trace.number(self.state[counter])
+        self.store({counter: before + 1}, mask)
+        counted = self.has_grad[batch.key] = self.trace.number(self.state[counter]) > 0
+        for block in batch.blocks:
+            key = f"{block.key}:grad_sum"
+            if block.key in self.grads:
+                window = {"micro_batches": before, "grad_sum": self.read(block, key)}
+                grad = self.grads[block.key]
+                _, changed = ACCUMULATION.apply(self.xp, batch.dtype, grad, None, window, {})
+                self.store({key: changed["grad_sum"]}, mask, block)
+            total = self.read(block, key)
+            # A parameter with no gradient in this window still holds an earlier window's sum.
+            self.grads[block.key] = total if mask is True else self.xp.where(counted, total, 0.0)
+
+    def measure(self, scale: Array) -> tuple[Array, dict[str, Array]]:
+        """The norm of the mean gradient, and for each block the factor that averages and clips."""
+        xp, clip, p = self.xp, self.recipe.clip, pipeline.norm_order(self.recipe)
+        powers = {}
+        for key, grad in self.grads.items():
+            if not math.prod(grad.shape):
+                powers[key] = 0.0
+                continue
+            sizes = grad * grad if p == 2 else xp.abs(grad) if math.isinf(p) else xp.abs(grad) ** p
+            total = (self.functions.max if math.isinf(p) else self.functions.sum)(sizes.array)
+            if math.isinf(p):
+                # Not every framework's reduction by maximum passes NaN on.
+                total = total + self.functions.sum(sizes.array * 0)
+            powers[key] = self.trace.number(total, self.update.wide)
+        everything = reduce(xp.maximum if math.isinf(p) else operator.add, powers.values(), 0.0)
+        norm = scaled(pipeline.norm_from_powers(everything, p), scale)
+        if clip is None or clip.kind == "value":
+            return norm, dict.fromkeys(powers, scale)
+        norms = dict.fromkeys(powers, norm)
+        if clip.kind == "tensor_norm":
+            norms = {k: scaled(pipeline.norm_from_powers(x, p), scale) for k, x in powers.items()}
+        return norm, {k: scaled(pipeline.clip_scale(xp, clip, x), scale) for k, x in norms.items()}
+
+    def apply(
+        self, batch: Batch, params: Any, main: Any, scales: Any, applied: Array
+    ) -> dict[int, Array]:
+        """Run a batch's formula, and return the increments by position."""
+        options = batch.group.options(main, self.recipe.optimizer.options["lr"])
+        numbers = {name: options[name] for name in batch.formula.numbers}
+        moves = _both(applied, self.has_grad[batch.key])
+        slots = batch.formula.slots(batch.dtype)
+        keys = {name: f"{batch.key}:{name}" for name, slot in slots.items() if slot.scalar}
+        scalars = {
+            k: self.trace.number(self.state[key], self.update.wide) for k, key in keys.items()
+        }
+        increments: dict[int, Array] = {}
+        changed: dict[str, Array] = {}
+        for block in batch.blocks:
+            if block.key in self.grads:
+                increment, changed = self.apply_block(
+                    batch, block, params, scalars, numbers, scales[block.key], moves
+                )
+                # Adding -0.0 changes no bit of any weight.
+                increment = self.xp.where(moves, increment, -0.0)
+                parts = block.split(self.functions, increment.array)
+                increments.update(zip(block.positions, parts, strict=True))
+        # Counted as an integer, since float32 stops counting at 2**24.
+        changed["step"] = self.trace.number(self.state[keys["step"]]) + 1
+        self.store({key: changed[name] for name, key in keys.items() if name in changed}, moves)
+        return increments
+
+    def apply_block(
+        self,
+        batch: Batch,
+        block: Block,
+        params: Any,
+        scalars: Mapping[str, Array],
+        numbers: Mapping[str, Array],
+        scale: Array,
+        moves: Array,
+    ) -> tuple[Operand, dict[str, Array]]:
+        formula, specs = batch.formula, self.update.specs
+        axes = None if formula.elementwise else self.update.infos[block.positions[0]].axes
+        back = axes and tuple(int(axis) for axis in np.argsort(axes))
+
+        def turned(x: Array, order: Any, slot: str | None = None) -> Array:
+            own_shape = slot and batch.slots[slot].shape
+            return x if x is None or own_shape or not order else self.xp.permute_dims(x, order)
+
+        keys = {n: key for n in formula.slots(batch.dtype) if (key := f"{block.key}:{n}") in specs}
+        state = {name: turned(self.read(block, key), axes, name) for name, key in keys.items()}
+        if params is None and batch.dtype in SIXTEEN_BIT:
+            raise TargetError("The update of 16-bit parameters reads them, so pass them too.")
+        param = params and turned(self.tensor(block, params, batch.dtype), axes)
+        grad = turned(self.grads[block.key], axes)
+        try:
+            increment, changed = formula.apply(
+                self.xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale
+            )
+        except (TypeError, AttributeError) as error:
+            if params is None:
+                raise TargetError(NEEDS_PARAMETERS) from error
+            raise
+        new = {key: turned(changed[n], back, n) for n, key in keys.items() if n in changed}
+        self.store(new, moves, block)
+        return turned(increment, back), changed
+
+    def tensor(self, block: Block, arrays: Sequence[Array | None], dtype: str) -> Operand:
+        """A block's arrays as one operand, with zeros for those that are missing."""
+        parts = [
+            self.functions.asarray(np.zeros(shape), dtype)
+            if arrays[position] is None
+            else self.trace.number(arrays[position], dtype).array
+            for position, shape in zip(block.positions, block.shapes, strict=True)
+        ]
+        joined = block.join(self.functions, parts)
+        return Operand(self.trace, joined, partial(block.pick, self.functions))
+
+    def read(self, block: Block | None, key: str) -> Operand:
+        return Operand(self.trace, self.state[key], block and partial(block.pick, self.functions))
+
+    def store(
+        self, new: Mapping[str, Array], when: Array = True, block: Block | None = None
+    ) -> None:
+        """Replace arrays of the state, where the condition holds."""
+        for key, value in new.items():
+            spec = self.update.specs[key]
+            array = self.trace.array(self.xp.where(when, value, self.read(block, key)), spec.dtype)
+            if tuple(array.shape) != spec.shape:
+                array = array + self.functions.zeros_like(self.state[key])
+            self.state[key] = array
+
+
+def _both(a: Array, b: Array) -> Array:
+    return b if a is True else a if b is True else a & b
