@@ -47,7 +47,7 @@ def build(
         engine = _ENGINE.check(engine)
     recipe = _as_recipe(spec, hyperparameters)
     target = list(target) if isinstance(target, Iterator) else target
-    backend = _infer_backend(target) if backend is None else registry.backend_name(backend)
+    backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
         return registry.find("backends", backend, Backend).build(recipe, target, engine)
     if engine != "auto":
@@ -84,7 +84,7 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
     )
 
 
-def _infer_backend(target: Any) -> str:
+def infer_backend(target: Any) -> str:
     """The backend named after the package that defines the target, or else its first leaf."""
     node, installed = target, registry.list_backends()
     for _ in range(100):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from optfactory.cli import listing
+from optfactory.cli import compare, describe, explain, listing, schema
 from optfactory.cli.output import note
 from optfactory.errors import OptFactoryError
 
@@ -30,6 +30,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("list")(listing.list_plugins)
+app.command()(describe.describe)
+app.command()(explain.explain)
+app.command()(compare.compare)
+app.command()(schema.schema)
 
 
 def _show_version(asked: bool) -> None:

@@ -81,3 +81,8 @@ def progress(items: Sequence[Item], label: str) -> Iterator[Item]:
     from rich.progress import track
 
     yield from track(items, escape(_printable(label)), console=Console(stderr=True), transient=True)
+
+
+def spread(last: int, count: int) -> list[int]:
+    """Return up to `count` whole numbers, evenly spaced from 0 to `last`."""
+    return sorted({last * index // (count - 1) for index in range(count)})

@@ -178,11 +178,12 @@ class Rule:
                 raise ArgumentError(f"'betas' and {key!r} both set {name}. Keep one.")
         return check_given(self.options, values)
 
-    def _unsupported(self, convention: str) -> dict[str, Unsupported]:
+    def unsupported(self, convention: str) -> dict[str, Unsupported]:
+        """That framework's arguments which are accepted only at their defaults."""
         return {**BY_FRAMEWORK.get(convention, {}), **self.conventions[convention].unsupported}
 
     def _is_unused_default(self, name: str, value: Any, convention: str | None) -> bool:
-        argument = self._unsupported(convention).get(name) if convention else None
+        argument = self.unsupported(convention).get(name) if convention else None
         return argument is not None and argument.is_default(value)
 
     def _refuse_foreign(self, name: str, convention: str | None) -> None:
@@ -197,7 +198,7 @@ class Rule:
                 f"To use it, pass {' or '.join(f'convention={key!r}' for key in owners)}."
             )
         for key in self.conventions:
-            if argument := self._unsupported(key).get(name):
+            if argument := self.unsupported(key).get(name):
                 raise ArgumentError(f"{key}'s {name!r} is not supported. {argument.advice}")
 
 

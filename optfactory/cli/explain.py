@@ -1,0 +1,180 @@
+"""`optfactory explain`."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from optfactory.cli import arguments
+from optfactory.cli.output import note, print_json, print_table, say, spread
+from optfactory.errors import ArgumentError, at
+
+if TYPE_CHECKING:
+    from optfactory.recipe.model import Recipe
+
+_NAMES_SHOWN = 6
+_PLOTTED_POINTS = 2000
+
+
+def explain(
+    source: arguments.RecipeSource,
+    overrides: arguments.Overrides = None,
+    total_steps: arguments.TotalSteps = None,
+    steps_per_epoch: arguments.StepsPerEpoch = None,
+    chosen: Annotated[
+        list[str] | None,
+        typer.Option("--at", metavar="STEPS", help="Updates to show, from 0, such as 0,100,999."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="Show its groups and state size. module:function or file.py:function, which is "
+            "run; a .safetensors file; or a twin, such as mlp."
+        ),
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="The weights' type, for the state size.")] = "float32",
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the schedules: .png, .svg or .pdf.")
+    ] = None,
+    name: arguments.RecipeName = None,
+    dialect: arguments.DialectName = None,
+    allow_imports: arguments.AllowImports = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Show a recipe with every default, its rates, and a model's groups."""
+    recipes = arguments.read_recipes(
+        source,
+        overrides,
+        name,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        dialect=dialect,
+        allow_imports=allow_imports,
+    )
+    steps = _parse_steps(chosen or [])
+    reports = {}
+    for key, recipe in recipes.items():
+        shown = steps or _telling_steps(recipe, total_steps)
+        reports[key] = {"recipe": recipe.to_dict(), "rates": _rates(recipe, shown)}
+        if model is not None:
+            reports[key]["model"] = _model_facts(recipes, model, dtype)
+    if plot is not None:
+        _plot(recipes, total_steps, steps, plot)
+    if as_json:
+        return print_json({"optimizers": reports} if len(reports) > 1 else reports[key])
+    for position, (key, report) in enumerate(reports.items()):
+        if len(reports) > 1:
+            say("\n" * bool(position) + f"# {key}")
+        _show(report)
+
+
+def _parse_steps(lists: Iterable[str]) -> list[int]:
+    from optfactory.options import Count
+
+    with at("--at"):
+        return [Count(0).check(word) for text in lists for word in text.replace(",", " ").split()]
+
+
+def _landmarks(recipe: "Recipe") -> list[int]:
+    """The updates at which the schedules' lengths run out."""
+    from optfactory.recipe.schedules.declaration import Length, Lengths, Phases
+
+    def of(spec: Any, start: int) -> Iterator[int]:
+        for key, option in spec.schedule.options.items():
+            value = spec.options[key]
+            if isinstance(option, Length | Lengths) and value:
+                yield from (start + n for n in (value if isinstance(value, tuple) else [value]))
+            for phase in value if isinstance(option, Phases) else ():
+                yield from of(phase.schedule, start)
+                yield (start := start + (phase.steps or 0))
+
+    return [step for spec in recipe.schedules.values() for step in of(spec, 0)]
+
+
+def _last_step(recipe: "Recipe", total_steps: int | None) -> int:
+    """The run's end, or else far enough to see what an open-ended schedule does."""
+    ends = [spec.options.get("total_steps") for spec in recipe.schedules.values()]
+    landmark = max(_landmarks(recipe), default=0)
+    return total_steps or max(filter(None, ends), default=4 * landmark or 1000)
+
+
+def _telling_steps(recipe: "Recipe", total_steps: int | None) -> list[int]:
+    if not recipe.schedules:
+        return [0]
+    last = _last_step(recipe, total_steps)
+    return sorted({*spread(last, 5), *[step for step in _landmarks(recipe) if step < last][:10]})
+
+
+def _rates(recipe: "Recipe", steps: Iterable[int]) -> list[dict[str, Any]]:
+    if recipe.optimizer.declared is None:
+        return []
+    names = dict.fromkeys(["lr", *recipe.schedules])
+    return [{"update": t} | {name: recipe.value_at(name, t) for name in names} for t in steps]
+
+
+def _model_facts(recipes: dict[str, "Recipe"], model: str, dtype: str) -> dict[str, Any]:
+    from optfactory.cli.models import group_facts, read_model
+    from optfactory.engines.formula import DTYPES
+    from optfactory.options import Choice
+
+    if len(recipes) > 1:
+        raise ArgumentError(f"Say with --name which recipe trains the model: {', '.join(recipes)}.")
+    (recipe,) = recipes.values()
+    if recipe.optimizer.declared is None:
+        raise ArgumentError(f"{recipe.optimizer.name!r} is native, so its state is not known.")
+    with at("--dtype"):
+        dtype = Choice("", choices=DTYPES).check(dtype)
+    return group_facts(recipe, read_model(model), dtype)
+
+
+def _plot(recipes: dict[str, "Recipe"], total: int | None, steps: list[int], path: Path) -> None:
+    from optfactory.cli.plot import plot_curves
+
+    curves = {}
+    for key, recipe in recipes.items():
+        last = max([_last_step(recipe, total), *steps])
+        points = sorted({*spread(last, _PLOTTED_POINTS), *_telling_steps(recipe, last)})
+        for name in dict.fromkeys(["lr", *recipe.schedules]):
+            label = f"{key}: {name}" if len(recipes) > 1 else name
+            curves[label] = {t: recipe.value_at(name, t) for t in points}
+    plot_curves(curves, path)
+    note(f"Wrote {path}")
+
+
+def _show(report: dict[str, Any]) -> None:
+    from io import StringIO
+
+    from ruamel.yaml import YAML
+
+    yaml: Any = YAML(typ="safe", pure=True)
+    yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = False, False
+    yaml.dump(report["recipe"], text := StringIO())
+    say(text.getvalue())
+    if rates := report["rates"]:
+        print_table(list(rates[0]), [list(rate.values()) for rate in rates])
+    if "model" in report:
+        say()
+        _show_model(report["model"], report["recipe"]["optimizer"])
+
+
+def _show_model(facts: dict[str, Any], main: dict[str, Any]) -> None:
+    from rich.filesize import decimal
+
+    def row(settings: Any, group: dict[str, Any], state: int) -> list[Any]:
+        names, more = group["parameters"], len(group["parameters"]) - _NAMES_SHOWN
+        listed = ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        return [settings, len(names), f"{group['values']:,}", decimal(state), listed]
+
+    rows = []
+    for group in facts["groups"]:
+        same_rule = group["optimizer"] == main["name"]
+        keys = [k for k, v in group["options"].items() if same_rule and main.get(k) != v]
+        own = {key: group["options"][key] for key in ["lr", *keys]}
+        rows.append(row([group["optimizer"], own], group, group["state_bytes"]))
+    if facts["frozen"]["parameters"]:
+        rows.append(row("frozen", facts["frozen"], 0))
+    print_table(["Group", "Tensors", "Values", "State", "Parameters"], rows)
+    say(f"\nOptimizer state: {decimal(facts['state_bytes'])}, for {facts['dtype']} weights.")
+    if facts["uninitialised"]:
+        say(f"Not counted, as they have no shape yet: {', '.join(facts['uninitialised'])}.")
