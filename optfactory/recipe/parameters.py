@@ -1,5 +1,6 @@
 """What a backend tells the recipe about each parameter."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -49,3 +50,8 @@ def merge_tied(
             info = replace(first, kind=kind, other_names=(*first.other_names, info.name))
         merged[id(parameter)] = parameter, info
     return [parameter for parameter, _ in merged.values()], [info for _, info in merged.values()]
+
+
+def is_norm_name(class_name: str) -> bool:
+    """Whether a layer class is named like a normalisation, as `LlamaRMSNorm` or `BatchNorm2d` is."""
+    return re.search(r"(Norm|[nN]ormalization)(Act)?(\d[dD]|\d+)?$", class_name) is not None

@@ -17,7 +17,7 @@ Progress: TypeAlias = Mapping[str, Array]
 
 
 def initial_progress(recipe: Recipe) -> dict[str, float]:
-    """Applied `updates`, `micro_batches` in the open window, `skips` in a row, and schedule state."""
+    """Applied `updates`, the open window's `micro_batches`, `skips` in a row, schedule state."""
     kept = {
         f"{name}_{key}": value
         for name, spec in recipe.schedules.items()

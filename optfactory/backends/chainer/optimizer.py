@@ -1,0 +1,156 @@
+"""The `chainer.Optimizer` that every portable rule gets."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import chainer
+import numpy as np
+
+from optfactory.backends.chainer.run import ChainerRun
+from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.recipe.model import Recipe
+
+_RULE, _ENABLED, _LOSS_SCALE = (
+    attrgetter("update_rule"),
+    attrgetter("enabled"),
+    attrgetter("_loss_scale"),
+)
+_PRE_HOOKS = attrgetter("_hookable._pre_update_hooks")
+_POST_HOOKS = attrgetter("_hookable._post_update_hooks")
+
+
+class _MainHyperparameter(Hyperparameter):
+    """`optimizer.hyperparam`: writing to it changes the optimizer's own values."""
+
+    def __init__(self, run: ChainerRun) -> None:
+        super().__init__(run.recipe.optimizer, run.options)
+        vars(self)["_run"] = run
+
+    def __setattr__(self, spelling: str, value: Any) -> None:
+        self._run.set_option(spelling, value)
+
+
+class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
+    """Runs a recipe on a link. Each hyperparameter is an attribute, under any of its spellings."""
+
+    def __init__(self, recipe: Recipe, link: Any, engine: str = "auto") -> None:
+        super().__init__()
+        self.optfactory_run = ChainerRun(recipe, engine)
+        self.hyperparam = _MainHyperparameter(self.optfactory_run)
+        self.setup(link)
+
+    def __getattr__(self, spelling: str) -> Any:
+        run = vars(self).get("optfactory_run")
+        if run is None or spelling.startswith("_") or (name := run.option_name(spelling)) is None:
+            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
+        return run.options[name]
+
+    def __setattr__(self, spelling: str, value: Any) -> None:
+        run = vars(self).get("optfactory_run")
+        if run is not None and (run.option_name(spelling) or spelling == "betas"):
+            run.set_option(spelling, value)
+        else:
+            super().__setattr__(spelling, value)
+
+    def setup(self, link: Any) -> "Optimizer":
+        self.optfactory_run.set_up(link)
+        chainer.Optimizer.setup(self, link)
+        self.optfactory_run.check_engine()
+        return self
+
+    def use_fp32_update(self, flag: bool = True) -> None:
+        """float16 parameters are always updated in float32, so there is nothing to switch."""
+
+    def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
+        """Update the whole link. Given `lossfun`, first compute the gradients from it."""
+        if lossfun is not None:
+            loss = lossfun(*args, **kwds)
+            clear = getattr(self, "_use_cleargrads", True)
+            (self.target.cleargrads if clear else self.target.zerograds)()
+            loss.backward(loss_scale=self._loss_scale)
+            del loss
+        params = self.optfactory_run.params
+        grads = _gradients(params)
+        if not (self._loss_scaling_is_dynamic or _PRE_HOOKS(self) or _POST_HOOKS(self)):
+            self.t += 1
+            self._apply(grads)
+            return
+        # Chainer's hooks and overflow check need zeros in place of missing gradients.
+        missing = [grad is None for grad in grads]
+        self.reallocate_cleared_grads()
+        self.check_nan_in_grads()
+        self.call_hooks("pre")
+        self.t += 1
+        if self.is_safe_to_update():
+            self._apply(
+                [None if m else g for m, g in zip(missing, _gradients(params), strict=True)]
+            )
+        self.call_hooks("post")
+        for param, was_missing in zip(params, missing, strict=True):
+            if was_missing and param.array is not None:
+                param.cleargrad()
+        self.update_loss_scale()
+
+    def _apply(self, grads: list[Any]) -> None:
+        run = self.optfactory_run
+        params, rules = run.params, run.rules
+        scales = set(map(_LOSS_SCALE, params))
+        if (
+            len(scales) == 1
+            and all(map(_ENABLED, rules))
+            and all(map(is_, map(_RULE, params), rules))
+            and not (any(map(_PRE_HOOKS, rules)) or any(map(_POST_HOOKS, rules)))
+        ):
+            run.step(run.works(grads), 1 / (scales.pop() or 1.0))
+            return
+        ours = [
+            p.update_rule is rule and rule.enabled for p, rule in zip(params, rules, strict=True)
+        ]
+        for position, (param, rule) in enumerate(zip(params, rules, strict=True)):
+            if ours[position] and grads[position] is not None:
+                if param._loss_scale:
+                    grads[position] /= param._loss_scale
+                rule._hookable.call_hooks("pre", (rule, param))
+                grads[position] = _gradients([param])[0]
+            else:
+                grads[position] = None
+        run.step(run.works(grads))
+        for param, rule, grad in zip(params, rules, grads, strict=True):
+            if grad is not None:
+                rule._hookable.call_hooks("post", (rule, param))
+            elif (
+                param.update_rule is not rule and param.array is not None and param.grad is not None
+            ):
+                param.update()  # The user gave this parameter another optimizer's rule.
+
+    def serialize(self, serializer: Any) -> None:
+        """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
+        run = self.optfactory_run
+        rules = [(path, p.update_rule) for path, p in self.target.namedparams() if p.update_rule]
+        loading = isinstance(serializer, chainer.Deserializer)
+        if loading:
+            run.notice_new_arrays()
+            run.check_snapshot(
+                {
+                    rule.name: rule.read(serializer[path])
+                    for path, rule in rules
+                    if getattr(rule, "run", None) is run
+                }
+            )
+        super().serialize(serializer)
+        for key, value in run.progress.items():
+            try:
+                run.progress[key] = type(value)(
+                    serializer(f"optfactory_{key}", np.array(float(value)))
+                )
+            except KeyError:  # Chainer's own snapshots count only updates.
+                run.progress[key] = self.t if key == "updates" else value
+        if loading:
+            run.show(run.scheduled())
+            run.refresh()
+
+
+def _gradients(params: Sequence[Any]) -> list[Any]:
+    """The parameters' gradient arrays. The `grad` property costs more than a small update."""
+    return [p._grad if (variable := p._grad_var) is None else variable._data[0] for p in params]

@@ -1,0 +1,158 @@
+"""A link's parameters and update rules, as the eager pipeline needs them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+from optfactory.backends.chainer.targets import find_parameters
+from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
+from optfactory.backends.grouped import GroupedRun
+from optfactory.backends.numpy.arrays import ARRAYS
+from optfactory.engines.planning import check_dtype
+from optfactory.engines.runner import Runner
+from optfactory.engines.work import Settings, Work
+from optfactory.errors import ArgumentError, TargetError
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.pipeline import initial_progress
+
+_STATE, _OVERRIDES = attrgetter("_state"), attrgetter("hyperparam.overrides")
+
+
+class ChainerRun(GroupedRun):
+    """`params`, `rules` and `all_infos` list the link's parameters in one order."""
+
+    library = ARRAYS
+
+    def __init__(self, recipe: Recipe, engine: str) -> None:
+        super().__init__(recipe, engine)
+        self.params: list[Any] = []
+        self.rules: list[UpdateRule] = []
+
+    def set_up(self, link: Any) -> None:
+        """Start afresh on this link."""
+        params, infos = find_parameters(link)
+        if not params:
+            raise TargetError("The link has no parameters. Are they made inside init_scope()?")
+        for param, info in zip(params, infos, strict=True):
+            if info.shape is not None:
+                check_dtype(info.name, param.dtype.name)
+        self.assign(infos)
+        self.link, self.params = link, params
+        self.progress.update(initial_progress(self.recipe))
+        self.show(self.scheduled())
+        spec = self.recipe.optimizer
+        self.rules = [
+            UpdateRule(self, info.name, Hyperparameter(spec, self.options)) for info in infos
+        ]
+        for param, rule in zip(params, self.rules, strict=True):
+            param.update_rule = rule
+        self._adopt()
+
+    def _adopt(self) -> None:
+        """Tie each rule to its group, and give state to each parameter that has an array."""
+        self._lazy = [
+            p for p, i in zip(self.params, self.all_infos, strict=True) if i.shape is None
+        ]
+        self._shown = [dict(group.optimizer.options) for group in self.groups]
+        self._names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
+        self._last_settings: list[Settings] = []
+        for (group, own), shown, settings in zip(
+            self.groups.items(), self._shown, self.settings(), strict=True
+        ):
+            for position in own:
+                rule, array = self.rules[position], self.params[position].array
+                vars(rule.hyperparam).update(_spec=group.optimizer, _inherited=shown)
+                if array is not None and rule.enabled:
+                    self.allocate(settings, rule.name, array, rule.state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_last_settings": []}
+
+    def settings(self) -> list[Settings]:
+        settings = super().settings()
+        if settings is not self._last_settings:
+            self._last_settings = settings
+            for shown, own in zip(self._shown, settings, strict=True):
+                shown.update(own.options)
+        return settings
+
+    def set_option(self, spelling: str, value: Any) -> None:
+        super().set_option(spelling, value)
+        if self.option_name(spelling) not in self.recipe.schedules:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Bring what the update rules show up to date."""
+        if all(self.options[name] == value for name, value in self.scheduled().items()):
+            self.settings()
+
+    def notice_new_arrays(self) -> None:
+        """Group the parameters again if a lazy one now has a shape."""
+        if self._lazy and any(param.array is not None for param in self._lazy):
+            described = dict(
+                zip(map(id, (found := find_parameters(self.link))[0]), found[1], strict=True)
+            )
+            self.assign(
+                [described.get(id(p), i) for p, i in zip(self.params, self.all_infos, strict=True)]
+            )
+            self._adopt()
+
+    def infos(self) -> list[ParameterInfo]:
+        self.notice_new_arrays()
+        return super().infos()
+
+    def works(self, grads: Sequence[Any] | None = None) -> list[Work]:
+        """`grads` goes by the order of `params`."""
+        self.notice_new_arrays()
+        arrays = [param._data[0] for param in self.params]
+        states = list(map(_STATE, self.rules))
+        columns = arrays, grads or [None] * len(arrays), states
+        works = []
+        for settings, names, own in zip(
+            self.settings(), self._names, self.groups.values(), strict=True
+        ):
+            whole = len(own) == len(arrays)
+            works.append(
+                Work(settings, names, *(c if whole else [c[i] for i in own] for c in columns))
+            )
+        if any(map(_OVERRIDES, self.rules)):
+            return [
+                split
+                for work, own in zip(works, self.groups.values(), strict=True)
+                for split in self._split(work, own)
+            ]
+        return works
+
+    def _split(self, work: Work, own: Sequence[int]) -> list[Work]:
+        """One work for each distinct set of per-parameter overrides."""
+        keys = [tuple(self.rules[position].hyperparam.overrides.items()) for position in own]
+        works = []
+        for key in dict.fromkeys(keys):
+            settings = Settings(work.settings.rule, work.settings.options | dict(key), self.recipe)
+            mask = [other == key for other in keys]
+            works.append(Work(settings, *(list(compress(column, mask)) for column in work[1:])))
+        return works
+
+    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        overridden = {rule.name for rule in self.rules if rule.hyperparam.overrides}
+        super().set_options({name: own for name, own in options.items() if name not in overridden})
+
+    def check_snapshot(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """Raise if some parameter's saved state does not fit it."""
+        for work in self.works():
+            for name, array in zip(work.names, work.params, strict=True):
+                if array is not None and states.get(name):
+                    self.allocate(work.settings, name, array, dict(states[name]))
+
+    def update_alone(self, rule: UpdateRule, param: Any) -> None:
+        """Update one parameter, outside the optimizer's update."""
+        if self.recipe.clip or self.recipe.accumulate > 1 or self.recipe.nonfinite != "allow":
+            raise ArgumentError("This recipe needs all gradients at once. Call optimizer.update().")
+        rule._hookable.call_hooks("pre", (rule, param))
+        grads = [param.grad if own is rule else None for own in self.rules]
+        runner, works = Runner(self.library, self.engine), self.works(grads)
+        runner.take(works)
+        runner.apply(works, 1 / (param._loss_scale or 1.0))
+        rule._hookable.call_hooks("post", (rule, param))

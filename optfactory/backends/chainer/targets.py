@@ -1,0 +1,52 @@
+"""Find a link's parameters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+from chainer import links
+
+from optfactory.errors import TargetError
+from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied
+
+_RECURRENT = ("LSTM", "GRU", "RNN", "MGU")
+
+
+def describe(link: Any) -> list[ParameterInfo]:
+    """List a link's parameters."""
+    return find_parameters(link)[1]
+
+
+def find_parameters(link: Any) -> tuple[list[Any], list[ParameterInfo]]:
+    """Return each parameter once, with its description. `/a/W` is named `a.W`."""
+    if not isinstance(link, chainer.Link):
+        raise TargetError(
+            f"The chainer backend needs a chainer.Link, not a {type(link).__name__}. "
+            "Pass the model itself."
+        )
+    return merge_tied(_walk(link))
+
+
+def _walk(link: Any) -> Iterator[tuple[Any, ParameterInfo]]:
+    kinds: dict[str, str] = {}
+    for path, owner in link.namedlinks():
+        # A recurrent link holds its weights in child links.
+        inside_recurrent = kinds.get(path.rpartition("/")[0] or "/") == "recurrent"
+        kinds[path] = "recurrent" if inside_recurrent else _kind(owner)
+    for path, param in link.namedparams():
+        shape = None if param.array is None else tuple(param.shape)
+        kind = kinds.get(path.rpartition("/")[0] or "/", "other")
+        yield param, ParameterInfo(path[1:].replace("/", "."), shape, kind)
+
+
+def _kind(link: Any) -> str:
+    own = [cls.__name__ for cls in type(link).__mro__ if cls.__module__.startswith("chainer.links")]
+    if isinstance(link, links.EmbedID):
+        return "embedding"
+    if isinstance(link, links.Linear | links.Bilinear):
+        return "linear"
+    if any("onvolution" in name for name in own):
+        return "conv"
+    if any(word in name for name in own for word in _RECURRENT):
+        return "recurrent"
+    return "norm" if any(is_norm_name(cls.__name__) for cls in type(link).__mro__) else "other"

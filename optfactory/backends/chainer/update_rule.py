@@ -1,0 +1,114 @@
+"""Where Chainer keeps each parameter's state and overrides: its `UpdateRule`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chainer
+import numpy as np
+
+from optfactory.errors import StateError
+from optfactory.recipe.optimizer import OptimizerSpec
+from optfactory.rules.declaration import RESERVED_SLOTS
+
+# How Chainer's own optimizers name the same state in their snapshots.
+_NATIVE_SLOTS = {
+    "exp_avg": "m",
+    "exp_avg_sq": "v",
+    "max_exp_avg_sq": "vhat",
+    "sum": "h",
+    "acc_delta": "msdx",
+}
+
+
+class Hyperparameter(chainer.optimizer.Hyperparameter):  # type: ignore[misc]
+    """One parameter's overrides, under any spelling. The rest is read from its group."""
+
+    def __init__(self, spec: OptimizerSpec, inherited: dict[str, Any]) -> None:
+        vars(self).update(_spec=spec, _inherited=inherited, overrides={})
+
+    def __getattr__(self, spelling: str) -> Any:
+        name = None if spelling.startswith("_") else self._spec.rule.spellings.get(spelling)
+        if name is None:
+            raise AttributeError(spelling)
+        return self.overrides.get(name, self._inherited[name])
+
+    def __setattr__(self, spelling: str, value: Any) -> None:
+        self.overrides.update(self._spec.normalise({spelling: value}))
+
+    def __delattr__(self, spelling: str) -> None:
+        del self.overrides[self._spec.rule.spellings[spelling]]
+
+    @property
+    def parent(self) -> None:
+        return None
+
+    def get_dict(self) -> dict[str, Any]:
+        native = self._spec.rule.native_names.get("chainer", {})
+        return {native.get(k, k): v for k, v in (self._inherited | self.overrides).items()}
+
+
+class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
+    """The optimizer updates all its rules together. `update` serves `Parameter.update` alone."""
+
+    is_elementwise = True
+
+    def __init__(self, run: Any, name: str, hyperparam: Hyperparameter) -> None:
+        super().__init__()
+        self._state: dict[str, Any] = {}
+        self.run, self.name, self.hyperparam = run, name, hyperparam
+
+    @property
+    def t(self) -> int:
+        return int(self._state.get("step", 0))
+
+    @t.setter
+    def t(self, count: int) -> None:
+        if count or (getattr(self, "_state", None) or {}).get("step"):
+            self._state["step"] = np.array(float(count))
+
+    def update(self, param: Any) -> None:
+        if self.enabled:
+            self.run.update_alone(self, param)
+
+    def serialize(self, serializer: Callable[[str, Any], Any]) -> None:
+        if isinstance(serializer, chainer.Deserializer):
+            self._state = self.read(serializer)
+            return
+        serializer("t", self.t)
+        for key, array in self._state.items():
+            if key != "step":
+                serializer(key, array)
+
+    def read(self, serializer: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """Return the state in a snapshot, ours or that of Chainer's matching optimizer."""
+
+        def stored(key: str) -> Any:
+            try:
+                value = serializer(key, None)
+            except KeyError:
+                return None
+            return None if value is None or np.asarray(value).dtype == object else np.array(value)
+
+        rule = self.hyperparam._spec.rule
+        keys = (*rule.state, *RESERVED_SLOTS)
+        state = {key: value for key in keys if (value := stored(key)) is not None}
+        count = serializer("t", 0)
+        if count and not state.keys() & rule.state.keys():
+            state |= self._read_native(stored)
+            for key in [k for k, slot in rule.state.items() if not (slot.when or slot.shape)]:
+                if key not in state:
+                    raise StateError(f"The snapshot has no {key!r} for {self.name!r}.")
+        return state | {"step": np.array(float(count))} if count or state else {}
+
+    def _read_native(self, stored: Callable[[str], Any]) -> dict[str, Any]:
+        rule, h = self.hyperparam._spec.rule, self.hyperparam
+        names = _NATIVE_SLOTS | {"square_avg": "msg" if "acc_delta" in rule.state else "ms"}
+        state = {key: stored(names[key]) for key in rule.state if key in names}
+        if "grad_avg" in rule.state and stored("n") is not None:  # RMSpropGraves
+            state |= {"square_avg": stored("n"), "grad_avg": stored("g")}
+        velocity = stored("delta" if "grad_avg" in rule.state else "v")
+        if "momentum_buffer" in rule.state and velocity is not None:
+            # Chainer's velocity points downhill, and has the rate inside it.
+            rate = 1.0 if rule.constants.get("lr_in_momentum") else h.lr
+            state["momentum_buffer"] = -velocity / rate
+        return {key: value for key, value in state.items() if value is not None}

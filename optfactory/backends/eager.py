@@ -1,0 +1,252 @@
+"""One update of a whole recipe, for frameworks whose arrays change in place."""
+
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.backends.declaration import Run, Snapshot
+from optfactory.engines.formula import ACCUMULATION
+from optfactory.engines.library import Library
+from optfactory.engines.planning import fitted_state
+from optfactory.engines.runner import Runner
+from optfactory.engines.work import Scale, Settings, Work
+from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
+from optfactory.observing import Observer, Update
+from optfactory.recipe import pipeline
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.rules import Array
+from optfactory.rules.namespace import NUMBERS
+
+_TRANSIENT = ("_updater", "_accumulator", "_last_scheduled")
+
+
+class EagerRun(Run):
+    """A subclass says where its framework keeps parameters, options and counters."""
+
+    library: Library
+    progress: dict[str, Any]
+
+    def __init__(self, recipe: Recipe, engine: str) -> None:
+        self.recipe, self.engine = recipe, engine
+        self.observers: list[Observer] = []
+        self._norm: float | None = None
+        self._seconds = 0.0
+        self._loss_scaled = False
+        self._start_engines()
+
+    def _start_engines(self) -> None:
+        self._updater = Runner(self.library, self.engine, wide_grads=self.recipe.accumulate > 1)
+        self._accumulator = Runner(self.library, self.engine, ACCUMULATION)
+        self._last_scheduled: tuple[object, dict[str, float]] = None, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The engines hold raw addresses, which a copy must not inherit.
+        return {key: value for key, value in vars(self).items() if key not in _TRANSIENT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_engines()
+
+    @abstractmethod
+    def works(self) -> list[Work]:
+        """The parameters that are not frozen, with their settings and gradients as they stand."""
+
+    @abstractmethod
+    def infos(self) -> list[ParameterInfo]:
+        """The same parameters' descriptions."""
+
+    @abstractmethod
+    def show(self, scheduled: Mapping[str, float]) -> None:
+        """Write the schedules' values where the framework's users read them."""
+
+    @abstractmethod
+    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        """Take over saved hyperparameters, given by parameter name."""
+
+    def whole_powers(self, powers: NDArray[np.float64], works: Sequence[Work], p: float) -> Any:
+        """Each whole gradient's powers, from this process's share. Sharding overrides this."""
+        return powers
+
+    def allocate(
+        self, settings: Settings, name: str, param: Array, state: dict[str, Array]
+    ) -> None:
+        """Create a parameter's state now, so that a checkpoint finds it."""
+        for formula in [settings.formula, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
+            state.update(fitted_state(self.library, formula, settings.options, name, param, state))
+
+    def check_engine(self) -> None:
+        """Raise now, and not at the first step, if the engine asked for cannot run."""
+        if self.engine == "fused":
+            self.engine_report()
+
+    def scheduled(self) -> dict[str, float]:
+        """The schedules' values for the next update."""
+        if self.recipe.schedules and self._last_scheduled[0] != self.progress:
+            values = pipeline.scheduled(NUMBERS, self.recipe, self.progress)
+            self._last_scheduled = dict(self.progress), {k: float(v) for k, v in values.items()}
+        return self._last_scheduled[1]
+
+    def check_owner(self, name: str, found: float, expected: float) -> None:
+        """Refuse a scheduled hyperparameter that something else has written to."""
+        if found != expected and not math.isclose(found, expected, rel_tol=1e-12):
+            raise ArgumentError(
+                f"{name} has two owners. The recipe's schedule "
+                f"{self.recipe.schedules[name].name!r} set it to {expected:g}, and then a "
+                f"trainer's scheduler, or your own code, set it to {found:g}. Remove one of them."
+            )
+
+    def step(self, works: Sequence[Work], scale: float = 1.0, may_overflow: bool = False) -> None:
+        """Take one micro-batch, with its gradients times `scale`.
+
+        With `may_overflow`, a loss scaler is at work, and its overflows are skipped quietly.
+        """
+        started = perf_counter()
+        self._loss_scaled = may_overflow
+        if self.recipe.accumulate == 1:
+            self._update(works, scale, started)
+            return
+        try:
+            self._accumulator.take(works)
+            if self.recipe.nonfinite == "raise" and not self._loss_scaled:
+                powers = self.whole_powers(self._accumulator.powers(2.0), works, 2.0)
+                if not np.isfinite(powers).all():
+                    raise NonFiniteError(f"{_non_finite(works, powers)}. Nothing was changed.")
+            self._accumulator.apply(works, scale)
+        finally:
+            self._accumulator.release()
+        self.progress["micro_batches"] += 1
+        if pipeline.window_is_full(self.recipe, self.progress["micro_batches"]):
+            self._apply_window(works, started)
+        else:
+            self._seconds += perf_counter() - started
+
+    def _apply_window(self, works: Sequence[Work], started: float) -> None:
+        def summed(state: dict[str, Array]) -> Array | None:
+            return state["grad_sum"] if float(state.get(ACCUMULATION.counter, 0)) else None
+
+        sums = [work._replace(grads=list(map(summed, work.states))) for work in works]
+        try:
+            self._update(sums, 1 / self.progress["micro_batches"], started)
+        finally:
+            if not self.progress["micro_batches"]:
+                counters = [state.get(ACCUMULATION.counter) for w in works for state in w.states]
+                self.library.assign([counter for counter in counters if counter is not None], 0.0)
+
+    def _update(self, works: Sequence[Work], scale: float, started: float) -> None:
+        lr = self.current_lr(None) if self.observers else 0.0
+        measure = pipeline.checks_gradients(self.recipe) or self._loss_scaled
+        factors: Scale = scale
+        try:
+            self._updater.take(works)
+            if measure or (self.observers and any(o.needs_grad_norm for o in self.observers)):
+                p = pipeline.norm_order(self.recipe)
+                powers = self.whole_powers(self._updater.powers(p), works, p)
+                # Sorted, so that the sum does not depend on a framework's order of parameters.
+                total = powers.max(initial=0.0) if math.isinf(p) else np.sort(powers).sum()
+                self._norm = float(pipeline.norm_from_powers(total, p)) * scale
+                refuses = self.recipe.nonfinite != "allow" or self._loss_scaled
+                if refuses and not math.isfinite(self._norm):
+                    self._skip(works, powers)
+                    return
+                factors = self._clipped(scale, self._norm, powers)
+            self._updater.apply(works, factors)
+        finally:
+            self._updater.release()
+        self.progress.update(pipeline.after_window(NUMBERS, self.progress, True))
+        if self.recipe.schedules:
+            self.show(self.scheduled())
+        seconds, self._seconds = self._seconds, 0.0
+        if self.observers:
+            seconds += perf_counter() - started
+            update = Update(int(self.progress["updates"]) - 1, lr, self._norm, seconds)
+            for observer in tuple(self.observers):
+                observer.on_update(update)
+
+    def _clipped(self, scale: float, norm: float, powers: NDArray[np.float64]) -> Scale:
+        clip = self.recipe.clip
+        if clip is None or clip.kind == "value":
+            return scale
+        if clip.kind == "norm":
+            return float(scale * pipeline.clip_scale(NUMBERS, clip, norm))
+        norms = pipeline.norm_from_powers(powers, clip.p) * scale
+        return np.array([scale * pipeline.clip_scale(NUMBERS, clip, n) for n in norms.tolist()])
+
+    def _skip(self, works: Sequence[Work], powers: NDArray[np.float64]) -> None:
+        if self._loss_scaled:
+            self.progress["micro_batches"] = 0
+            return
+        cause = f"{_non_finite(works, powers)} at update {int(self.progress['updates'])}"
+        if self.recipe.nonfinite == "raise":
+            self.progress["micro_batches"] = 0
+            raise NonFiniteError(f"{cause}. Nothing was changed.")
+        self.progress.update(pipeline.after_window(NUMBERS, self.progress, False))
+        skips = int(self.progress["skips"])
+        if skips > self.recipe.max_skips:
+            raise NonFiniteError(
+                f"{cause}, for the {skips}th time in a row, which is past max_skips. "
+                "Training has diverged."
+            )
+        warnings.warn(f"{cause}, so the update was skipped.", OptFactoryWarning, stacklevel=5)
+
+    def grad_norm(self, state: Any) -> float | None:
+        return self._norm
+
+    def report_metric(self, metric: Any, state: Any) -> None:
+        try:
+            value = float(metric.item() if hasattr(metric, "item") else metric)
+        except (TypeError, ValueError, RuntimeError):
+            raise ArgumentError(f"A metric is one number, not {shown(metric)}.") from None
+        self.works()  # Checks that nothing else has written to a scheduled value.
+        self.progress.update(pipeline.after_metric(NUMBERS, self.recipe, self.progress, value))
+        self.show(self.scheduled())
+
+    def flush(self, state: Any, params: Any) -> None:
+        if self.progress["micro_batches"]:
+            self._apply_window(self.works(), perf_counter())
+
+    def engine_report(self) -> dict[str, tuple[str, str]]:
+        planner = Runner(self.library, self.engine)
+        planner.take([work._replace(grads=[None] * len(work.params)) for work in self.works()])
+        waiting = ("none", "it has had no gradient")
+        return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
+
+    def snapshot(self, state: Any) -> Snapshot:
+        slots, options = {}, {}
+        for work in self.works():
+            numbers = dict(zip(work.settings.rule.numbers, work.settings.numbers, strict=True))
+            for name, held in zip(work.names, work.states, strict=True):
+                slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
+                options[name] = numbers
+        return Snapshot(dict(self.progress), self.infos(), slots, options)
+
+    def restore(self, snapshot: Snapshot, state: Any) -> None:
+        self.show(self.scheduled())
+        restored = []
+        for work in self.works():
+            for name, param, held in zip(work.names, work.params, work.states, strict=True):
+                saved = snapshot.slots.get(name, {})
+                new = {key: self.library.from_numpy(values, param) for key, values in saved.items()}
+                if new or held:
+                    self.allocate(work.settings, name, param, new)
+                restored.append((held, new))
+        for held, new in restored:
+            held.clear()
+            held.update(new)
+        self.set_options(snapshot.options)
+        self.progress.update(
+            {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
+        )
+        self.show(self.scheduled())
+
+
+def _non_finite(works: Sequence[Work], powers: NDArray[np.float64]) -> str:
+    names = [name for work in works for name in work.names]
+    culprit = names[int(np.argmax(np.nan_to_num(powers, nan=np.inf)))]
+    return f"The gradient of {culprit!r} is not finite"

@@ -1,0 +1,83 @@
+"""An eager optimizer that shows one set of hyperparameters, which its groups follow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optfactory.backends.eager import EagerRun
+from optfactory.engines.work import Settings
+from optfactory.errors import OptFactoryError, unknown
+from optfactory.recipe import pipeline
+from optfactory.recipe.groups import Group, assign_groups, members
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+
+
+class NoSuchOption(OptFactoryError, AttributeError):
+    """An attribute that looks like a hyperparameter, and is none of this optimizer's."""
+
+
+class GroupedRun(EagerRun):
+    """`options` holds the main optimizer's values, which users read and write between steps."""
+
+    def __init__(self, recipe: Recipe, engine: str) -> None:
+        super().__init__(recipe, engine)
+        self.progress = pipeline.initial_progress(recipe)
+        self.options: dict[str, Any] = dict(recipe.optimizer.options) | self.scheduled()
+        self.all_infos: list[ParameterInfo] = []
+        self.groups: dict[Group, list[int]] = {}
+
+    def _start_engines(self) -> None:
+        super()._start_engines()
+        self._settled: tuple[dict[str, Any], list[Settings]] = {}, []
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_settled"]
+        return state
+
+    def assign(self, infos: Sequence[ParameterInfo]) -> None:
+        """Sort these parameters into the recipe's groups."""
+        self.groups = members(assign_groups(self.recipe, infos))
+        self.all_infos, self._settled = list(infos), ({}, [])
+
+    def option_name(self, spelling: str) -> str | None:
+        """The canonical name of an option, if this is any spelling of one."""
+        return self.recipe.optimizer.rule.spellings.get(spelling)
+
+    def set_option(self, spelling: str, value: Any) -> None:
+        """Check and set one of the main optimizer's values."""
+        rule = self.recipe.optimizer.rule
+        if spelling not in rule.spellings and spelling != "betas":
+            raise NoSuchOption(str(unknown("hyperparameter", spelling, rule.options)))
+        self.options.update(self.recipe.optimizer.normalise({spelling: value}))
+
+    def settings(self) -> list[Settings]:
+        """Each group's settings, in the order of `groups`."""
+        for name, expected in self.scheduled().items():
+            self.check_owner(name, self.options[name], expected)
+        if self._settled[0] != self.options:
+            base_lr = self.recipe.optimizer.options["lr"]
+            settings = [
+                Settings(group.optimizer.rule, group.options(self.options, base_lr), self.recipe)
+                for group in self.groups
+            ]
+            self._settled = dict(self.options), settings
+        return self._settled[1]
+
+    def infos(self) -> list[ParameterInfo]:
+        return [self.all_infos[i] for i in sorted(i for own in self.groups.values() for i in own)]
+
+    def show(self, scheduled: Mapping[str, float]) -> None:
+        self.options.update(scheduled)
+
+    def current_lr(self, state: Any) -> float:
+        return float(self.options["lr"])
+
+    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        # Groups with a scaled rate go first, so that an unscaled one has the last word.
+        for group in sorted(self.groups, key=lambda group: group.lr_scale == 1):
+            saved = options.get(self.all_infos[self.groups[group][0]].name, {})
+            values = {name: saved[name] for name in group.follows & saved.keys()}
+            if (lr := values.pop("lr", None)) is not None and group.lr_scale:
+                values["lr"] = lr / group.lr_scale
+            self.options.update(values)

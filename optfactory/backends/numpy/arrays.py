@@ -1,0 +1,131 @@
+"""NumPy's arrays, as the engines need them. Chainer's are these too, or CuPy's."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from optfactory.engines.library import Library, dense_order
+from optfactory.rules import Array, Namespace
+
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+
+
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        a, b = _narrowest(a), _narrowest(b)
+    return np.where(condition, a, b)
+
+
+def _narrowest(number: float) -> Any:
+    """float32 where that is exact, so that a mask of zeros and ones widens nothing."""
+    return np.float32(number) if float(np.float32(number)) == number else number
+
+
+class NumpyArrays(Library):
+    """NumPy's functions hand CuPy's arrays on to CuPy, so one library serves both."""
+
+    xp = Namespace(
+        np,
+        where=_where,
+        astype=lambda x, dtype: x.astype(dtype),
+        norm=lambda x: np.sqrt(np.vdot(x, x)),
+        permute_dims=np.transpose,
+    )
+
+    def dtype(self, array: Array) -> str:
+        return _dtype_name(array.dtype)
+
+    def device(self, array: Array) -> str:
+        return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cupy:{array.device.id}"
+
+    def describe(self, arrays: Sequence[Array]) -> object:
+        return list(map(_SHAPE_AND_DTYPE, arrays))
+
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: float) -> Array:
+        return np.full_like(like, value, dtype, shape=shape)
+
+    def counter(self, value: Any) -> Array:
+        ready = type(value) is np.ndarray and value.shape == () and value.dtype == np.float64
+        return value if ready and value.flags.behaved else np.array(float(value))
+
+    def conform(self, array: Array, like: Array, dtype: str, layout: bool) -> Array:
+        if self.device(array) != self.device(like):
+            array = self.from_numpy(self.to_numpy(array), like)
+        usable = type(array) is np.ndarray and array.flags.aligned
+        if array.dtype == dtype and (not layout or (usable and _order(array) == _order(like))):
+            return array
+        copy = np.empty_like(like, dtype, shape=array.shape, subok=False)
+        copy[...] = array
+        return copy
+
+    def to_numpy(self, array: Array) -> Any:
+        return array if self.device(array) == "cpu" else array.get()
+
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        on_host = like is None or self.device(like) == "cpu" or not np.ndim(values)
+        return np.array(values) if on_host else np.array(values, like=like)
+
+    def add_to(self, arrays: Sequence[Array], operand: Array) -> None:
+        np.add(arrays[0], operand, out=arrays[0], casting="unsafe")
+
+    def assign(self, arrays: Sequence[Array], operand: Array) -> None:
+        for array in arrays:
+            array[...] = operand
+
+    def powers(self, arrays: Sequence[Array], p: float) -> list[float]:
+        with np.errstate(all="ignore"):
+            if math.isinf(p):
+                return [float(np.abs(array).max()) for array in arrays]
+            return [float((np.abs(array, dtype=np.float64) ** p).sum()) for array in arrays]
+
+    def obstacle(self, array: Array) -> str | None:
+        if type(array) is not np.ndarray:
+            return f"it is a {type(array).__module__}.{type(array).__name__}, not a plain ndarray"
+        if not (array.flags.behaved and array.dtype.isnative):
+            return "it is read-only, unaligned or in a foreign byte order"
+        return None if _order(array) is not None else "its values are not one run of memory"
+
+    def span(self, array: Array) -> tuple[int, int]:
+        if not isinstance(array, np.ndarray) or not array.size:
+            return 0, 0
+        start = array.__array_interface__["data"][0]
+        reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        ahead = sum(step for step in reach if step > 0)
+        return start + sum(reach) - ahead, start + ahead + array.itemsize
+
+    def inspect(self, arrays: Sequence[Array]) -> tuple[list[int], object]:
+        return _inspector()(arrays)  # type: ignore[no-any-return]
+
+    def threads(self) -> int:
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        available = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
+        return int(limit) if limit.isdecimal() and int(limit) else available or 1
+
+    def written(self, arrays: Sequence[Array]) -> None:
+        pass
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype.name)
+
+
+@cache
+def _inspector() -> Any:
+    from optfactory.engines.cpu.ndarrays import inspect
+
+    return inspect
+
+
+def _order(array: Array) -> list[int] | None:
+    return dense_order(array.shape, array.strides, array.itemsize)
+
+
+ARRAYS = NumpyArrays()

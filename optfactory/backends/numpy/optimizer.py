@@ -1,0 +1,105 @@
+"""The optimizer for plain NumPy arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optfactory.backends.grouped import GroupedRun
+from optfactory.backends.numpy.arrays import ARRAYS
+from optfactory.engines.planning import check_dtype
+from optfactory.engines.work import Work
+from optfactory.errors import TargetError, shown, unknown
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo, merge_tied
+
+
+def describe(target: Any) -> list[ParameterInfo]:
+    """List a dict's arrays. One array under two names is one tied parameter."""
+    if not isinstance(target, Mapping) or not target:
+        raise TargetError(
+            f"The numpy backend needs a dict of names to arrays, not {shown(target)}."
+        )
+    for name, array in target.items():
+        if not isinstance(name, str) or not isinstance(array, np.ndarray):
+            raise TargetError(
+                f"The numpy backend needs a flat dict of names to arrays, and {name!r} holds a "
+                f"{type(array).__name__}."
+            )
+    return merge_tied((array, ParameterInfo(name, array.shape)) for name, array in target.items())[
+        1
+    ]
+
+
+class NumpyRun(GroupedRun):
+    library = ARRAYS
+
+    def __init__(self, recipe: Recipe, params: Mapping[str, Any], engine: str) -> None:
+        super().__init__(recipe, engine)
+        self.params = params
+        self.assign(describe(params))
+        self.state: dict[str, dict[str, Any]] = {info.name: {} for info in self.infos()}
+        self.names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
+        self.tied = {other: info.name for info in self.all_infos for other in info.other_names}
+        self.known = frozenset(params)
+        for work in self.works():
+            for name, param, state in zip(work.names, work.params, work.states, strict=True):
+                check_dtype(name, param.dtype.name)
+                if not param.flags.writeable:
+                    raise TargetError(f"The array {name!r} is read-only, so it cannot be updated.")
+                self.allocate(work.settings, name, param, state)
+        self.check_engine()
+
+    def works(self, grads: Mapping[str, Any] | None = None) -> list[Work]:
+        params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
+        return [
+            Work(settings, names, [*map(params, names)], [*map(grad, names)], [*map(state, names)])
+            for settings, names in zip(self.settings(), self.names, strict=True)
+        ]
+
+
+class Optimizer:
+    """Updates a dict of arrays in place. Its hyperparameters are attributes: `opt.lr = 0.1`."""
+
+    optfactory_run: NumpyRun
+
+    def __init__(self, recipe: Recipe, params: Mapping[str, Any], engine: str) -> None:
+        vars(self)["optfactory_run"] = NumpyRun(recipe, params, engine)
+
+    @property
+    def state(self) -> dict[str, dict[str, Any]]:
+        """Each parameter's state, by name."""
+        return self.optfactory_run.state
+
+    def step(self, grads: Mapping[str, Any]) -> None:
+        """Take one step. A parameter whose gradient is absent or None is left alone."""
+        run = self.optfactory_run
+        if not isinstance(grads, Mapping):
+            raise TargetError(f"Expected a dict of names to gradients, got {shown(grads)}.")
+        if not run.known.issuperset(grads):
+            name = next(name for name in grads if name not in run.known)
+            raise TargetError(str(unknown("parameter", name, run.known)))
+        if not run.params.keys() >= run.known:
+            raise TargetError(f"{min(run.known - run.params.keys())!r} has left the parameters.")
+        if run.tied:
+            grads = dict(grads)
+            for other, name in run.tied.items():
+                if (share := grads.pop(other, None)) is not None:
+                    grads[name] = share if grads.get(name) is None else grads[name] + share
+        run.step(run.works(grads))
+
+    def __getattr__(self, spelling: str) -> Any:
+        run = vars(self).get("optfactory_run")
+        if run is not None and spelling == "betas" and run.recipe.optimizer.rule.betas:
+            return tuple(run.options[name] for name in run.recipe.optimizer.rule.betas)
+        if run is None or (name := run.option_name(spelling)) is None:
+            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
+        return run.options[name]
+
+    def __setattr__(self, spelling: str, value: Any) -> None:
+        self.optfactory_run.set_option(spelling, value)
+
+    def __repr__(self) -> str:
+        run = self.optfactory_run
+        values = ", ".join(f"{name}={value}" for name, value in run.options.items())
+        return f"{run.recipe.optimizer.name}({values})"

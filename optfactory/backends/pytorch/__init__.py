@@ -1,0 +1,11 @@
+"""The PyTorch backend."""
+
+from optfactory.backends.declaration import Backend
+from optfactory.backends.pytorch.optimizer import Optimizer
+from optfactory.backends.pytorch.targets import describe
+from optfactory.builder import PortableBuilders
+
+__all__ = ["OPTIMIZER_FACTORY_DICT", "Optimizer", "backend"]
+
+backend = Backend(build=Optimizer, describe=describe)
+OPTIMIZER_FACTORY_DICT = PortableBuilders("pytorch")

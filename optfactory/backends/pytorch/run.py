@@ -1,0 +1,169 @@
+"""A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from optfactory.backends.eager import EagerRun
+from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, write
+from optfactory.backends.pytorch.targets import GivenGroup
+from optfactory.backends.pytorch.tensors import TENSORS
+from optfactory.engines.planning import check_dtype
+from optfactory.engines.work import Work
+from optfactory.errors import TargetError, at
+from optfactory.options import Frozen
+from optfactory.recipe import pipeline
+from optfactory.recipe.groups import Group, assign_groups, members
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+
+_GRAD = attrgetter("grad")
+
+
+class TorchRun(EagerRun):
+    """`param_groups` and `state` are the optimizer's own objects. Loading replaces them, so the
+    optimizer hands them over again before each use.
+    """
+
+    library = TENSORS
+    param_groups: list[dict[str, Any]]
+    state: dict[torch.Tensor, dict[str, Any]]
+
+    def __init__(self, recipe: Recipe, engine: str) -> None:
+        super().__init__(recipe, engine)
+        self.progress = pipeline.initial_progress(recipe)
+        self.frozen: list[torch.Tensor] = []
+        self.described: dict[str, ParameterInfo] = {}
+
+    def _start_engines(self) -> None:
+        super()._start_engines()
+        self._readers: list[GroupReader] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_readers"]
+        return state
+
+    def add_groups(self, given: Sequence[GivenGroup]) -> None:
+        """Split the user's groups by the recipe's, and add them. On an error, none is added."""
+        params = [param for group in given for param in group.params]
+        infos = [info for group in given for info in group.infos]
+        self._check_new(params, infos)
+        assigned = iter(assign_groups(self._recipe_for_new_groups(), infos))
+        main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
+        groups, frozen, states = [], [], {}
+        for index, own in enumerate(given):
+            chosen = [next(assigned) for _ in own.params]
+            frozen += [param for param, group in zip(own.params, chosen, strict=True) if not group]
+            for group, positions in (members(chosen) if own.params else {main: []}).items():
+                with at("param_groups", index):
+                    made = make_group(self.recipe, group, own.keys)
+                made[OURS]["progress"] = self.progress
+                made["params"] = [own.params[position] for position in positions]
+                made["param_names"] = [own.infos[position].name for position in positions]
+                groups.append(made)
+                settings = GroupReader(self.recipe, made).read(made)
+                for position in positions:
+                    param, info = own.params[position], own.infos[position]
+                    if param.requires_grad and info.shape is not None:
+                        self.allocate(settings, info.name, param, states.setdefault(param, {}))
+        self.param_groups += groups
+        self.state.update(states)
+        self.frozen += frozen
+        self.described.update({info.name: info for info in infos})
+        self.show(self.scheduled())
+
+    def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
+        seen = {id(param) for group in self.param_groups for param in group["params"]}
+        by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
+        for param, info in zip(params, infos, strict=True):
+            if id(param) in seen:
+                raise TargetError(f"The parameter {info.name!r} is in more than one group.")
+            seen.add(id(param))
+            if param.requires_grad:
+                check_dtype(info.name, self.library.dtype(param))
+            if info.shape is None and (by_shape or self.recipe.optimizer.rule.fallback):
+                raise TargetError(
+                    f"The lazy parameter {info.name!r} has no shape yet, and this recipe goes by "
+                    "shape. Run one forward pass before building the optimizer."
+                )
+
+    def _recipe_for_new_groups(self) -> Recipe:
+        """Once the optimizer is built, an entry need not match anything in a group that is added."""
+        if not self.param_groups:
+            return self.recipe
+        entries = [
+            replace(e, effects=Frozen({**e.effects, "optional": True})) for e in self.recipe.groups
+        ]
+        return replace(self.recipe, groups=tuple(entries))
+
+    def readers(self) -> list[GroupReader]:
+        """One reader per group."""
+        readers, groups = self._readers, self.param_groups
+        if len(readers) != len(groups) or any(
+            reader.ours is not group.get(OURS)
+            for reader, group in zip(readers, groups, strict=True)
+        ):
+            readers = self._readers = [GroupReader(self.recipe, group) for group in groups]
+        return readers
+
+    def works(self) -> list[Work]:
+        works = []
+        scheduled, state = self.scheduled(), self.state.__getitem__
+        for reader, group in zip(self.readers(), self.param_groups, strict=True):
+            settings = reader.read(group)
+            for name in reader.ours["scheduled"]:
+                self.check_owner(name, settings.options[name], _for_group(reader, name, scheduled))
+            params, names = group["params"], group["param_names"]
+            if len(names) != len(params):  # The user has changed the list of parameters.
+                names = group["param_names"] = [f"{len(works)}.{i}" for i in range(len(params))]
+            works.append(
+                Work(settings, names, params, [*map(_GRAD, params)], [*map(state, params)])
+            )
+        return works
+
+    def infos(self) -> list[ParameterInfo]:
+        def info(name: str, param: torch.Tensor) -> ParameterInfo:
+            known = self.described.get(name, ParameterInfo(name, None, named=False))
+            lazy = torch.nn.parameter.is_lazy(param)
+            return replace(known, shape=None if lazy else tuple(param.shape))
+
+        return [
+            info(name, param)
+            for group in self.param_groups
+            for name, param in zip(group["param_names"], group["params"], strict=True)
+        ]
+
+    def show(self, scheduled: Mapping[str, float]) -> None:
+        for reader, group in (
+            zip(self.readers(), self.param_groups, strict=True) if scheduled else ()
+        ):
+            for name in reader.ours["scheduled"]:
+                write(reader.rule, group, name, _for_group(reader, name, scheduled))
+
+    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        for reader, group in zip(self.readers(), self.param_groups, strict=True):
+            saved = options.get(group["param_names"][0], {}) if group["params"] else {}
+            for name in saved.keys() & set(reader.rule.numbers):
+                write(reader.rule, group, name, saved[name])
+
+    def current_lr(self, state: Any) -> float:
+        if "lr" in self.recipe.schedules:
+            return self.scheduled()["lr"]
+        group = min(self.param_groups, key=lambda group: abs(group[OURS]["lr_factor"] - 1))
+        return float(group["lr"]) / float(group[OURS]["lr_factor"] or 1)
+
+    def restore(self, snapshot: Any, state: Any) -> None:
+        with torch.no_grad():
+            super().restore(snapshot, state)
+
+    def flush(self, state: Any, params: Any) -> None:
+        with torch.no_grad():
+            super().flush(state, params)
+
+
+def _for_group(reader: GroupReader, name: str, scheduled: Mapping[str, float]) -> float:
+    return scheduled[name] * float(reader.ours["lr_factor"]) if name == "lr" else scheduled[name]

@@ -1,0 +1,112 @@
+"""Find the parameters in whatever PyTorch users give an optimizer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from optfactory.errors import TargetError, shown
+from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied
+
+_KINDS: tuple[tuple[Any, str], ...] = (
+    ((nn.Embedding, nn.EmbeddingBag), "embedding"),
+    ((nn.Linear, nn.Bilinear, nn.MultiheadAttention), "linear"),
+    (nn.modules.conv._ConvNd, "conv"),
+    ((nn.RNNBase, nn.RNNCellBase), "recurrent"),
+)
+# Wrappers put these in parameters' names, and a model's names should not depend on them.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class GivenGroup(NamedTuple):
+    """A group as the user gave it: its parameters, and its other keys."""
+
+    params: list[torch.Tensor]
+    infos: list[ParameterInfo]
+    keys: dict[Any, Any]
+
+
+def describe(target: Any) -> list[ParameterInfo]:
+    """List a target's parameters."""
+    return [info for group in read_target(target) for info in group.infos]
+
+
+def read_target(target: Any, taken: Iterable[str] = ()) -> list[GivenGroup]:
+    """Read a module, parameters, named parameters or group dicts. `taken` names are in use."""
+    if isinstance(target, nn.Module):
+        return [GivenGroup(*merge_tied(_from_module(target)), {})]
+    if isinstance(target, Mapping):
+        target = [target] if "params" in target else target.items()
+    items = _ordered(target)
+    given = items if items and isinstance(items[0], Mapping) else [{"params": items}]
+    names = set(taken)
+    groups = []
+    for group in given:
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise TargetError(f"A parameter group is a dict with 'params', not {shown(group)}.")
+        params = (
+            [group["params"]] if torch.is_tensor(group["params"]) else _ordered(group["params"])
+        )
+        if len(group.get("param_names", ())) == len(params):
+            params = list(zip(group.get("param_names", ()), params, strict=True))
+        params, infos = merge_tied(map(_from_item, params))
+        for position, info in enumerate(infos):
+            # Two models' named parameters can be chained, and then their names can repeat.
+            if not info.named or info.name in names:
+                infos[position] = replace(info, name=f"{info.name}{'#' * info.named}{len(names)}")
+            names.add(infos[position].name)
+        keys = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        groups.append(GivenGroup(params, infos, keys))
+    return groups
+
+
+def _ordered(target: Any) -> list[Any]:
+    if isinstance(target, set | frozenset):
+        raise TargetError("A set's order changes between runs. Pass the parameters in a list.")
+    if not isinstance(target, Iterable) or isinstance(target, str | torch.Tensor):
+        advice = " Did you mean to call it?" if callable(target) else ""
+        raise TargetError(
+            "The pytorch backend needs a module, or a list of parameters, named parameters or "
+            f"group dicts, not a {type(target).__name__}.{advice}"
+        )
+    return list(target)
+
+
+def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo]]:
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
+            yield param, ParameterInfo(_unwrapped(name), _shape(param), _kind(module))
+
+
+def _from_item(item: Any) -> tuple[torch.Tensor, ParameterInfo]:
+    name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+    if not isinstance(param, torch.Tensor):
+        raise TargetError(
+            f"The pytorch backend optimizes tensors, and was given a {type(param).__name__}. "
+            "Is the backend right for this model?"
+        )
+    if not (param.is_leaf or param.retains_grad):
+        raise TargetError("A tensor computed from others gets no gradient. Pass leaf tensors.")
+    named = name is not None
+    return param, ParameterInfo(_unwrapped(str(name)) if named else "", _shape(param), named=named)
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _shape(param: torch.Tensor) -> tuple[int, ...] | None:
+    return None if isinstance(param, nn.parameter.UninitializedTensorMixin) else tuple(param.shape)
+
+
+def _kind(module: nn.Module) -> str:
+    for classes, kind in _KINDS:
+        if isinstance(module, classes):
+            return kind
+    # By name, because models often define their own RMSNorm or LayerNorm.
+    return "norm" if any(is_norm_name(cls.__name__) for cls in type(module).__mro__) else "other"

@@ -1,0 +1,134 @@
+"""PyTorch's tensors, as the engines need them."""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optfactory.backends.pytorch.batch import XP, Batch
+from optfactory.engines.library import Library, dense_order
+from optfactory.rules import Array
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+_DESCRIPTION = attrgetter("shape", "dtype", "device")
+_DTYPE_AND_PLACE = attrgetter("dtype", "is_cpu")
+
+
+class TorchTensors(Library):
+    xp = XP
+
+    def dtype(self, array: Tensor) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def device(self, array: Tensor) -> str:
+        return str(array.device)
+
+    def describe(self, arrays: Sequence[Tensor]) -> object:
+        return list(map(_DESCRIPTION, arrays))
+
+    def full(self, like: Tensor, shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+        if shape == like.shape:
+            return torch.full_like(like, value, dtype=getattr(torch, dtype), requires_grad=False)
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
+
+    def counter(self, value: Any) -> Tensor:
+        ready = type(value) is Tensor and value.is_cpu and value.dtype == torch.float64
+        if ready and value.shape == () and self.obstacle(value) is None:
+            return value  # type: ignore[no-any-return]
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+    def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
+        if array.layout != torch.strided:
+            array = array.to_dense()
+        wanted = getattr(torch, dtype)
+        if not layout or (self.obstacle(array) is None and _order(array) == _order(like)):
+            return array.to(like.device, wanted)
+        return torch.empty_like(like, dtype=wanted, requires_grad=False).copy_(array.detach())
+
+    def to_numpy(self, array: Tensor) -> Any:
+        return array.detach().cpu().numpy()
+
+    def from_numpy(self, values: Any, like: Tensor) -> Tensor:
+        return torch.tensor(values, device="cpu")
+
+    def batch_size(self, device: str) -> int:
+        # On a CPU, temporaries that stay in the cache matter more than the number of calls.
+        return 2**18 if device == "cpu" else 2**26
+
+    def pack(self, arrays: Sequence[Tensor]) -> Batch:
+        return Batch(arrays)
+
+    def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
+        if isinstance(operand, Tensor):
+            arrays[0].add_(operand)
+        else:
+            torch._foreach_add_(list(arrays), getattr(operand, "tensors", operand))
+
+    def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
+        if isinstance(operand, Tensor):
+            arrays[0].copy_(operand)
+        elif isinstance(operand, Batch):
+            torch._foreach_copy_(list(arrays), list(operand.tensors))
+        else:
+            for array in arrays:
+                array.fill_(operand)
+
+    def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
+        wide = torch.float32 if arrays[0].device.type == "mps" else torch.float64
+        norms = torch.stack(torch._foreach_norm(list(arrays), p, dtype=wide))
+        return (norms if math.isinf(p) else norms.cpu().double() ** p).tolist()
+
+    def obstacle(self, array: Tensor) -> str | None:
+        if type(array) not in _PLAIN:
+            return f"it is a {type(array).__name__}, not a plain tensor"
+        if array.layout != torch.strided or array.is_neg() or _order(array) is None:
+            return "its values are not one run of memory"
+        start, stop = self.span(array)
+        storage = array.untyped_storage()
+        if stop > start and (
+            not storage.data_ptr() or stop > storage.data_ptr() + storage.nbytes()
+        ):
+            return "its memory has been freed"
+        return "it is not aligned" if start % array.element_size() else None
+
+    def span(self, array: Tensor) -> tuple[int, int]:
+        if type(array) not in _PLAIN or array.layout != torch.strided or not array.numel():
+            return 0, 0
+        last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
+        return array.data_ptr(), array.data_ptr() + (last + 1) * array.element_size()
+
+    def inspect(self, arrays: Sequence[Tensor]) -> tuple[list[int], object]:
+        if not _PLAIN.issuperset(map(type, arrays)):
+            return [], None
+        try:
+            addresses = list(map(Tensor.data_ptr, arrays))
+            in_order = list(map(Tensor.is_contiguous, arrays))
+        except RuntimeError:  # Sparse.
+            return [], None
+        orders = all(in_order) or [
+            plain or (array.shape, array.stride())
+            for array, plain in zip(arrays, in_order, strict=True)
+        ]
+        kinds = list(map(_DTYPE_AND_PLACE, arrays))
+        return addresses, (
+            list(map(Tensor.numel, arrays)),
+            kinds,
+            orders,
+            any(map(Tensor.is_neg, arrays)),
+        )
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def written(self, arrays: Sequence[Tensor]) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+
+def _order(tensor: Tensor) -> list[int] | None:
+    return dense_order(tensor.shape, tensor.stride(), 1)
+
+
+TENSORS = TorchTensors()

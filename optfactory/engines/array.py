@@ -1,0 +1,102 @@
+"""The array engine: a rule's own code, run on the framework's arrays."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.engines.formula import working_dtype
+from optfactory.engines.work import Member, Part, Scale, Settings
+from optfactory.rules import Array
+
+
+class ArrayPart(Part):
+    """Works on any device and layout, and for matrix rules."""
+
+    engine = "array"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._described = self.library.describe(self.arrays())
+        self._counters = [name for name, slot in self.slots.items() if slot.scalar]
+        self._grads: dict[int, Array] = {}
+        device = self.library.device(self.params[0])
+        self._batch_size = self.library.batch_size(device) if self.formula.elementwise else 0
+        self._sizes = [math.prod(param.shape) for param in self.params]
+
+    def is_current(self) -> bool:
+        try:
+            return bool(self.library.describe(self.arrays()) == self._described)
+        except AttributeError:  # A slot was removed, or holds something else.
+            return False
+
+    def take(self, grads: Sequence[Array | None]) -> None:
+        self._grads = {
+            row: self.library.gradient(member.name, grad, member.param, self.grad_dtype, False)
+            for row, (member, grad) in enumerate(zip(self.members, grads, strict=True))
+            if grad is not None
+        }
+
+    def release(self) -> None:
+        self._grads = {}
+
+    def powers(self, p: float) -> NDArray[np.float64]:
+        powers = np.zeros(len(self.members))
+        if rows := [row for row in self._grads if self._sizes[row]]:
+            powers[rows] = self.library.powers([self._grads[row] for row in rows], p)
+        return powers
+
+    def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
+        scales = [scale] * len(self.members) if isinstance(scale, float) else scale.tolist()
+        alike: dict[tuple[Any, ...], list[int]] = {}
+        for row in self._grads:
+            member = self.members[row]
+            counts = [float(member.state[name]) for name in self._counters]
+            alike.setdefault((member.work, scales[row], *counts), []).append(row)
+        with np.errstate(all="ignore"):
+            for (work, factor, *counts), rows in alike.items():
+                counters = dict(zip(self._counters, counts, strict=True))
+                for batch in self._batches(rows):
+                    self._update(batch, settings[work], factor, counters)
+
+    def _batches(self, rows: list[int]) -> Iterator[list[int]]:
+        """Split the rows so that the formula's temporaries stay small."""
+        batch: list[int] = []
+        size = 0
+        for row in rows:
+            size += self._sizes[row] + 1
+            if batch and size > self._batch_size:
+                yield batch
+                batch, size = [], self._sizes[row] + 1
+            batch.append(row)
+        yield batch
+
+    def _update(
+        self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
+    ) -> None:
+        library, xp = self.library, self.library.xp
+        members: list[Member] = [self.members[row] for row in rows]
+        pack = library.pack if len(rows) > 1 else lambda arrays: arrays[0]
+        stored = {
+            name: [member.state[name] for member in members]
+            for name in self.slots
+            if name in members[0].state
+        }
+        state = {name: pack(arrays) for name, arrays in stored.items() if name not in counters}
+        params = [member.param for member in members]
+        grad, param = pack([self._grads[row] for row in rows]), pack(params)
+        if self.grad_dtype != working_dtype(self.dtype):
+            grad = xp.astype(grad, working_dtype(self.dtype))
+        numbers = {name: settings.options[name] for name in self.formula.numbers}
+        increment, changed = self.formula.apply(
+            xp, self.dtype, grad, param, state | counters, numbers, scale
+        )
+        # A rule may return one of its inputs, which the writes below are about to change.
+        inputs = {id(operand) for operand in (param, *state.values())}
+        changed = {name: new * 1 if id(new) in inputs else new for name, new in changed.items()}
+        if increment is not None:
+            library.add_to(params, increment)
+        for name, new in changed.items():
+            library.assign(stored[name], new)

@@ -1,0 +1,56 @@
+"""Read many NumPy arrays' addresses and layouts in one compiled call.
+
+Asking each array from Python costs more than updating a small one. The fields read here are
+those of NumPy's C interface, which every compiled extension relies on in the same way.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from optfactory.engines.cache import load_module
+
+_SOURCE = f"""\
+from numba import njit
+from optfactory.engines.cpu.primitives import accessors
+
+load, _, _ = accessors("int64")
+HEAD = {object.__basicsize__}
+
+@njit(cache=True, no_cfunc_wrapper=True)
+def inspect(objects, ndarray, addresses, layouts):
+    used = 0
+    for k in range(objects.shape[0]):
+        if load(objects[k] + HEAD, -1) != ndarray:
+            return -1
+        fields = objects[k] + HEAD  # data, nd, dimensions, strides, base, descr, flags
+        addresses[k] = load(fields, 0)
+        ndim = load(fields, 1) & 0xFF
+        if used + 2 + 2 * ndim > layouts.shape[0]:
+            return -2
+        layouts[used] = load(load(fields, 5) + HEAD, 1) & 0xFFFFFF  # kind, type, byte order
+        layouts[used + 1] = (load(fields, 6) & 0x500) | ndim  # writeable, aligned
+        for axis in range(ndim):
+            layouts[used + 2 + 2 * axis] = load(load(fields, 2), axis)
+            layouts[used + 3 + 2 * axis] = load(load(fields, 3), axis)
+        used += 2 + 2 * ndim
+    return used
+"""
+
+
+@cache
+def _kernel() -> Any:
+    return load_module(_SOURCE).inspect
+
+
+def inspect(arrays: Sequence[Any]) -> tuple[list[int], object]:
+    """As `Library.inspect`."""
+    objects = np.fromiter(map(id, arrays), np.int64, len(arrays))
+    addresses = np.empty_like(objects)
+    for room in (12, 132):  # Enough for five dimensions, then for the most that NumPy allows.
+        layouts = np.empty(room * len(arrays), np.int64)
+        if (used := _kernel()(objects, id(np.ndarray), addresses, layouts)) >= 0:
+            return addresses.tolist(), layouts[:used].tobytes()
+    return [], None

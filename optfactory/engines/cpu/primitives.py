@@ -1,0 +1,116 @@
+"""The few operations that generated kernels need and Numba lacks, as LLVM intrinsics."""
+
+import platform
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# Without F16C, LLVM would call conversion routines that Numba does not link.
+HAS_FLOAT16 = not IS_X86 or bool(binding.get_host_cpu_features().get("f16c"))
+
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_STORED = {
+    "float64": ir.DoubleType(),
+    "float32": ir.FloatType(),
+    "float16": ir.HalfType(),
+    "bfloat16": _I16,
+    "int64": _I64,
+}
+_WORKING = {"float64": types.float64, "int64": types.int64}
+
+
+def _element(builder: Any, dtype: str, address: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, _STORED[dtype].as_pointer()), [index], True)
+
+
+def _widen(builder: Any, dtype: str, stored: Any) -> Any:
+    if dtype == "bfloat16":
+        return builder.bitcast(builder.shl(builder.zext(stored, _I32), _I32(16)), ir.FloatType())
+    return builder.fpext(stored, ir.FloatType()) if dtype == "float16" else stored
+
+
+def _narrow(builder: Any, dtype: str, value: Any) -> Any:
+    if dtype == "bfloat16":  # To nearest, ties to even. Rounding a NaN could carry into the sign.
+        bits = builder.bitcast(value, _I32)
+        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    return builder.fptrunc(value, ir.HalfType()) if dtype == "float16" else value
+
+
+def accessors(dtype: str) -> tuple[Any, Any, Any]:
+    """`load(address, i)`, `store(address, i, x)` and `round(x)` for values stored as `dtype`."""
+    working = _WORKING.get(dtype, types.float32)
+
+    def load(typing: Any, address: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _widen(builder, dtype, builder.load(_element(builder, dtype, *args)))
+
+        return working(types.int64, types.int64), emit
+
+    def store(typing: Any, address: Any, index: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            builder.store(_narrow(builder, dtype, args[2]), _element(builder, dtype, *args[:2]))
+
+        return types.void(types.int64, types.int64, working), emit
+
+    def rounded(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _widen(builder, dtype, _narrow(builder, dtype, args[0]))
+
+        return working(working), emit
+
+    return intrinsic(load), intrinsic(store), intrinsic(rounded)
+
+
+def _select(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(*args)
+
+    return a(types.boolean, a, a), emit
+
+
+def _take_ticket(typing: Any, counters: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(counters)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", builder.gep(data, [args[1]]), _I64(1), "seq_cst")
+
+    return types.int64(counters, types.int64), emit
+
+
+def _control_register(builder: Any, name: str, slot: Any) -> None:
+    pointer = builder.bitcast(slot, ir.IntType(8).as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [pointer])
+
+
+def _swap_float_mode(typing: Any, keep: Any, add: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not IS_X86:
+            return _I32(0)
+        slot = cgutils.alloca_once(builder, _I32)
+        _control_register(builder, "llvm.x86.sse.stmxcsr", slot)
+        old = builder.load(slot)
+        builder.store(builder.or_(builder.and_(old, args[0]), args[1]), slot)
+        _control_register(builder, "llvm.x86.sse.ldmxcsr", slot)
+        return old
+
+    return types.int32(types.int32, types.int32), emit
+
+
+select = intrinsic(_select)
+"""`a if condition else b`, with no branch for the compiler to undo."""
+
+take_ticket = intrinsic(_take_ticket)
+"""Add 1 to `counters[index]` atomically, and return the value before."""
+
+swap_float_mode = intrinsic(_swap_float_mode)
+"""Set this thread's x86 float mode to `(mode & keep) | add`, and return the mode before."""
+
+FLUSH_DENORMALS = 0x8040
+"""The mode bits that treat denormals as zero. On x86 each would cost a hundred cycles."""

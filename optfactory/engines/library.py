@@ -1,0 +1,120 @@
+"""What the eager engines need to know about a framework's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from optfactory.errors import TargetError
+from optfactory.rules import Array, Namespace
+
+
+class Library(ABC):
+    """One kind of mutable array. `xp` works on its arrays, and on what `pack` returns."""
+
+    xp: Namespace
+
+    @abstractmethod
+    def dtype(self, array: Array) -> str:
+        """The dtype's name, such as `float32`."""
+
+    @abstractmethod
+    def device(self, array: Array) -> str:
+        """The device's name, such as `cpu` or `cuda:0`."""
+
+    @abstractmethod
+    def describe(self, arrays: Sequence[Array]) -> object:
+        """A value that changes when any array's shape, dtype or device does."""
+
+    @abstractmethod
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: float) -> Array:
+        """A new array on the device of `like` and, if the shapes are equal, in its layout."""
+
+    @abstractmethod
+    def counter(self, value: Any) -> Array:
+        """A float64 scalar in host memory: `value` itself if it is one."""
+
+    @abstractmethod
+    def conform(self, array: Array, like: Array, dtype: str, layout: bool) -> Array:
+        """A dense array of this dtype on the device of `like`: `array` itself if it is one.
+
+        With `layout`, a kernel must also be able to walk it in step with `like`.
+        """
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> Any:
+        """The values as a NumPy array, which may share their memory."""
+
+    @abstractmethod
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        """An array of this library, for use with `like`, which may share the values' memory."""
+
+    def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
+        """Check a gradient against its parameter, and conform it."""
+        shape = getattr(grad, "shape", None)
+        if shape != param.shape:
+            found = f"a {type(grad).__name__}" if shape is None else f"of shape {tuple(shape)}"
+            raise TargetError(
+                f"The gradient of {name!r} is {found}, not an array of shape {tuple(param.shape)}."
+            )
+        if not self.dtype(grad).startswith(("float", "bfloat", "int", "uint")):
+            raise TargetError(f"The gradient of {name!r} is {self.dtype(grad)}, not real numbers.")
+        return self.conform(grad, param, dtype, layout)
+
+    # The array engine.
+
+    def batch_size(self, device: str) -> int:
+        """How many values `pack` should take at once. With 0 it gets one array at a time."""
+        return 0
+
+    def pack(self, arrays: Sequence[Array]) -> Array:
+        """One operand that stands for all these arrays."""
+        return arrays[0]
+
+    @abstractmethod
+    def add_to(self, arrays: Sequence[Array], operand: Array) -> None:
+        """Add an operand to the arrays, in place."""
+
+    @abstractmethod
+    def assign(self, arrays: Sequence[Array], operand: Array) -> None:
+        """Copy an operand, or a number, into the arrays."""
+
+    @abstractmethod
+    def powers(self, arrays: Sequence[Array], p: float) -> list[float]:
+        """Each array's sum of `|x|**p`, or its largest `|x|` when `p` is infinite."""
+
+    # The fused engines.
+
+    @abstractmethod
+    def obstacle(self, array: Array) -> str | None:
+        """Why a kernel cannot write to this array as one run of memory, or None if it can."""
+
+    @abstractmethod
+    def span(self, array: Array) -> tuple[int, int]:
+        """The first address that the array uses, and the one past its last."""
+
+    @abstractmethod
+    def inspect(self, arrays: Sequence[Array]) -> tuple[list[int], object]:
+        """The arrays' addresses, and a value that holds all else that a kernel relies on.
+
+        That value is None, and the addresses mean nothing, if some object has no raw memory.
+        """
+
+    @abstractmethod
+    def threads(self) -> int:
+        """How many threads the framework is set to use."""
+
+    @abstractmethod
+    def written(self, arrays: Sequence[Array]) -> None:
+        """Tell the framework that a kernel changed these arrays."""
+
+
+def dense_order(shape: Sequence[int], strides: Sequence[int], step: int) -> list[int] | None:
+    """The long axes, from fastest to slowest, if the values fill one run of memory."""
+    if 0 in shape:
+        return []
+    axes = sorted((axis for axis, n in enumerate(shape) if n > 1), key=strides.__getitem__)
+    for axis in axes:
+        if strides[axis] != step:
+            return None
+        step *= shape[axis]
+    return axes

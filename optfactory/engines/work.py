@@ -1,0 +1,102 @@
+"""What an eager backend hands to the engines, and what an engine must do with it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.engines.formula import Formula, formula_for
+from optfactory.errors import at
+from optfactory.recipe.model import Recipe
+from optfactory.rules import Array, Rule
+
+Scale: TypeAlias = float | NDArray[np.float64]
+"""The factor on every gradient, or on each."""
+
+
+class Settings:
+    """One group's checked option values. Users can change them, so backends revise them each step."""
+
+    def __init__(self, rule: Rule, options: Mapping[str, Any], recipe: Recipe) -> None:
+        self.rule = rule
+        self.options = {name: options[name] for name in rule.options}
+        self._recipe = recipe
+        clip_value = recipe.clip.limit if recipe.clip and recipe.clip.kind == "value" else None
+        self.formula = formula_for(rule, self.options, recipe.schedules, clip_value)
+        self.values = list(self.options.values())
+        self.numbers = [self.options[name] for name in rule.numbers]
+
+    def revised(self, values: list[Any]) -> "Settings":
+        """Return settings with these values, given in the order of the rule's options."""
+        if values == self.values:
+            return self
+        options = dict(self.options)
+        for (name, old), new in zip(self.options.items(), values, strict=True):
+            if new is not old and new != old:
+                # A framework's scheduler can round to just below zero at its end.
+                rounded = isinstance(new, float) and -1e-12 < new < 0
+                with at(name):
+                    options[name] = self.rule.options[name].check(0.0 if rounded else new)
+        return Settings(self.rule, options, self._recipe)
+
+
+class Work(NamedTuple):
+    """Parameters that share their settings. A gradient is None for one that sits this step out."""
+
+    settings: Settings
+    names: Sequence[str]
+    params: Sequence[Array]
+    grads: Sequence[Array | None]
+    states: Sequence[dict[str, Array]]
+
+
+class Member(NamedTuple):
+    """One parameter of a part. `work` is the position of its `Work`."""
+
+    name: str
+    work: int
+    param: Array
+    state: dict[str, Array]
+
+
+class Part(ABC):
+    """Parameters of one formula, dtype and device, which one engine updates together."""
+
+    engine: str
+
+    def __init__(
+        self, library: Any, formula: Formula, members: list[Member], dtype: str, grad_dtype: str
+    ) -> None:
+        self.library, self.formula, self.members = library, formula, members
+        self.dtype, self.grad_dtype = dtype, grad_dtype
+        self.params = [member.param for member in members]
+        self.slots = formula.slots(dtype)
+        held = [(m.state, name) for name in self.slots for m in members if name in m.state]
+        self._holders = [state for state, _ in held]
+        self._keys = [name for _, name in held]
+
+    def arrays(self) -> list[Array]:
+        """The parameters, then each slot's arrays in turn, as the states hold them now."""
+        return [*self.params, *map(dict.get, self._holders, self._keys)]
+
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Whether the parameters and state are still as they were when the part was made."""
+
+    @abstractmethod
+    def take(self, grads: Sequence[Array | None]) -> None:
+        """Check this step's gradients, and hold them until `release`."""
+
+    @abstractmethod
+    def powers(self, p: float) -> NDArray[np.float64]:
+        """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""
+
+    @abstractmethod
+    def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
+        """Update the parameters that have a gradient. `settings` goes by `Member.work`."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Let go of the gradients."""
