@@ -22,9 +22,7 @@ _STATE_DTYPE = Unsupported(None, "State is float32, or float64 for float64 param
 
 BY_FRAMEWORK = {
     "keras": {
-        "clipnorm": Unsupported(
-            None, "It clips each tensor alone. A recipe's clip: {norm: ...} clips the global norm."
-        ),
+        "clipnorm": Unsupported(None, "Use a recipe's clip: {tensor_norm: ...}."),
         "global_clipnorm": Unsupported(None, "Use a recipe's clip: {norm: ...}."),
         "clipvalue": Unsupported(None, "Use a recipe's clip: {value: ...}."),
         "gradient_accumulation_steps": Unsupported(None, "Use a recipe's accumulate."),

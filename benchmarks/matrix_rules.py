@@ -1,0 +1,91 @@
+"""Step time of LAMB, LARS, Adafactor and Muon on PyTorch's CPU, against the fastest peer.
+
+Run: python benchmarks/matrix_rules.py [RULE ...]. Needs timm and pytorch_optimizer.
+"""
+
+import statistics
+import sys
+import time
+from functools import partial
+
+import pytorch_optimizer
+import timm.optim
+import torch
+
+import optfactory
+
+DECAY = {"lr": 1e-3, "weight_decay": 0.01}
+PEERS = {
+    "lamb": {
+        "timm": partial(timm.optim.Lamb, max_grad_norm=None, foreach=False),
+        "timm, foreach": partial(timm.optim.Lamb, max_grad_norm=None, foreach=True),
+        "pytorch_optimizer": partial(pytorch_optimizer.Lamb, max_grad_norm=0.0),
+    },
+    "lars": {
+        "timm": partial(timm.optim.Lars, momentum=0.9, foreach=False),
+        "timm, foreach": partial(timm.optim.Lars, momentum=0.9, foreach=True),
+        "pytorch_optimizer": partial(pytorch_optimizer.LARS, momentum=0.9),
+    },
+    "adafactor": {
+        "torch.optim": partial(torch.optim.Adafactor, foreach=False),
+        "torch.optim, foreach": partial(torch.optim.Adafactor, foreach=True),
+        "timm": timm.optim.Adafactor,
+    },
+    "muon": {"torch.optim": torch.optim.Muon, "timm": timm.optim.Muon},
+}
+
+
+def transformer(width, layers):
+    block = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    return [shape for matrix in block for shape in (matrix, matrix[:1])] * layers
+
+
+def models(rule):
+    if rule == "muon":  # torch.optim.Muon takes matrices alone, and each costs 15 products.
+        return {"width 256": transformer(256, 1)[::2], "width 32": transformer(32, 12)[::2]}
+    return {"width 768": transformer(768, 2), "width 64": transformer(64, 24)}
+
+
+def parameters(shapes):
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.nn.Parameter(0.1 * torch.randn(s, generator=generator)) for s in shapes]
+    for param in params:
+        param.grad = 0.01 * torch.randn(param.shape, generator=generator)
+    return params
+
+
+def median_times(optimizers, seconds=6.0):
+    """Each optimizer's median step in milliseconds, taking turns so that noise hits all alike."""
+    for optimizer in optimizers.values():
+        optimizer.step()
+    times = {name: [] for name in optimizers}
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times["optfactory"]) < 3:
+        for name, optimizer in optimizers.items():
+            start = time.perf_counter()
+            optimizer.step()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def main():
+    print("| Rule | Model | Tensors | Values | optfactory | Fastest peer | Time ratio |")
+    print("|---|---|---|---|---|---|---|")
+    for rule in sys.argv[1:] or PEERS:
+        for model, shapes in models(rule).items():
+            makers = {"optfactory": partial(optfactory.build, rule), **PEERS[rule]}
+            times = median_times(
+                {n: make(parameters(shapes), **DECAY) for n, make in makers.items()}
+            )
+            ours = times.pop("optfactory")
+            peer = min(times, key=times.get)
+            values = sum(torch.Size(shape).numel() for shape in shapes)
+            print(
+                f"| {rule} | {model} | {len(shapes)} | {values / 1e6:.1f}M | {ours:.1f} ms "
+                f"| {times[peer]:.1f} ms ({peer}) | {ours / times[peer]:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
