@@ -3,6 +3,7 @@
 from optfactory.recipe.schedules.declaration import (
     MIN_LR,
     TOTAL_STEPS,
+    WARMUP,
     WARMUP_STEPS,
     Length,
     Schedule,
@@ -13,6 +14,7 @@ from optfactory.recipe.schedules.declaration import (
 __all__ = [
     "MIN_LR",
     "TOTAL_STEPS",
+    "WARMUP",
     "WARMUP_STEPS",
     "Length",
     "Schedule",

@@ -2,19 +2,20 @@
 
 import math
 
-from optfactory.options import REQUIRED, Choice, Number
+from optfactory.options import REQUIRED, Choice, Number, Switch
 from optfactory.recipe.schedules.declaration import (
     MIN_LR,
     TOTAL_STEPS,
-    WARMUP_STEPS,
+    WARMUP,
     Length,
     Schedule,
     fraction_done,
+    whole_periods,
     with_warmup,
 )
 from optfactory.rules.namespace import Array, Namespace, Values
 
-_SPAN = {"warmup_steps": WARMUP_STEPS, "total_steps": TOTAL_STEPS, "min_lr": MIN_LR}
+_SPAN = {**WARMUP, "total_steps": TOTAL_STEPS, "min_lr": MIN_LR}
 
 
 def _between(start: Array, end: Array, remaining: Array) -> Array:
@@ -51,10 +52,38 @@ polynomial = Schedule(
 @with_warmup
 def _cosine(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
     done = fraction_done(xp, t, o.warmup_steps, o.total_steps)
+    if o.cycles is not None:
+        since = xp.maximum(t - o.warmup_steps, 0.0)
+        done = 2 * o.cycles * since / max(o.total_steps - o.warmup_steps, 1)
     return _between(base, o.min_lr, _remaining(xp, "cosine", done))
 
 
-cosine = Schedule(summary="Half a cosine wave to min_lr.", value=_cosine, options=_SPAN)
+cosine = Schedule(
+    summary="Half a cosine wave to min_lr.",
+    value=_cosine,
+    options={
+        **_SPAN,
+        "cycles": Number(None, "Whole waves by total_steps. If set, the wave goes on after it."),
+    },
+)
+
+
+@with_warmup
+def _tanh(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
+    done = fraction_done(xp, t, o.warmup_steps, o.total_steps)
+    remaining = (1 - xp.tanh(_between(o.lower, o.upper, 1 - done))) / 2
+    return _between(base, o.min_lr, xp.where(t < o.total_steps, remaining, 0.0))
+
+
+tanh = Schedule(
+    summary="Falls to min_lr as (1 - tanh(x)) / 2, while x runs from lower to upper.",
+    value=_tanh,
+    options={
+        **_SPAN,
+        "lower": Number(-7.0, "Where x starts.", low=-math.inf),
+        "upper": Number(3.0, "Where x ends.", low=-math.inf),
+    },
+)
 
 
 def cycle_position(
@@ -62,7 +91,7 @@ def cycle_position(
 ) -> tuple[Array, Array, Array]:
     """The number, start and length of the cycle that holds `t`, as cycles grow by a factor."""
     if growth == 1:
-        cycle = xp.floor((t + 0.5) / first)
+        cycle = whole_periods(xp, t, first)
         return cycle, cycle * first, first
 
     def start(cycle: Array) -> Array:
@@ -79,17 +108,19 @@ def _cosine_restarts(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
     since = xp.maximum(t - o.warmup_steps, 0.0)
     cycle, start, length = cycle_position(xp, since, o.cycle_steps, o.cycle_growth)
     remaining = _remaining(xp, "cosine", (since - start) / length)
-    return _between(base * o.cycle_decay**cycle, o.min_lr, remaining)
+    floor = o.min_lr if o.decay_above_min else 0.0
+    return _between(floor + (base - floor) * o.cycle_decay**cycle, o.min_lr, remaining)
 
 
 cosine_restarts = Schedule(
     summary="Cosine cycles, each starting again from its peak.",
     value=_cosine_restarts,
     options={
-        "warmup_steps": WARMUP_STEPS,
+        **WARMUP,
         "cycle_steps": Length(REQUIRED, "Length of the first cycle.", low=1, aliases=("t_0",)),
         "cycle_growth": Number(1.0, "Factor on each next length.", low=1, aliases=("t_mult",)),
         "cycle_decay": Number(1.0, "Factor on each next peak.", high=1, above=True),
+        "decay_above_min": Switch(False, "cycle_decay shrinks only the part above min_lr."),
         "min_lr": MIN_LR,
     },
 )

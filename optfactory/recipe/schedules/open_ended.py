@@ -2,10 +2,12 @@
 
 from optfactory.options import REQUIRED, Count, Number
 from optfactory.recipe.schedules.declaration import (
-    WARMUP_STEPS,
+    RAMP,
+    WARMUP,
     Length,
     Lengths,
     Schedule,
+    whole_periods,
     with_warmup,
 )
 from optfactory.rules.namespace import Array, Namespace, Values
@@ -25,7 +27,7 @@ def _constant(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
 constant = Schedule(
     summary="The base value, after any warm-up.",
     value=_constant,
-    options={"warmup_steps": WARMUP_STEPS},
+    options=WARMUP,
 )
 
 
@@ -39,7 +41,7 @@ exponential = Schedule(
     summary="Falls smoothly, by gamma every decay_steps after the warm-up.",
     value=_exponential,
     options={
-        "warmup_steps": WARMUP_STEPS,
+        **WARMUP,
         "gamma": _gamma(REQUIRED),
         "decay_steps": Length(1, "Updates per factor of gamma.", low=1),
         "min_lr": _FLOOR,
@@ -49,7 +51,7 @@ exponential = Schedule(
 
 @with_warmup
 def _step(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
-    drops = xp.floor((xp.maximum(t - o.warmup_steps, 0.0) + 0.5) / o.step_size)
+    drops = whole_periods(xp, xp.maximum(t - o.warmup_steps, 0.0), o.step_size)
     return xp.maximum(base * xp.exp(drops * xp.log(o.gamma)), o.min_lr)
 
 
@@ -57,7 +59,7 @@ step = Schedule(
     summary="Drops by gamma every step_size updates after the warm-up.",
     value=_step,
     options={
-        "warmup_steps": WARMUP_STEPS,
+        **WARMUP,
         "step_size": Length(REQUIRED, "Updates between drops.", low=1),
         "gamma": _gamma(0.1),
         "min_lr": _FLOOR,
@@ -76,7 +78,7 @@ multi_step = Schedule(
     summary="Drops by gamma at each milestone, counted from update 0.",
     value=_multi_step,
     options={
-        "warmup_steps": WARMUP_STEPS,
+        **WARMUP,
         "milestones": Lengths(REQUIRED, "The updates at which the value drops."),
         "gamma": _gamma(0.1),
     },
@@ -94,7 +96,24 @@ inverse_sqrt = Schedule(
     value=_inverse_sqrt,
     options={
         "warmup_steps": Length(REQUIRED, "Updates of linear warm-up.", low=1, aliases=("warmup",)),
+        **RAMP,
         "timescale": Length(None, "Updates to fall by sqrt(2), if not warmup_steps.", low=1),
+    },
+)
+
+
+@with_warmup
+def _inverse_time(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
+    return base / (1 + o.rate * xp.maximum(t - o.warmup_steps, 0.0) / o.decay_steps)
+
+
+inverse_time = Schedule(
+    summary="Falls as 1 / (1 + rate * t / decay_steps) after the warm-up.",
+    value=_inverse_time,
+    options={
+        **WARMUP,
+        "rate": Number(1.0, "Added to the divisor every decay_steps."),
+        "decay_steps": Length(1, "Updates per addition of rate.", low=1),
     },
 )
 

@@ -2,8 +2,8 @@
 
 import math
 
-from optfactory.options import Choice, Count, Number
-from optfactory.recipe.schedules.declaration import WARMUP_STEPS, Schedule, with_warmup
+from optfactory.options import Choice, Count, Number, Switch
+from optfactory.recipe.schedules.declaration import WARMUP, Schedule, with_warmup
 from optfactory.rules.namespace import Array, Namespace, Values
 
 
@@ -18,7 +18,7 @@ def _report(xp: Namespace, metric: Array, o: Values) -> dict[str, Array]:
     to_beat = (
         o.best * (1 - sign * o.threshold) if o.threshold_mode == "rel" else o.best - o.threshold
     )
-    improved = loss < to_beat
+    improved = loss <= to_beat if o.ties_improve else loss < to_beat
     waited = xp.where(improved | (o.resting > 0), 0.0, o.waited + 1)
     reduce = waited > o.patience
     return {
@@ -35,12 +35,13 @@ plateau = Schedule(
     report=_report,
     state={"best": math.inf, "waited": 0.0, "resting": 0.0, "scale": 1.0},
     options={
-        "warmup_steps": WARMUP_STEPS,
+        **WARMUP,
         "mode": Choice("min", "Whether the metric should fall or rise.", choices=("min", "max")),
         "factor": Number(0.1, "Factor on each drop.", high=1, above=True, below=True),
         "patience": Count(10, "Reports without improvement that pass before a drop."),
         "threshold": Number(1e-4, "The least change that counts.", high=1, below=True),
         "threshold_mode": Choice("rel", "Relative or absolute threshold.", choices=("rel", "abs")),
+        "ties_improve": Switch(False, "Reaching the threshold exactly counts as improving."),
         "cooldown": Count(0, "Reports to ignore after a drop."),
         "min_lr": Number(0.0, "The value never falls below this."),
     },

@@ -21,7 +21,15 @@ from optfactory.options import (
     split_keys,
     with_defaults,
 )
-from optfactory.recipe.schedules.declaration import Length, Lengths, Phases, Schedule
+from optfactory.recipe.schedules.declaration import (
+    CLOCK,
+    RAMP,
+    Length,
+    Lengths,
+    Phases,
+    Schedule,
+    whole_periods,
+)
 from optfactory.rules.namespace import Array, Namespace
 
 MAX_PHASES = 100
@@ -34,6 +42,12 @@ class RunLength:
 
     total_steps: int | None = None
     steps_per_epoch: int | None = None
+
+    def in_steps_of(self, length: int) -> "RunLength":
+        """The same run, counted in steps that each last for this many updates."""
+        total, epoch = self.total_steps, self.steps_per_epoch
+        whole_epoch = epoch // length if epoch and epoch % length == 0 else None
+        return RunLength(total and math.ceil(total / length), whole_epoch)
 
     def updates(self, length: Any) -> Any:
         """Convert `2 epochs` or `10%` to updates, rounding up. Anything else passes through."""
@@ -76,7 +90,13 @@ class ScheduleSpec:
         self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None = None
     ) -> Array:
         """The value at 0-based update `t`."""
-        return self.schedule.value(xp, t, base, self.values(state))
+        o = self.values(state)
+        if o.step_length > 1:
+            t = whole_periods(xp, t, o.step_length)
+        t = t * o.stride + o.offset
+        if o.offset < 0:
+            return xp.where(t < 0, base, self.schedule.value(xp, xp.maximum(t, 0.0), base, o))
+        return self.schedule.value(xp, t, base, o)
 
     def to_dict(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
@@ -84,7 +104,10 @@ class ScheduleSpec:
                 return [plain(part) for part in value]
             return value.to_dict() if isinstance(value, Phase) else value
 
-        return {"name": self.name} | {key: plain(value) for key, value in self.options.items()}
+        # Nearly every schedule has these options, and few recipes use them.
+        unset = [(key, option.default) for key, option in (CLOCK | RAMP).items()]
+        written = {k: plain(v) for k, v in self.options.items() if (k, v) not in unset}
+        return {"name": self.name} | written
 
 
 @dataclass(frozen=True)
@@ -109,6 +132,10 @@ def parse_schedule(section: Any, run: RunLength, span: int | None = None) -> Sch
         options = registry.find("schedules", head["name"], Schedule).options
     canonical = spellings(options)
     names = {key: canonical.get(spelled(key), "") for key in given}
+    for key in [key for key in given if names[key] == "step_length"]:
+        with at(str(key)):
+            given[key] = options["step_length"].check(run.updates(given[key]))
+        run, span = run.in_steps_of(given[key]), span and math.ceil(span / given[key])
     total = span or run.total_steps
     for key in [key for key in given if names[key] == "total_steps"]:
         with at(str(key)):
