@@ -20,6 +20,11 @@ from optfactory.options import (
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 
 LAYER_KINDS = ("linear", "conv", "recurrent", "embedding", "norm")
+# The last two are PyTorch models' marks: `param._no_weight_decay` and `model.no_weight_decay()`.
+FINER_KINDS = (
+    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
+    *("no_decay_attribute", "no_decay_method"),
+)
 MAX_PATTERN_LENGTH = 500
 
 
@@ -56,7 +61,7 @@ SELECTORS: dict[str, Option] = {
     "match": Texts(None, "Globs on the whole dotted name."),
     "regex": Texts(None, "Regular expressions, searched for in the name.", regex=True),
     "exclude": Texts(None, "Globs for names to leave out."),
-    "kind": Texts(None, "Kinds of owning layer.", choices=LAYER_KINDS),
+    "kind": Texts(None, "Kinds of owning layer.", choices=LAYER_KINDS + FINER_KINDS),
     "min_ndim": Count(0, "Fewest dimensions."),
     "max_ndim": Count(0, "Most dimensions."),
 }

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 Parameter = TypeVar("Parameter")
@@ -15,7 +15,8 @@ class ParameterInfo:
     `shape` is None until a lazy parameter is created. `kind` is the owning layer's: one of
     `LAYER_KINDS`, "other", or None when the target shows no layers. `axes` transposes the stored
     array to PyTorch's layout, `[out, in, *kernel]`; None means that it is stored so. A parameter
-    that is not `named` goes by its position. A tied one has `other_names`.
+    that is not `named` goes by its position. A tied one has `other_names`. `traits` are those
+    of `FINER_KINDS` that hold for it, or None where the backend cannot tell.
     """
 
     name: str
@@ -24,6 +25,14 @@ class ParameterInfo:
     axes: tuple[int, ...] | None = None
     named: bool = True
     other_names: tuple[str, ...] = ()
+    traits: tuple[str, ...] | None = field(default=None, compare=False)
+
+    @property
+    def kinds(self) -> tuple[str | None, ...]:
+        """Every value of the selector `kind` that this parameter answers to."""
+        if self.traits is None and self.kind == "norm":
+            return self.kind, norm_trait(self.name)
+        return self.kind, *(self.traits or ())
 
     @property
     def canonical_shape(self) -> tuple[int, ...] | None:
@@ -52,6 +61,12 @@ def merge_tied(
     return [parameter for parameter, _ in merged.values()], [info for _, info in merged.values()]
 
 
+def norm_trait(name: str) -> str:
+    """The sort of normalisation that a layer's name suggests, or else the commonest."""
+    found = re.search(r"(batch|group|instance|rms)_?(re)?norm|(?<![a-z])bn(?![a-z])", name.lower())
+    return f"{found[1] or 'batch'}_norm" if found else "layer_norm"
+
+
 def is_norm_name(class_name: str) -> bool:
-    """Whether a layer class is named like a normalisation, as `LlamaRMSNorm` or `BatchNorm2d` is."""
+    """Whether a layer class is named as a norm, like `LlamaRMSNorm` or `BatchNorm2d`."""
     return re.search(r"(Norm|[nN]ormalization)(Act)?(\d[dD]|\d+)?$", class_name) is not None

@@ -2,11 +2,12 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from optfactory.errors import ArgumentError, at
+from optfactory.errors import ArgumentError, OptFactoryWarning, at
 from optfactory.recipe.entries import GroupEntry
 from optfactory.recipe.parameters import ParameterInfo
 
@@ -15,6 +16,14 @@ def select(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[int]:
     """Return the positions of the parameters that pass all of the entry's selectors."""
     chosen = list(range(len(infos)))
     for selector, value in entry.selectors.items():
+        if selector == "kind" and entry.effects.get("optional") and _layers_unknown(infos):
+            warnings.warn(
+                f"This target shows no layers, so the optional group of kind {', '.join(value)} "
+                "selects nothing. Pass the model, or select those parameters by name.",
+                OptFactoryWarning,
+                stacklevel=2,
+            )
+            return []
         with at(selector):
             _check_answerable(selector, infos)
         passes = _test(selector, value)
@@ -34,12 +43,16 @@ def nothing_selected(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> Argum
     )
 
 
+def _layers_unknown(infos: Sequence[ParameterInfo]) -> bool:
+    return any(info.kind is None for info in infos)
+
+
 def _check_answerable(selector: str, infos: Sequence[ParameterInfo]) -> None:
     if selector in ("match", "regex", "exclude", "layers") and not all(i.named for i in infos):
         raise ArgumentError(
             "These parameters have no names. Pass the model, or its named parameters."
         )
-    if selector == "kind" and any(info.kind is None for info in infos):
+    if selector == "kind" and _layers_unknown(infos):
         raise ArgumentError(
             "The layers that own these parameters are unknown. Pass the model, or select by name."
         )
@@ -47,7 +60,7 @@ def _check_answerable(selector: str, infos: Sequence[ParameterInfo]) -> None:
 
 def _test(selector: str, value: Any) -> Callable[[ParameterInfo], bool]:
     if selector == "kind":
-        return lambda info: info.kind in value
+        return lambda info: any(kind in value for kind in info.kinds)
     if selector == "min_ndim":
         return lambda info: info.shape is not None and len(info.shape) >= value
     if selector == "max_ndim":

@@ -7,7 +7,7 @@ import chainer
 from chainer import links
 
 from optfactory.errors import TargetError
-from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied
+from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied, norm_trait
 
 _RECURRENT = ("LSTM", "GRU", "RNN", "MGU")
 
@@ -29,14 +29,17 @@ def find_parameters(link: Any) -> tuple[list[Any], list[ParameterInfo]]:
 
 def _walk(link: Any) -> Iterator[tuple[Any, ParameterInfo]]:
     kinds: dict[str, str] = {}
-    for path, owner in link.namedlinks():
+    owners = dict(link.namedlinks())
+    for path, owner in owners.items():
         # A recurrent link holds its weights in child links.
         inside_recurrent = kinds.get(path.rpartition("/")[0] or "/") == "recurrent"
         kinds[path] = "recurrent" if inside_recurrent else _kind(owner)
     for path, param in link.namedparams():
         shape = None if param.array is None else tuple(param.shape)
         kind = kinds.get(path.rpartition("/")[0] or "/", "other")
-        yield param, ParameterInfo(path[1:].replace("/", "."), shape, kind)
+        owner = owners.get(path.rpartition("/")[0] or "/")
+        traits = (norm_trait(type(owner).__name__),) if kind == "norm" else ()
+        yield param, ParameterInfo(path[1:].replace("/", "."), shape, kind, traits=traits)
 
 
 def _kind(link: Any) -> str:

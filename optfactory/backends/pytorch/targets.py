@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,13 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (nn.modules.conv._ConvNd, "conv"),
     ((nn.RNNBase, nn.RNNCellBase), "recurrent"),
 )
+_NORMS: dict[str, Any] = {
+    "batch_norm": nn.modules.batchnorm._BatchNorm,
+    "group_norm": nn.GroupNorm,
+    "instance_norm": nn.modules.instancenorm._InstanceNorm,
+    "layer_norm": nn.LayerNorm,
+    "rms_norm": nn.RMSNorm,
+}
 # Wrappers put these in parameters' names, and a model's names should not depend on them.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -78,9 +86,19 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
+    listed = getattr(model, "no_weight_decay", None)
+    undecayed = list(listed()) if callable(listed) else []
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            yield param, ParameterInfo(_unwrapped(name), _shape(param), _kind(module))
+            info = ParameterInfo(_unwrapped(name), _shape(param), _kind(module))
+            yield param, replace(info, traits=_traits(info.name, param, module, undecayed))
+
+
+def _traits(name: str, param: Any, module: nn.Module, undecayed: list[str]) -> tuple[str, ...]:
+    holds = {trait: isinstance(module, cls) for trait, cls in _NORMS.items()}
+    holds["no_decay_attribute"] = bool(getattr(param, "_no_weight_decay", False))
+    holds["no_decay_method"] = any(fnmatchcase(name, pattern) for pattern in undecayed)
+    return tuple(trait for trait in holds if holds[trait])
 
 
 def _from_item(item: Any) -> tuple[torch.Tensor, ParameterInfo]:
