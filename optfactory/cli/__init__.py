@@ -1,11 +1,12 @@
 """The `optfactory` command. Each subcommand has a file, and imports what is heavy when it runs."""
 
+import warnings
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from optfactory.cli import compare, describe, explain, listing, schema
+from optfactory.cli import compare, convert, describe, explain, listing, schema
 from optfactory.cli.output import note
 from optfactory.errors import OptFactoryError
 
@@ -15,7 +16,9 @@ class _CleanErrors(TyperGroup):
 
     def invoke(self, ctx: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+                return super().invoke(ctx)
         except OptFactoryError as error:
             note(f"Error: {error}")
             raise typer.Exit(2) from None
@@ -33,6 +36,7 @@ app.command("list")(listing.list_plugins)
 app.command()(describe.describe)
 app.command()(explain.explain)
 app.command()(compare.compare)
+app.command()(convert.convert)
 app.command()(schema.schema)
 
 

@@ -1,14 +1,16 @@
 """`load_recipe`: from a file or mapping to a checked `Recipe`."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from optfactory.errors import ArgumentError, at, shown, unknown
+from optfactory.errors import ArgumentError, OptFactoryWarning, at, shown, unknown
 from optfactory.options import Count, as_mapping, split_keys
 from optfactory.recipe.files import plain, read_file
+from optfactory.recipe.importing import NATIVE, Imported, import_config
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.overrides import Overrides, apply_overrides
+from optfactory.recipe.overrides import Overrides
 from optfactory.recipe.parse import parse_recipe
 from optfactory.recipe.schedules.spec import RunLength
 
@@ -28,7 +30,19 @@ def load_recipes(
 
     The arguments are those of `load_recipe`.
     """
-    run = _run_length(total_steps, steps_per_epoch)
+    recipes, imported = read_source(
+        source, dialect, run_length(total_steps, steps_per_epoch), overrides, allow_imports
+    )
+    for note in imported.notes:
+        if note.status == "caution":
+            warnings.warn(f"{note.key}: {note.reason}", OptFactoryWarning, stacklevel=2)
+    return recipes
+
+
+def read_source(
+    source: Source, dialect: str | None, run: RunLength, overrides: Overrides, allow_imports: bool
+) -> tuple[dict[str, Recipe], Imported]:
+    """Return a source's recipes, and the account of how its keys were read."""
     if not isinstance(source, str | os.PathLike | Mapping):
         raise ArgumentError(f"Expected a recipe's path or a mapping, got {shown(source)}.")
     label = "" if isinstance(source, Mapping) else os.fspath(source)
@@ -36,20 +50,25 @@ def load_recipes(
         data = plain(source) if isinstance(source, Mapping) else read_file(source)
         if data is None:
             raise ArgumentError("The file is empty.")
-        data = apply_overrides(as_mapping(data), overrides)
-        named, rest = split_keys(data, "optimizers", "$schema")
-        if "optimizers" not in named:
-            return {"default": parse_recipe(data, run, allow_imports, label)}
-        if rest or not named["optimizers"]:
-            raise ArgumentError(
-                "'optimizers' maps names to whole recipes, and stands alone in its file."
-            )
-        recipes = {}
-        with at("optimizers"):
-            for name, section in as_mapping(named["optimizers"]).items():
-                with at(str(name)):
-                    recipes[str(name)] = parse_recipe(section, run, allow_imports, label)
-        return recipes
+        imported = import_config(as_mapping(data), dialect, run, overrides)
+        with at(*[f"(read as {imported.dialect})"] * (imported.dialect != NATIVE)):
+            return _parse_recipes(imported.data, run, allow_imports, label), imported
+
+
+def _parse_recipes(data: Any, run: RunLength, allow_imports: bool, label: str) -> dict[str, Recipe]:
+    named, rest = split_keys(data, "optimizers", "$schema")
+    if "optimizers" not in named:
+        return {"default": parse_recipe(data, run, allow_imports, label)}
+    if rest or not named["optimizers"]:
+        raise ArgumentError(
+            "'optimizers' maps names to whole recipes, and stands alone in its file."
+        )
+    recipes = {}
+    with at("optimizers"):
+        for name, section in as_mapping(named["optimizers"]).items():
+            with at(str(name)):
+                recipes[str(name)] = parse_recipe(section, run, allow_imports, label)
+    return recipes
 
 
 def load_recipe(
@@ -64,6 +83,7 @@ def load_recipe(
 ) -> Recipe:
     """Load a recipe from a YAML, TOML or JSON file, or from a mapping.
 
+    Another tool's config is recognised from its keys, or else named by `dialect`.
     `total_steps` and `steps_per_epoch` count updates, and resolve lengths such as `10%` and
     `2 epochs`. `name` picks one of several recipes. `overrides` are like `optimizer.lr=1e-4`.
     `allow_imports` lets the recipe name `module:Class`, which runs that module's code.
@@ -88,7 +108,8 @@ def load_recipe(
     return first if name is None else recipes[name]
 
 
-def _run_length(total_steps: int | None, steps_per_epoch: int | None) -> RunLength:
+def run_length(total_steps: int | None, steps_per_epoch: int | None) -> RunLength:
+    """Check what the caller says about the length of the run."""
     with at("total_steps"):
         total_steps = Count(None, low=1).check(total_steps)
     with at("steps_per_epoch"):

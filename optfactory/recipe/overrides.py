@@ -13,15 +13,19 @@ Overrides: TypeAlias = Mapping[str, Any] | Iterable[str]
 
 def apply_overrides(data: Any, overrides: Overrides) -> Any:
     """Return the data with each `path=value` applied. A list's entries go by position."""
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    pairs = plain(overrides).items() if isinstance(overrides, Mapping) else map(_split, overrides)
-    for path, value in pairs:
+    for path, value in override_pairs(overrides):
         keys = str(path).strip().split(".")
         if len(keys) > MAX_DEPTH or not all(keys):
             raise ArgumentError(f"{shown(path)} is not a dotted path, such as optimizer.lr.")
         data = _set(data, keys, value)
     return data
+
+
+def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    """Return each override's path and value."""
+    if isinstance(overrides, Mapping):
+        return list(plain(overrides).items())
+    return list(map(_split, [overrides] if isinstance(overrides, str) else overrides))
 
 
 def _split(override: Any) -> tuple[str, Any]:

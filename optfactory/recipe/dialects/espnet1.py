@@ -1,0 +1,194 @@
+"""ESPnet 1: the YAML files of `asr_train.py`, `lm_train.py` and their siblings.
+
+Each script builds its optimizer in its own way, so the task is worked out from the keys.
+"""
+
+import glob
+from collections.abc import Mapping
+from typing import Any
+
+from optfactory.options import Choice, spelled
+from optfactory.recipe.dialects.common import Section, optimizer_of, sequence
+from optfactory.recipe.dialects.config import Config, keys_of
+from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.signatures import ESPNET1, TIMM
+from optfactory.recipe.schedules.spec import RunLength
+
+_LM_KEYS = {"gradclip", "batchsize", "schedulers", "maxlen", "epoch", "layer", "unit"}
+_TRANSLATION_KEYS = {"lr_decay", "asr_weight", "mt_weight"}
+_SPEECH_KEYS = (
+    *("lr", "eps", "eps-decay", "lr-decay", "weight-decay", "criterion"),
+    *("transformer-lr", "transformer-warmup-steps", "noam-lr", "optimizer-warmup-steps"),
+)
+
+
+def _recognises(data: Mapping[Any, Any]) -> bool:
+    keys = keys_of(data)
+    if keys & ESPNET1:
+        return "optimizer" not in keys
+    return isinstance(data.get("opt"), str) and not keys & TIMM
+
+
+def _convert(config: Config, run: RunLength) -> Section:
+    module = str(config.value("model-module", ""))
+    in_module = "chainer" if "chainer_backend" in module else "pytorch"
+    chainer = config.pick("backend", {"pytorch": False, "chainer": True}, in_module)
+    keys = keys_of(config.data)
+    config.ignore("patience", why="early stopping is the training loop's")
+    if "e2e_tts" in module or "e2e_vc" in module:
+        task = "tts"
+    elif "e2e_st" in module or "e2e_mt" in module or keys & _TRANSLATION_KEYS:
+        task = "translation"
+    elif "e2e_asr" not in module and (keys & _LM_KEYS or config.data.get("opt") == "sgd"):
+        return _language_model(config, chainer)
+    else:
+        task = "asr"
+    return _speech(config, task, module, chainer)
+
+
+def _speech(config: Config, task: str, module: str, chainer: bool) -> Section:
+    config.refuse_if_on("grad-noise", why="Gradient noise cannot be honoured.")
+    names = ("adam", "noam") if task == "tts" else ("adadelta", "adam", "noam")
+    name = config.get("opt", Choice(names[0], choices=names))
+    if name == "noam":
+        recipe = _noam(config, task, module, chainer)
+    else:
+        optimizer = _speech_optimizer(config, name, task, chainer)
+        recipe = {"optimizer": optimizer, "schedules": _decay_when_worse(config, name, task)}
+    config.ignore(*_SPEECH_KEYS, why=f"ESPnet does not pass it to {name} in this task")
+    frozen = config.value("freeze-mods", "")
+    prefixes = frozen if isinstance(frozen, list) else str(frozen).split(",")
+    return recipe | {
+        "groups": [
+            {"match": f"{glob.escape(str(prefix))}*", "frozen": True, "optional": True}
+            for prefix in prefixes
+            if prefix
+        ],
+        "clip": _clip(config, "grad-clip", 1.0 if task == "tts" else 5.0, chainer),
+        "accumulate": config.count("accum-grad", 1, low=1),
+        "nonfinite": "skip",
+    }
+
+
+def _speech_optimizer(config: Config, name: str, task: str, chainer: bool) -> Section:
+    values = {}
+    if name == "adadelta":
+        values = {"rho": 0.95, "eps": config.number("eps", 1e-8)}
+    elif task != "asr":
+        values["lr"] = config.number("lr", 1e-3)
+    if task == "tts":
+        values["eps"] = config.number("eps", 1e-6)
+    if not chainer:
+        values["weight_decay"] = config.number("weight-decay", 1e-6 if task == "tts" else 0.0)
+    return optimizer_of(name, _convention(chainer), **values)
+
+
+def _decay_when_worse(config: Config, name: str, task: str) -> Section:
+    """After a validation that is worse than the best, `eps` or `lr` shrinks."""
+    if name == "adadelta":
+        target, drop = "eps", config.number("eps-decay", 0.01, above=True, high=1)
+    elif task == "translation":
+        target, drop = "lr", config.number("lr-decay", 1.0, above=True, high=1)
+    else:
+        return {}
+    choices = ("acc", "loss", "loss_eps_decay_only")
+    criterion = config.get("criterion", Choice("acc", choices=choices))
+    # A pure CTC model reports no accuracy.
+    if task == "asr" and criterion == "acc" and config.number("mtlalpha", 0.5) == 1:
+        return {}
+    if criterion != "loss_eps_decay_only":
+        config.caution(
+            "criterion",
+            f"When the validation {criterion} gets worse, ESPnet also reloads the best weights. "
+            "An optimizer cannot: do that in the training loop.",
+        )
+    rule = {"factor": drop, "patience": 0, "threshold": 0.0, "ties_improve": True}
+    mode = "max" if criterion == "acc" else "min"
+    return {target: {"name": "plateau", "mode": mode, **rule}} if drop < 1 else {}
+
+
+def _noam(config: Config, task: str, module: str, chainer: bool) -> Section:
+    if "noam-adim" in config:
+        lr, size = config.number("noam-lr", 10.0), config.count("noam-adim", low=1)
+        warmup = config.count("optimizer-warmup-steps", 25000, low=1)
+    else:
+        lr = config.number("transformer-lr", 1.0 if task == "tts" else 10.0)
+        warmup = config.count("transformer-warmup-steps", 4000 if task == "tts" else 25000, low=1)
+        if "transducer" in module and "adim" not in config:
+            raise config.refusal("noam-adim", "A transducer's Noam schedule needs this key.")
+        size = config.count("adim", 384 if task == "tts" else 320, low=1)
+    schedule = {"name": "noam", "model_size": size, "warmup_steps": warmup}
+    return {
+        "optimizer": optimizer_of("adam", _convention(chainer), lr=lr, beta2=0.98, eps=1e-9),
+        # Chainer's extension sets the first rate twice.
+        "schedule": sequence(schedule | {"steps": 1}, schedule) if chainer else schedule,
+    }
+
+
+def _language_model(config: Config, chainer: bool) -> Section:
+    options = {
+        "sgd": {"lr": 1.0},
+        "adam": {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999},
+        "adadelta": {"rho": 0.95, "eps": 1e-8},
+    }
+    name = config.get("opt", Choice("sgd", choices=tuple(options)))
+    values = {key: config.number(key, default) for key, default in options[name].items()}
+    values["weight_decay"] = config.number("weight-decay", 0.0)
+    if chainer and values["weight_decay"]:
+        raise config.refusal(
+            "weight-decay", "On Chainer the decay is clipped too, which cannot be honoured."
+        )
+    schedules = dict(_lm_schedule(config, pair, values) for pair in _scheduler_pairs(config))
+    inert = [key for key in config.unread() if spelled(key).startswith(("lr_noam", "lr_cosine"))]
+    config.ignore("lr", "eps", "rho", "beta1", "beta2", "momentum", *inert, why="nothing reads it")
+    return {
+        "optimizer": optimizer_of(name, _convention(chainer), **values),
+        "schedules": {key: schedule for key, schedule in schedules.items() if schedule},
+        "clip": _clip(config, "gradclip", 5.0, chainer),
+        "accumulate": config.count("accum-grad", 1, low=1),
+        "nonfinite": "allow",
+    }
+
+
+def _scheduler_pairs(config: Config) -> list[list[str]]:
+    listed = config.value("schedulers", [])
+    pairs = listed if isinstance(listed, list) else [listed]
+    return [pair if isinstance(pair, list) else str(pair).split("=") for pair in pairs]
+
+
+def _lm_schedule(config: Config, pair: list[str], values: Section) -> tuple[str, Section | None]:
+    """The scheduler runs after each update, so the first one has the unscaled value."""
+    if (
+        len(pair) != 2
+        or pair[0] not in ("lr", *values)
+        or pair[1] not in ("none", "noam", "cosine")
+    ):
+        raise config.refusal(
+            "schedulers",
+            f"Expected KEY=noam, KEY=cosine or KEY=none, with a KEY of {', '.join(values)}.",
+        )
+    key, kind = pair
+    if kind == "none":
+        return key, None
+    warmup = config.count(f"{key}-{kind}-warmup", 1000, low=int(kind == "noam"))
+    if kind == "noam":
+        return key, {"name": "inverse_sqrt", "warmup_steps": warmup, "offset": -1}
+    total = config.count(f"{key}-cosine-total", 100_000, low=1)
+    # There is no ramp: the wave is only shifted, so that it peaks after the warm-up.
+    wave = {"name": "cosine", "total_steps": total, "cycles": 0.5, "offset": -warmup % (2 * total)}
+    return key, sequence({"name": "constant", "steps": 1}, wave)
+
+
+def _clip(config: Config, key: str, default: float, chainer: bool) -> Section:
+    return {"norm": config.number(key, default, above=True), **({"eps": 0.0} if chainer else {})}
+
+
+def _convention(chainer: bool) -> str:
+    return "chainer" if chainer else "torch"
+
+
+espnet1 = Dialect(
+    summary="ESPnet 1's ASR, LM, TTS and translation configs.",
+    recognises=_recognises,
+    convert=_convert,
+)

@@ -1,0 +1,164 @@
+"""Hugging Face's `TrainingArguments`, as `HfArgumentParser` reads or `to_dict` writes them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from optfactory.options import as_mapping
+from optfactory.recipe.dialects.common import (
+    Section,
+    clip_by_norm,
+    optimizer_from,
+    optimizer_of,
+    run_total,
+    without_decay,
+)
+from optfactory.recipe.dialects.config import Config, keys_of
+from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
+from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE
+from optfactory.recipe.dialects.torch_schedulers import plateau, read_scheduler
+from optfactory.recipe.files import read_value
+from optfactory.recipe.schedules.spec import RunLength
+
+# The 8-bit and low-rank optimizers follow other formulas, so they are not here.
+_OPTIMIZERS = {
+    **dict.fromkeys(
+        "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_apex_fused "
+        "paged_adamw_32bit".split(),
+        "adamw",
+    ),
+    **dict.fromkeys(("lion_32bit", "paged_lion_32bit"), "lion"),
+    **{name: name for name in ("sgd", "adagrad", "rmsprop")},
+}
+_OPTIM_ARGS = {
+    "sgd": ("momentum", "dampening", "nesterov"),
+    "adagrad": ("lr_decay", "eps"),
+    "rmsprop": ("momentum", "alpha", "eps", "centered"),
+}
+_UNDECAYED = [
+    {"regex": r"(?i)bias|layernorm|rmsnorm|(^|[._])norm($|\.)"},
+    {"kind": "layer_norm"},
+]
+# Programs built on the Trainer put these beside its keys, and change the optimizer with them.
+_OTHER_TRAINERS = (
+    *("optimizer", "lr_scheduler", "loraplus_lr_ratio", "embedding_learning_rate"),
+    *("use_galore", "use_badam", "use_apollo", "use_adam_mini", "use_muon", "mm_projector_lr"),
+)
+
+
+def _recognises(data: Mapping[Any, Any]) -> bool:
+    keys = keys_of(data)
+    if keys & HUGGINGFACE:
+        return True
+    # Without these, `learning_rate` is another tool's or a Keras optimizer's.
+    others = {"optimizer", "opt", "clipnorm", "use_ema", "beta_1", "epsilon", "nesterov", *ESPNET2}
+    own = {"learning_rate", "max_grad_norm", "warmup_ratio"}
+    return bool(keys & own or str(data.get("optim")).startswith("adamw_")) and not keys & others
+
+
+def _convert(config: Config, run: RunLength) -> Section:
+    config.refuse_if_on(*_OTHER_TRAINERS, why="This key of another trainer cannot be honoured.")
+    config.refuse_if_on("adafactor", why="Hugging Face's Adafactor cannot be honoured.")
+    _check_deepspeed(config)
+    optimizer = _optimizer(config)
+    return {
+        "optimizer": optimizer,
+        "schedules": _schedules(config, optimizer, run),
+        "groups": without_decay(optimizer, _UNDECAYED),
+        "clip": clip_by_norm(_max_grad_norm(config)),
+        "accumulate": config.count("gradient_accumulation_steps", 1, low=1),
+        "nonfinite": "skip" if config.flag("fp16") else "allow",
+    }
+
+
+def _max_grad_norm(config: Config) -> float | None:
+    default = None if config.states("max_grad_norm") else 1.0
+    limit: float | None = config.number("max_grad_norm", default, low=-math.inf, infinite=True)
+    return limit
+
+
+def _check_deepspeed(config: Config) -> None:
+    settings = config.data.get("deepspeed")
+    if keys_of(settings) & {"optimizer", "scheduler"}:
+        raise config.refusal(
+            "deepspeed", "DeepSpeed replaces the optimizer or scheduler: load that section instead."
+        )
+    if isinstance(settings, str) and config.is_on("deepspeed"):
+        config.caution(
+            "deepspeed", "That file is not read. An optimizer or scheduler in it would win."
+        )
+
+
+def _optimizer(config: Config) -> Section:
+    name = config.pick("optim", _OPTIMIZERS, "adamw_torch")
+    values = {
+        "lr": config.number("learning_rate", 5e-5),
+        "weight_decay": config.number("weight_decay", 0.0),
+    }
+    if name in _OPTIM_ARGS:
+        pairs = [pair.partition("=") for pair in str(config.value("optim_args", "")).split(",")]
+        given = {key.strip(): value for key, _, value in pairs if key.strip() in _OPTIM_ARGS[name]}
+        optimizer = optimizer_from(Config(given, ("optim_args",), config.root), name, stated=values)
+    else:
+        values["beta1"] = config.number("adam_beta1", 0.9, high=1, below=True)
+        values["beta2"] = config.number("adam_beta2", 0.999, high=1, below=True)
+        if name == "adamw":
+            values["eps"] = config.number("adam_epsilon", 1e-8)
+        optimizer = optimizer_of(name, "torch" if name == "adamw" else None, **values)
+    config.ignore(
+        *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
+        why=f"{name} does not read it",
+    )
+    return optimizer
+
+
+def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:
+    table = {**WARMED_SCHEDULERS, "constant": None, "reduce_lr_on_plateau": plateau}
+    reader = config.pick("lr_scheduler_type", table, "linear")
+    if reader is None:
+        schedules = {}
+    elif reader is plateau:
+        schedules = read_scheduler(plateau, _scheduler_arguments(config), optimizer, run)
+    else:
+        args = _scheduler_arguments(config)
+        timing = Timing(optimizer["lr"], _warmup(config, run), lambda: _total(config, run))
+        schedules = {"lr": reader(args, timing)}
+        if reader is WARMED_SCHEDULERS["constant_with_warmup"]:
+            args.ignore(*args.unread(), why="this scheduler takes no arguments")
+        args.refuse_unread()
+    config.ignore(
+        *("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs", "max_steps", "num_train_epochs"),
+        why="the schedule does not depend on it",
+    )
+    return schedules
+
+
+def _scheduler_arguments(config: Config) -> Config:
+    key = "lr_scheduler_kwargs"
+    if not isinstance(config.data.get(key), str):
+        return config.section(key)
+    text = config.value(key)
+    with config.at(key):
+        return Config(as_mapping(read_value(text) or {}), (key,), config.root)
+
+
+def _warmup(config: Config, run: RunLength) -> int:
+    """`warmup_steps` wins. Below 1 it is a share of the run, as `warmup_ratio` is."""
+    length = config.number("warmup_steps", 0)
+    if length >= 1:
+        return int(length)
+    share = length or config.number("warmup_ratio", 0.0, high=1)
+    return math.ceil(_total(config, run) * share) if share else 0
+
+
+def _total(config: Config, run: RunLength) -> int:
+    if (steps := config.count("max_steps", -1, low=-(2**53))) > 0:
+        return int(steps)
+    epochs = None if run.total_steps else config.number("num_train_epochs", 3.0)
+    return run_total(config, "max_steps", run, epochs)
+
+
+huggingface = Dialect(
+    summary="Hugging Face's TrainingArguments.", recognises=_recognises, convert=_convert
+)

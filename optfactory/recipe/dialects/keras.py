@@ -1,0 +1,144 @@
+"""A Keras optimizer's config: from `serialize`, from `get_config`, or in a saved model's."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+from optfactory.options import Count, Number
+from optfactory.recipe.dialects.common import Section, factor, held, optimizer_from, sequence
+from optfactory.recipe.dialects.config import Config, keys_of
+from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.schedules.spec import RunLength
+
+_OPTIMIZERS = {
+    name: name for name in "sgd adam adamw adamax nadam rmsprop adagrad adadelta lion lamb".split()
+}
+_BARE_KEYS = {"clipnorm", "global_clipnorm", "use_ema", "beta_1", "epsilon", "nesterov"}
+_CLIPS = {"clipnorm": "tensor_norm", "global_clipnorm": "norm", "clipvalue": "value"}
+_EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
+
+
+def _recognises(data: Mapping[Any, Any]) -> bool:
+    keys = keys_of(data)
+    if {"class_name", "config"} <= keys or "class_name" in keys_of(data.get("optimizer")):
+        return True
+    return "name" in keys and bool(keys & {"learning_rate", "lr"} and keys & _BARE_KEYS)
+
+
+def _convert(config: Config, run: RunLength) -> Section:
+    for key in ("compile_config", "optimizer", "optimizer_config"):
+        if isinstance(config.data.get(key), Mapping):
+            config = config.section(key)
+    scaled = str(config.data.get("class_name")) == "LossScaleOptimizer"
+    if scaled:
+        config = config.section("config").section("inner_optimizer")
+    if "class_name" in config:
+        name, args = config.pick("class_name", _OPTIMIZERS), config.section("config")
+    else:
+        name, args = config.pick("name", _OPTIMIZERS), config
+    args.ignore("name", why="only a label")
+    args.ignore(*_EXECUTION_KEYS, why="does not change the update")
+    args.refuse_if_on("use_ema", why="Keras overwrites the weights with their average.")
+    args.ignore("ema_momentum", "ema_overwrite_frequency", why="use_ema is off")
+    accumulate = args.count("gradient_accumulation_steps", 1, low=1)
+    rate, schedule = _rate(args, accumulate)
+    recipe = {"clip": _clip(args), "accumulate": accumulate, "schedule": schedule}
+    optimizer = optimizer_from(args, name, "keras", stated=rate)
+    return recipe | {"optimizer": optimizer, "nonfinite": "skip" if scaled else "allow"}
+
+
+def _clip(args: Config) -> Section | None:
+    limits = {key: limit for key in _CLIPS if (limit := args.number(key, None))}
+    if len(limits) > 1:
+        raise args.refusal(list(limits)[1], f"Keras takes only one of {', '.join(_CLIPS)}.")
+    for key, limit in limits.items():
+        return {_CLIPS[key]: limit, **({} if key == "clipvalue" else {"eps": 0.0})}
+    return None
+
+
+def _rate(args: Config, accumulate: int) -> tuple[Section, Section | None]:
+    """The base rate, where it is not a plain argument, and its schedule."""
+    if not isinstance(args.data.get("learning_rate"), Mapping):
+        # Keras 2 divides the rate by 1 + decay * t.
+        decay = args.number("decay", 0.0) if args.states("decay") else 0.0
+        return {}, {"name": "inverse_time", "rate": decay} if decay else None
+    envelope = args.section("learning_rate")
+    reader, options = envelope.pick("class_name", _SCHEDULES), envelope.section("config")
+    lr, schedule = reader(options)
+    options.ignore("name", why="only a label")
+    options.refuse_unread()
+    args.refuse_if_on("decay", why="A schedule and decay cannot both be honoured.")
+    if accumulate > 1:
+        # Keras's schedules count micro-batches, and an update is the last of its window.
+        schedule = sequence(schedule) | {"stride": accumulate, "offset": accumulate - 1}
+    return {"lr": lr}, schedule
+
+
+def _periods(options: Config) -> Section:
+    steps = options.count("decay_steps", low=1)
+    return {"step_length" if options.flag("staircase") else "decay_steps": steps}
+
+
+def _exponential(options: Config) -> tuple[float, Section]:
+    schedule = {"name": "exponential", "gamma": factor(options, "decay_rate"), **_periods(options)}
+    return options.number("initial_learning_rate"), schedule
+
+
+def _inverse_time(options: Config) -> tuple[float, Section]:
+    schedule = {"name": "inverse_time", "rate": options.number("decay_rate"), **_periods(options)}
+    return options.number("initial_learning_rate"), schedule
+
+
+def _piecewise(options: Config) -> tuple[float, Section]:
+    ends, values = options.values("boundaries", Count(0)), options.values("values", Number(0.0))
+    if len(values) != len(ends) + 1 or ends != sorted(set(ends)):
+        raise options.refusal("boundaries", "Expected rising steps, one fewer than the values.")
+    lengths = [end - start for start, end in pairwise([-1, *ends])]
+    return max(values), sequence(*map(held, values, lengths), held(values[-1]))
+
+
+def _polynomial(options: Config) -> tuple[float, Section]:
+    options.refuse_if_on("cycle", why="A decay that starts again cannot be honoured.")
+    return options.number("initial_learning_rate"), {
+        "name": "polynomial",
+        "total_steps": options.count("decay_steps", low=1),
+        "min_lr": options.number("end_learning_rate", 1e-4),
+        "power": options.number("power", 1.0, above=True),
+    }
+
+
+def _cosine(options: Config) -> tuple[float, Section]:
+    start, peak = options.number("initial_learning_rate"), options.number("warmup_target", None)
+    warmup = 0 if peak is None else options.count("warmup_steps", 0)
+    options.ignore("warmup_steps", why="warmup_target is not set")
+    lr = start if peak is None else peak
+    return lr, {
+        "name": "cosine",
+        **({"warmup_steps": warmup, "warmup_from": start} if warmup else {}),
+        "total_steps": warmup + options.count("decay_steps", low=1),
+        "min_lr": lr * options.number("alpha", 0.0),
+    }
+
+
+def _cosine_restarts(options: Config) -> tuple[float, Section]:
+    lr, decay = options.number("initial_learning_rate"), factor(options, "m_mul", 1.0)
+    return lr, {
+        "name": "cosine_restarts",
+        "cycle_steps": options.count("first_decay_steps", low=1),
+        "cycle_growth": options.number("t_mul", 2.0, low=1),
+        "cycle_decay": decay,
+        "decay_above_min": True,
+        "min_lr": lr * options.number("alpha", 0.0),
+    }
+
+
+_SCHEDULES: dict[str, Callable[[Config], tuple[float, Section]]] = {
+    "exponentialdecay": _exponential,
+    "inversetimedecay": _inverse_time,
+    "piecewiseconstantdecay": _piecewise,
+    "polynomialdecay": _polynomial,
+    "cosinedecay": _cosine,
+    "cosinedecayrestarts": _cosine_restarts,
+}
+
+keras = Dialect(summary="A Keras optimizer's config.", recognises=_recognises, convert=_convert)

@@ -1,0 +1,19 @@
+"""Keys that give a tool away, where two tools share others (`opt`, `optim`)."""
+
+ESPNET1 = frozenset(
+    "eps_decay transformer_lr transformer_warmup_steps noam_adim gradclip schedulers model_module "
+    "maxlen_in sortagrad mtlalpha etype batchsize".split()
+)
+TIMM = frozenset(
+    "sched sched_on_updates opt_eps opt_betas opt_kwargs warmup_epochs warmup_lr warmup_prefix "
+    "cooldown_epochs decay_epochs decay_milestones lr_base lr_cycle_limit clip_grad clip_mode "
+    "grad_accum_steps layer_decay".split()
+)
+ESPNET2 = frozenset(
+    "optim_conf optim2 optim2_conf scheduler_conf exclude_weight_decay grad_clip_type "
+    "val_scheduler_criterion best_model_criterion keep_nbest_models".split()
+)
+HUGGINGFACE = frozenset(
+    "lr_scheduler_type lr_scheduler_kwargs adam_beta1 adam_beta2 adam_epsilon num_train_epochs "
+    "per_device_train_batch_size".split()
+)

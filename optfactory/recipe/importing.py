@@ -1,0 +1,115 @@
+"""Recognise another tool's config, and have its dialect turn it into a recipe's plain data."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from optfactory import registry
+from optfactory.errors import ArgumentError, OptFactoryError, OptFactoryWarning, PluginError
+from optfactory.options import as_mapping, spelled
+from optfactory.recipe.overrides import Overrides, apply_overrides, override_pairs
+from optfactory.recipe.parse import KEYS
+from optfactory.recipe.schedules.spec import RunLength
+
+if TYPE_CHECKING:
+    from optfactory.recipe.dialects import Dialect, Note
+
+NATIVE = "optfactory"
+_OWN_KEYS = {*KEYS, "optimizers"}
+_FOREIGN_MARKS = {"_target_", "_component_", "class_path", "class_name", "type"}
+
+
+class Imported(NamedTuple):
+    """A recipe's plain data, the dialect that it came from, and what each key did."""
+
+    data: Mapping[Any, Any]
+    dialect: str
+    notes: "tuple[Note, ...]" = ()
+
+
+def import_config(
+    data: Mapping[Any, Any], dialect: str | None, run: RunLength, overrides: Overrides
+) -> Imported:
+    """Return the recipe data that a config stands for, with the overrides applied.
+
+    An override changes the config if the dialect reads that key, and otherwise the recipe.
+    """
+    name = _recognise(data) if dialect is None else dialect
+    if spelled(name) == NATIVE:
+        return Imported(apply_overrides(data, overrides), NATIVE)
+    from optfactory.recipe.dialects import Config
+
+    pairs = override_pairs(overrides)
+    recipe_only = _OWN_KEYS - {spelled(key) for key in data}
+    early = {path: v for path, v in pairs if spelled(path).split(".")[0] not in recipe_only}
+    config = Config(apply_overrides(data, early))
+    try:
+        converted = as_mapping(_load(name).convert(config, run))
+    except OptFactoryError:
+        raise
+    except Exception as error:
+        raise PluginError(
+            f"The dialect {name!r} failed on this config: {type(error).__name__}: {error}"
+        ) from error
+    notes = tuple(config.notes.values())
+    read = [f"{spelled(note.key)}." for note in notes]
+    left = {
+        path: value
+        for path, value in pairs
+        if path not in early or not any(_overlap(f"{spelled(path)}.", key) for key in read)
+    }
+    return Imported(apply_overrides(_rate_apart(converted), left), name, notes)
+
+
+def _rate_apart(recipe: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Move `schedules.lr` to `schedule`, where `convert` shows it and an override looks for it."""
+    others = dict(recipe.get("schedules") or {})
+    if "lr" not in others or recipe.get("schedule"):
+        return recipe
+    return {**recipe, "schedule": others.pop("lr"), "schedules": others}
+
+
+def _overlap(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)
+
+
+def _load(name: str) -> "Dialect":
+    from optfactory.recipe.dialects import Dialect
+
+    found: Dialect = registry.find("dialects", name, Dialect)
+    return found
+
+
+def _recognise(data: Mapping[Any, Any]) -> str:
+    keys = {spelled(key) for key in data}
+    if keys <= _OWN_KEYS and not _has_foreign_mark(data, 3):
+        return NATIVE
+    entries = registry.entries("dialects")
+    fitting = []
+    for entry in entries:
+        shared = sum(other.name == entry.name for other in entries) > 1
+        name = f"{entry.name}@{entry.distribution}" if shared else entry.name
+        try:
+            if _load(name).recognises(data):
+                fitting.append(name)
+        except Exception as error:  # One broken plugin must not take the others with it.
+            warnings.warn(f"Skipped the dialect {name!r}: {error}", OptFactoryWarning, stacklevel=2)
+    if len(fitting) > 1:
+        raise ArgumentError(
+            f"These keys fit {' and '.join(fitting)}. Say which, with "
+            f"{' or '.join(f'dialect={name!r}' for name in fitting)} (--dialect in a command)."
+        )
+    if not fitting and not keys & _OWN_KEYS:
+        raise ArgumentError(
+            "This has no 'optimizer' key, as a recipe needs, and its keys fit no other tool's. If "
+            f"it is a tool's config, pass dialect= one of {', '.join(registry.names('dialects'))}."
+        )
+    return fitting[0] if fitting else NATIVE
+
+
+def _has_foreign_mark(node: Any, depth: int) -> bool:
+    """Whether a section names a class, as other tools do, where a recipe has `name`."""
+    if not isinstance(node, Mapping) or "name" in node or not depth:
+        return False
+    marked = not _FOREIGN_MARKS.isdisjoint(node)
+    return marked or any(_has_foreign_mark(child, depth - 1) for child in node.values())
