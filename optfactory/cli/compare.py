@@ -1,7 +1,7 @@
 """`optfactory compare`."""
 
 import os
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,7 +35,7 @@ def compare(
     allow_imports: arguments.AllowImports = False,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Train twin models on every backend, and exit with 1 if they part."""
+    """Train twin models on every backend. Exit with 1 if they part."""
     from dataclasses import asdict
 
     from optfactory.testing import Architecture, compare_twins
@@ -85,7 +85,9 @@ def compare(
 
 def _choose_keras_backend() -> None:
     """Keras asks for TensorFlow unless told otherwise, and fails to import without it."""
-    usable = [package for package in ("tensorflow", "jax", "torch") if find_spec(package)]
+    usable = [
+        package for package in ("tensorflow", "jax", "torch") if PathFinder.find_spec(package)
+    ]
     if usable and usable[0] != "tensorflow":
         os.environ.setdefault("KERAS_BACKEND", usable[0])
 

@@ -18,7 +18,7 @@ def describe(
     backend: Annotated[str, typer.Option(help="The backend of a native optimizer.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Show an optimizer's formula and arguments, and where frameworks differ."""
+    """Show an optimizer's formula, arguments and conventions."""
     facts = _facts(name, convention, backend and registry.backend_name(backend))
     if as_json:
         print_json(facts)
@@ -56,6 +56,7 @@ def _show(facts: dict[str, Any]) -> None:
         CONVENTION_HEADERS,
         argument_rows,
         convention_rows,
+        remarks,
     )
 
     convention = facts.get("convention")
@@ -68,13 +69,8 @@ def _show(facts: dict[str, Any]) -> None:
     if facts["arguments"]:
         say()
         print_table(ARGUMENT_HEADERS, argument_rows(facts))
-    if facts.get("betas"):
-        say(f"\nbetas=({', '.join(facts['betas'])}) sets those together.")
-    if facts.get("state"):
-        slots = (f"{slot} (with {when})" if when else slot for slot, when in facts["state"].items())
-        say(f"\nState per parameter: {', '.join(slots)}.")
-    if facts.get("fallback"):
-        say(f"Parameters that it does not suit are updated by {facts['fallback']}.")
+    if sentences := remarks(facts):
+        say("\n" + "\n".join(sentences))
     if facts.get("conventions"):
         say("\nWhere each framework departs from the default. Choose one with convention=.\n")
         print_table(CONVENTION_HEADERS, convention_rows(facts))

@@ -1,6 +1,7 @@
 """`optfactory explain`."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from optfactory.errors import ArgumentError, at
 
 if TYPE_CHECKING:
     from optfactory.recipe.model import Recipe
+    from optfactory.recipe.schedules.spec import ScheduleSpec
 
 _NAMES_SHOWN = 6
 _PLOTTED_POINTS = 2000
@@ -42,7 +44,7 @@ def explain(
     allow_imports: arguments.AllowImports = False,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Show a recipe with every default, its rates, and a model's groups."""
+    """Show a recipe's defaults, rates and groups."""
     recipes = arguments.read_recipes(
         source,
         overrides,
@@ -76,34 +78,43 @@ def _parse_steps(lists: Iterable[str]) -> list[int]:
         return [Count(0).check(word) for text in lists for word in text.replace(",", " ").split()]
 
 
-def _landmarks(recipe: "Recipe") -> list[int]:
-    """The updates at which the schedules' lengths run out."""
-    from optfactory.recipe.schedules.declaration import Length, Lengths, Phases
+def _update_at(spec: "ScheduleSpec", step: int) -> int:
+    """The first update at which a schedule's own clock has reached this step."""
+    o = spec.values()
+    return max(0, int(math.ceil((step - o.offset) / o.stride) * o.step_length))
 
-    def of(spec: Any, start: int) -> Iterator[int]:
-        for key, option in spec.schedule.options.items():
-            value = spec.options[key]
-            if isinstance(option, Length | Lengths) and value:
-                yield from (start + n for n in (value if isinstance(value, tuple) else [value]))
-            for phase in value if isinstance(option, Phases) else ():
-                yield from of(phase.schedule, start)
-                yield (start := start + (phase.steps or 0))
 
-    return [step for spec in recipe.schedules.values() for step in of(spec, 0)]
+def _landmarks(spec: "ScheduleSpec") -> list[int]:
+    """The updates at which the schedule's lengths run out."""
+    from optfactory.recipe.schedules.declaration import CLOCK, Length, Lengths, Phases
+
+    steps: list[int] = []
+    start = 0
+    for key, option in spec.schedule.options.items():
+        value = spec.options[key]
+        if isinstance(option, Length | Lengths) and value and key not in CLOCK:
+            steps += value if isinstance(value, tuple) else [value]
+        for phase in value if isinstance(option, Phases) else ():
+            steps += [start + step for step in _landmarks(phase.schedule)]
+            steps.append(start := start + (phase.steps or 0))
+    return [_update_at(spec, step) for step in steps]
 
 
 def _last_step(recipe: "Recipe", total_steps: int | None) -> int:
     """The run's end, or else far enough to see what an open-ended schedule does."""
-    ends = [spec.options.get("total_steps") for spec in recipe.schedules.values()]
-    landmark = max(_landmarks(recipe), default=0)
-    return total_steps or max(filter(None, ends), default=4 * landmark or 1000)
+    ends = [
+        max(_landmarks(spec), default=0) * (1 if "total_steps" in spec.options else 4)
+        for spec in recipe.schedules.values()
+    ]
+    return total_steps or max(ends, default=0) or 1000
 
 
 def _telling_steps(recipe: "Recipe", total_steps: int | None) -> list[int]:
     if not recipe.schedules:
         return [0]
     last = _last_step(recipe, total_steps)
-    return sorted({*spread(last, 5), *[step for step in _landmarks(recipe) if step < last][:10]})
+    landmarks = [step for spec in recipe.schedules.values() for step in _landmarks(spec)]
+    return sorted({*spread(last, 5), *[step for step in landmarks if step < last][:10]})
 
 
 def _rates(recipe: "Recipe", steps: Iterable[int]) -> list[dict[str, Any]]:

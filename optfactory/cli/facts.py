@@ -1,4 +1,4 @@
-"""What the registry knows of an optimizer or schedule, as plain data for `describe` and the docs."""
+"""What is known of an optimizer or schedule, as plain data for `describe` and the docs."""
 
 import inspect
 from argparse import ArgumentParser
@@ -13,7 +13,7 @@ from optfactory.recipe.schedules.declaration import Length, Schedule
 from optfactory.rules import Rule
 
 ARGUMENT_HEADERS = ("Argument", "Default", "Values", "Also spelled", "Meaning")
-CONVENTION_HEADERS = ("Convention", "Defaults", "Adds", "Formula")
+CONVENTION_HEADERS = ("Convention", "Defaults", "Adds", "Lacks", "Formula")
 
 
 def rule_facts(name: str, convention: str | None = None) -> dict[str, Any]:
@@ -75,10 +75,22 @@ def convention_rows(facts: Mapping[str, Any]) -> list[list[str]]:
             name,
             cell(departs["defaults"]) or "same",
             cell(departs["adds"]),
+            cell(departs["lacks"]),
             departs["note"] or cell(departs["fixes"]) or "same",
         ]
         for name, departs in facts["conventions"].items()
     ]
+
+
+def remarks(facts: Mapping[str, Any]) -> list[str]:
+    """Sentences on what the tables do not show."""
+    slots = [f"{k} (with {when})" if when else k for k, when in facts.get("state", {}).items()]
+    sentences = {
+        "betas": f"betas=({cell(facts.get('betas'))}) sets those together.",
+        "state": f"State per parameter: {cell(slots)}.",
+        "fallback": f"Parameters that it does not suit are updated by {facts.get('fallback')}.",
+    }
+    return [sentence for key, sentence in sentences.items() if facts.get(key)]
 
 
 def _arguments(options: Mapping[str, Option]) -> dict[str, Any]:
@@ -98,7 +110,8 @@ def _values(option: Option) -> str:
     if isinstance(option, Number):
         return option.expected().removeprefix("a ").removeprefix("number ")
     if isinstance(option, Count):
-        return "length" if isinstance(option, Length) else f"integer >= {option.low}"
+        bound = f" >= {option.low}" if option.low >= 0 else ""
+        return "length" if isinstance(option, Length) else f"integer{bound}"
     if isinstance(option, Choice):
         return ", ".join(option.choices)
     return "true, false" if isinstance(option, Switch) else ""
@@ -111,8 +124,7 @@ def _departures(rule: Rule, convention: str) -> dict[str, Any]:
     return {
         "defaults": {k: v for k, v in defaults.items() if k in rule.options and v != usual[k]},
         "adds": {k: v for k, v in defaults.items() if k not in rule.options},
-        "fixes": {
-            k: v for k, v in other.constants.items() if k in rule.options or v != usual.get(k)
-        },
+        "lacks": [name for name in rule.options if name not in other.options],
+        "fixes": {k: v for k, v in other.constants.items() if v != usual.get(k)},
         "note": rule.conventions[convention].note,
     }

@@ -17,7 +17,7 @@ def list_plugins(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the optimizers, backends and schedules, without importing any."""
+    """List the optimizers, backends and schedules."""
     names = {"optimizers": registry.list_optimizers(backend)}
     names |= {kind: registry.names(kind) for kind in _KINDS}
     if as_json:

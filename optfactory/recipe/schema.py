@@ -11,7 +11,7 @@ from optfactory.options import REQUIRED, Number, Option
 from optfactory.recipe.entries import EFFECTS, SELECTORS
 from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS
 from optfactory.recipe.optimizer import CONVENTION_ALIASES
-from optfactory.recipe.schedules.declaration import Length, Phases, Schedule
+from optfactory.recipe.schedules.declaration import CLOCK, Length, Phases, Schedule
 from optfactory.rules import Rule
 from optfactory.rules.declaration import EXECUTION_HINTS
 
@@ -26,6 +26,7 @@ def recipe_schema(*, plugins: bool = True) -> Schema:
     # Catalog entries, imports and `name@distribution` check their own arguments.
     optimizer_name = {"anyOf": [*_any_case([*rules, *sorted(native)]), _text("[.:@]")]}
     schedule_name = {"anyOf": _any_case(schedules)}
+    bare_schedule = {"anyOf": _any_case(k for k, v in schedules.items() if not _required(v))}
     phase_keys = {
         "steps": Length(None, "Updates in this phase.", low=1),
         "start_value": Number(None, "The phase's own base value."),
@@ -43,9 +44,10 @@ def recipe_schema(*, plugins: bool = True) -> Schema:
                 optimizer_name, _by_name("optimizer", optimizer_name, rules)
             ),
             "schedule": _short_or_long(
-                schedule_name, _ref("any_schedule") | {"unevaluatedProperties": False}
+                bare_schedule, _ref("any_schedule") | {"unevaluatedProperties": False}
             ),
-            "any_schedule": _by_name("schedule", schedule_name, schedules),
+            "any_schedule": _by_name("schedule", schedule_name, schedules)
+            | {"properties": {"name": schedule_name, **_properties(CLOCK)}},
             "phase": _ref("any_schedule")
             | {"properties": _properties(phase_keys), "unevaluatedProperties": False},
             "group": _group(rules.values()),
@@ -153,13 +155,18 @@ def _one_spelling(name: str, option: Option) -> list[Schema]:
     return [{"required": [key]} for key in (name, *option.aliases)]
 
 
-def _schedule(schedule: Schedule) -> Schema:
-    required = [
+def _required(schedule: Schedule) -> list[Schema]:
+    return [
         {"oneOf": _one_spelling(name, option)}
         for name, option in schedule.options.items()
         if option.default is REQUIRED and name != "total_steps"  # Loading may supply that one.
     ]
-    described = {"description": schedule.summary, "properties": _properties(schedule.options)}
+
+
+def _schedule(schedule: Schedule) -> Schema:
+    required = _required(schedule)
+    own = {name: option for name, option in schedule.options.items() if name not in CLOCK}
+    described = {"description": schedule.summary, "properties": _properties(own)}
     return described | ({"allOf": required} if required else {})
 
 

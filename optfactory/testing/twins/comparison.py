@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optfactory import registry
-from optfactory.errors import ArgumentError, OptFactoryError, PluginError, at
+from optfactory.errors import ArgumentError, OptFactoryError, at
 from optfactory.options import Choice, Count
 from optfactory.recipe.model import Recipe
 from optfactory.testing.twins.architecture import Architecture, Arrays
@@ -96,7 +96,9 @@ def compare_twins(
     start = architecture.draw_weights(seed)
     trainings, counts, errors = {}, {}, {}
     names = [registry.backend_name(name) for name in backends]
-    everyone = sorted(registry.list_backends(), key=lambda name: name != "pytorch")
+    everyone = sorted(
+        registry.list_backends(), key=lambda name: (name != "pytorch", name != "numpy")
+    )
     for name in progress(list(dict.fromkeys(names or everyone)), "Loading frameworks"):
         try:
             dtypes = twin_class(name).dtypes
@@ -126,9 +128,8 @@ def compare_twins(
 
 def _reason(error: OptFactoryError) -> str:
     cause = error.__cause__
-    if isinstance(error, PluginError) and isinstance(cause, ModuleNotFoundError) and cause.name:
-        return f"{cause.name.partition('.')[0]} is not installed."
-    return str(error)
+    missing = cause.name if isinstance(cause, ModuleNotFoundError) else None
+    return f"{missing} is not installed." if missing and "." not in missing else str(error)
 
 
 def _judge(

@@ -15,7 +15,7 @@ class _Model(nnx.Module):
     def __init__(self, a: Architecture, dtype: str) -> None:
         self.architecture = a
         common: dict[str, Any] = {"param_dtype": jnp.dtype(dtype), "rngs": nnx.Rngs(0)}
-        affine = common | {"use_bias": a.bias}
+        affine: dict[str, Any] = common | {"use_bias": a.bias}
         cells = []
         for inputs, _ in a.recurrences:
             cell = (nnx.GRUCell if a.gates == 3 else nnx.OptimizedLSTMCell)(

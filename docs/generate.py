@@ -1,0 +1,143 @@
+"""Write the reference pages and the JSON Schema from the registry: `python docs/generate.py`.
+
+It imports every backend, so it needs every framework. Installed plugins are left out.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from optfactory import registry
+from optfactory.cli import facts
+from optfactory.recipe.schedules.declaration import CLOCK, RAMP
+from optfactory.recipe.schema import recipe_schema
+from optfactory.testing.twins.twin import twin_class
+
+NOTICE = "<!-- Written by docs/generate.py. Change the declarations, then run it. -->"
+
+
+def built_in(kind):
+    return sorted(e.name for e in registry.entries(kind) if e.distribution == "optfactory")
+
+
+def escaped(text):
+    for character, entity in {"|": "&#124;", "<": "&lt;", "*": "&#42;"}.items():
+        text = text.replace(character, entity)
+    return text
+
+
+def table(headers, rows):
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)
+
+
+def coded(rows):
+    return [[f"`{name}`", *rest] for name, *rest in rows]
+
+
+def page(title, *blocks):
+    return "\n\n".join([NOTICE, f"# {title}", *filter(None, blocks)]) + "\n"
+
+
+def optimizers():
+    blocks = []
+    for about in map(facts.rule_facts, built_in("optimizers")):
+        blocks += [
+            f"## {about['name']}",
+            escaped(about["summary"]),
+            f"```text\n{about['formula']}\n```",
+            table(facts.ARGUMENT_HEADERS, coded(facts.argument_rows(about))),
+            " ".join(facts.remarks(about)),
+        ]
+    return page(
+        "Optimizer reference",
+        "Every optimizer here runs on every backend, with the same defaults and formula. `w` is "
+        "the weight, `g` its gradient, and `t` the parameter's update number from 1. "
+        "`optfactory describe NAME` shows the same, for plugins too.",
+        *blocks,
+    )
+
+
+def conventions():
+    blocks = []
+    for about in map(facts.rule_facts, built_in("optimizers")):
+        if rows := facts.convention_rows(about):
+            blocks += [f"## {about['name']}", table(facts.CONVENTION_HEADERS, coded(rows))]
+    return page(
+        "Where frameworks differ",
+        "Each row shows how one framework's optimizer departs from the "
+        "[default](reference.md). `convention=` selects that row on any backend. A pair that is "
+        "not listed is refused.",
+        *blocks,
+    )
+
+
+def schedules():
+    blocks, shared = [], {}
+    for about in map(facts.schedule_facts, built_in("schedules")):
+        rows = facts.argument_rows(about)
+        shared |= {row[0]: row for row in rows if row[0] in CLOCK | RAMP}
+        own = [row for row in rows if row[0] not in CLOCK | RAMP]
+        blocks += [f"## {about['name']}", escaped(about["summary"])]
+        blocks.append(own and table(facts.ARGUMENT_HEADERS, coded(own)))
+        if RAMP.keys() <= about["arguments"].keys():
+            blocks.append("It also takes the [warm-up arguments](#warm-up-arguments).")
+    return page(
+        "Schedule reference",
+        "A *length* is a number of updates, a number of epochs (`2 epochs`), or a share of the "
+        "run (`10%`). `total_steps` defaults to the length of the run.",
+        *blocks,
+        "## Warm-up arguments",
+        table(facts.ARGUMENT_HEADERS, coded(shared[name] for name in RAMP)),
+        "## Arguments of every schedule",
+        table(facts.ARGUMENT_HEADERS, coded(shared[name] for name in CLOCK)),
+    )
+
+
+def backends():
+    names = built_in("backends")
+    lacks = {name: registry.find("backends", name).lacks for name in names}
+    features = sorted({feature for lacking in lacks.values() for feature in lacking})
+    support = [
+        [feature, *("no" if feature in lacks[name] else "yes" for name in names)]
+        for feature in features
+    ]
+    reasons = {}
+    for name, lacking in lacks.items():
+        for feature, reason in lacking.items():
+            reasons.setdefault((feature, reason), []).append(name)
+    twins = [
+        [name, ", ".join(twin.models), ", ".join(twin.dtypes)]
+        for name, twin in zip(names, map(twin_class, names), strict=True)
+    ]
+    return page(
+        "Backends and their features",
+        "Every backend runs every optimizer, convention, schedule and recipe section, apart from "
+        "what this table denies it. Asking a backend for what it lacks is an error.",
+        table(["Feature", *names], coded(support)),
+        "## Why",
+        table(
+            ["Feature", "Backends", "Reason"],
+            coded([f, ", ".join(own), reason] for (f, reason), own in sorted(reasons.items())),
+        ),
+        "## Twin models",
+        table(["Backend", "[Twins](twins.md)", "Precisions"], twins),
+    )
+
+
+def schema():
+    return json.dumps(recipe_schema(plugins=False), indent=1) + "\n"
+
+
+FILES = {
+    "reference.md": optimizers,
+    "reference-conventions.md": conventions,
+    "reference-schedules.md": schedules,
+    "reference-backends.md": backends,
+    "recipe.schema.json": schema,
+}
+
+if __name__ == "__main__":
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    for name, text in FILES.items():
+        Path(__file__).with_name(name).write_text(text(), encoding="utf-8")
