@@ -1,11 +1,14 @@
 """What the eager engines need to know about a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
+
+Watch: TypeAlias = Callable[[Sequence[Array]], list[int] | None]
+"""Gives arrays' addresses, or None unless they have the remembered types, shapes and strides."""
 
 
 class Library(ABC):
@@ -93,11 +96,8 @@ class Library(ABC):
         """The first address that the array uses, and the one past its last."""
 
     @abstractmethod
-    def inspect(self, arrays: Sequence[Array]) -> tuple[list[int], object]:
-        """The arrays' addresses, and a value that holds all else that a kernel relies on.
-
-        That value is None, and the addresses mean nothing, if some object has no raw memory.
-        """
+    def watch(self, arrays: Sequence[Array]) -> Watch:
+        """Remember how these arrays, which have no obstacle, are laid out."""
 
     @abstractmethod
     def threads(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from optfactory.engines.library import Watch
 from optfactory.engines.work import Part
 from optfactory.rules import Array
 
@@ -25,8 +26,9 @@ class FusedPart(Part):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._inspected = self.library.inspect(self.arrays())
-        addresses = np.array(self._inspected[0], np.int64).reshape(-1, len(self.members))
+        self._watch = self.library.watch(self.arrays())
+        self._addresses = self._watch(self.arrays())
+        addresses = np.array(self._addresses, np.int64).reshape(-1, len(self.members))
         sizes = np.array([math.prod(param.shape) for param in self.params], np.int64)
         # An empty tensor still gets a chunk, so that its counters advance.
         counts = np.maximum(-(-sizes // self.chunk_size), 1)
@@ -38,28 +40,28 @@ class FusedPart(Part):
         self.chunks = np.column_stack([row, start, np.minimum(start + self.chunk_size, sizes[row])])
         self.size = int(sizes.sum())
         self.grads = np.full(len(sizes), ABSENT, np.int64)
-        self._accepted: object = None
+        self._watch_grads: Watch | None = None
         self._held: Sequence[Array] = ()
         self._present: list[bool] = []
 
     def is_current(self) -> bool:
-        return bool(self.library.inspect(self.arrays()) == self._inspected)
+        return bool(self._watch(self.arrays()) == self._addresses)
 
     def take(self, grads: Sequence[Array | None]) -> None:
-        present = self._present = list(map(is_not, grads, repeat(None)))
+        present = list(map(is_not, grads, repeat(None)))
         everyone = all(present)
         held = grads if everyone else list(compress(grads, present))
-        addresses, layouts = self.library.inspect(held)
         # Gradients laid out like those that passed the full check need no more checking.
-        if layouts is None or (present, layouts) != self._accepted or 0 in addresses:
-            conformed = [
+        addresses = (
+            self._watch_grads(held) if self._watch_grads and present == self._present else None
+        )
+        if addresses is None or 0 in addresses:
+            held = [
                 self.library.gradient(member.name, grad, member.param, self.grad_dtype, True)
                 for member, grad in zip(compress(self.members, present), held, strict=True)
             ]
-            if any(map(is_not, conformed, held)):
-                held, addresses = conformed, self.library.inspect(conformed)[0]
-            else:
-                self._accepted = present, layouts
+            self._present, self._watch_grads = present, self.library.watch(held)
+            addresses = self._watch_grads(held)
         self._held = held
         if everyone:
             self.grads[:] = addresses

@@ -17,7 +17,7 @@ Scale: TypeAlias = float | NDArray[np.float64]
 
 
 class Settings:
-    """One group's checked option values. Users can change them, so backends revise them each step."""
+    """One group's checked option values. Users can change them, so each step revises them."""
 
     def __init__(self, rule: Rule, options: Mapping[str, Any], recipe: Recipe) -> None:
         self.rule = rule

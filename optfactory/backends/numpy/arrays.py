@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.engines.library import Library, dense_order
+from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.rules import Array, Namespace
 
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
@@ -68,7 +68,7 @@ class NumpyArrays(Library):
 
     def from_numpy(self, values: Any, like: Array) -> Array:
         on_host = like is None or self.device(like) == "cpu" or not np.ndim(values)
-        return np.array(values) if on_host else np.array(values, like=like)
+        return np.require(values, requirements="AW") if on_host else np.array(values, like=like)
 
     def add_to(self, arrays: Sequence[Array], operand: Array) -> None:
         np.add(arrays[0], operand, out=arrays[0], casting="unsafe")
@@ -98,8 +98,10 @@ class NumpyArrays(Library):
         ahead = sum(step for step in reach if step > 0)
         return start + sum(reach) - ahead, start + ahead + array.itemsize
 
-    def inspect(self, arrays: Sequence[Array]) -> tuple[list[int], object]:
-        return _inspector()(arrays)  # type: ignore[no-any-return]
+    def watch(self, arrays: Sequence[Array]) -> Watch:
+        from optfactory.engines.cpu.ndarrays import watch
+
+        return watch(arrays)
 
     def threads(self) -> int:
         limit = os.environ.get("OMP_NUM_THREADS", "")
@@ -115,13 +117,6 @@ class NumpyArrays(Library):
 @cache
 def _dtype_name(dtype: Any) -> str:
     return str(dtype.name)
-
-
-@cache
-def _inspector() -> Any:
-    from optfactory.engines.cpu.ndarrays import inspect
-
-    return inspect
 
 
 def _order(array: Array) -> list[int] | None:

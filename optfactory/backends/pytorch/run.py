@@ -92,7 +92,7 @@ class TorchRun(EagerRun):
                 )
 
     def _recipe_for_new_groups(self) -> Recipe:
-        """Once the optimizer is built, an entry need not match anything in a group that is added."""
+        """An entry need not match anything in a group that is added later."""
         if not self.param_groups:
             return self.recipe
         entries = [
@@ -131,11 +131,13 @@ class TorchRun(EagerRun):
             lazy = torch.nn.parameter.is_lazy(param)
             return replace(known, shape=None if lazy else tuple(param.shape))
 
-        return [
+        infos = [
             info(name, param)
             for group in self.param_groups
             for name, param in zip(group["param_names"], group["params"], strict=True)
         ]
+        order = {name: position for position, name in enumerate(self.described)}
+        return sorted(infos, key=lambda info: order.get(info.name, len(order)))
 
     def show(self, scheduled: Mapping[str, float]) -> None:
         for reader, group in (

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from optfactory.backends.pytorch.batch import XP, Batch
-from optfactory.engines.library import Library, dense_order
+from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.rules import Array
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _DESCRIPTION = attrgetter("shape", "dtype", "device")
-_DTYPE_AND_PLACE = attrgetter("dtype", "is_cpu")
 
 
 class TorchTensors(Library):
@@ -52,7 +52,7 @@ class TorchTensors(Library):
         return array.detach().cpu().numpy()
 
     def from_numpy(self, values: Any, like: Tensor) -> Tensor:
-        return torch.tensor(values, device="cpu")
+        return torch.from_numpy(np.require(values, requirements="CAW"))
 
     def batch_size(self, device: str) -> int:
         # On a CPU, temporaries that stay in the cache matter more than the number of calls.
@@ -100,25 +100,15 @@ class TorchTensors(Library):
         last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
         return array.data_ptr(), array.data_ptr() + (last + 1) * array.element_size()
 
-    def inspect(self, arrays: Sequence[Tensor]) -> tuple[list[int], object]:
-        if not _PLAIN.issuperset(map(type, arrays)):
-            return [], None
-        try:
-            addresses = list(map(Tensor.data_ptr, arrays))
-            in_order = list(map(Tensor.is_contiguous, arrays))
-        except RuntimeError:  # Sparse.
-            return [], None
-        orders = all(in_order) or [
-            plain or (array.shape, array.stride())
-            for array, plain in zip(arrays, in_order, strict=True)
-        ]
-        kinds = list(map(_DTYPE_AND_PLACE, arrays))
-        return addresses, (
-            list(map(Tensor.numel, arrays)),
-            kinds,
-            orders,
-            any(map(Tensor.is_neg, arrays)),
-        )
+    def watch(self, arrays: Sequence[Tensor]) -> Watch:
+        # torch.compile's own check. It compares class, dtype, device, dispatch keys, sizes and
+        # strides in one call, in a quarter of the time that asking each tensor takes.
+        same = torch._C._dynamo.guards.TensorGuards(
+            *arrays,
+            dynamic_dims_sizes=[list(array.shape) for array in arrays],
+            dynamic_dims_strides=[list(array.stride()) for array in arrays],
+        ).check
+        return lambda now: list(map(Tensor.data_ptr, now)) if same(*now) else None
 
     def threads(self) -> int:
         return torch.get_num_threads()

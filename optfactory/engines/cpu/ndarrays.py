@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.engines.cache import load_module
+from optfactory.engines.library import Watch
 
 _SOURCE = f"""\
 from numba import njit
@@ -29,7 +30,7 @@ def inspect(objects, ndarray, addresses, layouts):
         addresses[k] = load(fields, 0)
         ndim = load(fields, 1) & 0xFF
         if used + 2 + 2 * ndim > layouts.shape[0]:
-            return -2
+            return -1
         layouts[used] = load(load(fields, 5) + HEAD, 1) & 0xFFFFFF  # kind, type, byte order
         layouts[used + 1] = (load(fields, 6) & 0x500) | ndim  # writeable, aligned
         for axis in range(ndim):
@@ -45,12 +46,16 @@ def _kernel() -> Any:
     return load_module(_SOURCE).inspect
 
 
-def inspect(arrays: Sequence[Any]) -> tuple[list[int], object]:
-    """As `Library.inspect`."""
-    objects = np.fromiter(map(id, arrays), np.int64, len(arrays))
-    addresses = np.empty_like(objects)
-    for room in (12, 132):  # Enough for five dimensions, then for the most that NumPy allows.
-        layouts = np.empty(room * len(arrays), np.int64)
-        if (used := _kernel()(objects, id(np.ndarray), addresses, layouts)) >= 0:
-            return addresses.tolist(), layouts[:used].tobytes()
-    return [], None
+def watch(arrays: Sequence[Any]) -> Watch:
+    """As `Library.watch`."""
+    kernel, count = _kernel(), len(arrays)
+    addresses = np.empty(count, np.int64)
+    layouts = np.empty(sum(2 + 2 * array.ndim for array in arrays), np.int64)
+
+    def read(now: Sequence[Any]) -> bytes | None:
+        objects = np.fromiter(map(id, now), np.int64, count)
+        filled = kernel(objects, id(np.ndarray), addresses, layouts) == len(layouts)
+        return layouts.tobytes() if filled else None
+
+    remembered = read(arrays)
+    return lambda now: addresses.tolist() if read(now) == remembered else None

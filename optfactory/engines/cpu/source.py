@@ -9,12 +9,10 @@ from pathlib import Path
 
 from optfactory.engines.formula import working_dtype
 from optfactory.engines.table import ABSENT, CHUNKS, FIRST_SLOT, PARAM, WORK
-from optfactory.engines.trace import Program, Symbol
+from optfactory.engines.trace import INFIX, Program, Symbol
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "&", "or": "|"}
-_INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _OPERATIONS = {
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
     **{op: f"math.{op}({{0}})" for op in "cos exp expm1 isfinite log sqrt tanh".split()},
     "abs": "abs({0})",
     "floor": "floor({0})",
