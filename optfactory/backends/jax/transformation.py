@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.jax.functions import FUNCTIONS
+from optfactory.backends.jax_functions import FUNCTIONS
 from optfactory.backends.jax.parameters import describe, parameter_tree
 from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
 from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable

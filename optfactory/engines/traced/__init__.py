@@ -6,7 +6,7 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 
 from optfactory.engines.traced.layout import StateSpec
 from optfactory.engines.traced.operands import ArrayFunctions
-from optfactory.engines.traced.run import LACKS, TracedRun, adjustable, check_traceable
+from optfactory.engines.traced.run import LACKS, TracedRun, adjustable, as_float, check_traceable
 from optfactory.engines.traced.update import Step, TracedUpdate
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "TracedRun",
     "TracedUpdate",
     "adjustable",
+    "as_float",
     "check_traceable",
 ]

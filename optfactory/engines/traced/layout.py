@@ -67,16 +67,25 @@ class Block:
             return arrays[0]
         return functions.concatenate([functions.reshape(x, (-1, self._width)) for x in arrays])
 
-    def split(self, functions: ArrayFunctions, array: Array) -> list[Array]:
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Each packed parameter's first row; for one alone, its seat."""
+        return (0, *accumulate(self._rows[:-1])) if self.packed else self.seats
+
+    def split(
+        self, functions: ArrayFunctions, array: Array, starts: Sequence[Array]
+    ) -> list[Array]:
         if not self.packed:
             return [array]
-        parts = functions.split(array, list(accumulate(self._rows[:-1])))
-        return [functions.reshape(x, shape) for x, shape in zip(parts, self.shapes, strict=True)]
+        return [
+            functions.reshape(functions.rows(array, start, count), shape)
+            for start, count, shape in zip(starts, self._rows, self.shapes, strict=True)
+        ]
 
-    def pick(self, functions: ArrayFunctions, vector: Array) -> Array:
+    def pick(self, functions: ArrayFunctions, starts: Sequence[Array], vector: Array) -> Array:
         """This block's elements of a batch's vector, shaped to broadcast against it."""
         if not self.packed:
-            return vector[self.seats[0]]
+            return functions.reshape(functions.rows(vector, starts[0], 1), ())
         seats = functions.asarray(np.repeat(self.seats, self._rows), "int32")
         return functions.reshape(functions.take(vector, seats), (-1, 1))
 

@@ -6,22 +6,24 @@ vector, arithmetic on such numbers is traced once, and a parameter's element is 
 where a number meets a tensor.
 """
 
+import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from optfactory.rules import Array, Namespace
 
 Pick: TypeAlias = Callable[[Array], Array]
+Axes: TypeAlias = tuple[int, ...] | None
 
 
 class ArrayFunctions:
     """A framework's functions under NumPy's names: those in `overrides`, else in `module`.
 
     Needed are those of `Namespace` but `norm` and `lerp`, and `asarray(values, dtype)`, `sum`,
-    `max`, `zeros_like`, `concatenate`, `split` and `take`. Dtypes are given by name. The operands
+    `max`, `zeros_like`, `concatenate` and `take`. Dtypes are given by name. The operands
     of one call are always arrays of one dtype, apart from conditions and indices.
     """
 
@@ -33,6 +35,13 @@ class ArrayFunctions:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._module, name)
+
+    def offsets(self, values: Sequence[int], counter: Array) -> Sequence[Array]:
+        """These integers, as `rows` takes them. `counter` is an array that is never negative."""
+        return values
+
+    def rows(self, x: Array, offset: Array, count: int) -> Array:
+        return x[offset : offset + count]
 
 
 def dtype_name(array: Array) -> str:
@@ -49,16 +58,23 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
 
 
 class Operand:
-    """A tensor, with the function that picks its numbers from a vector; or, without, a number."""
+    """A tensor, with the function that picks its numbers from a vector; or, without, a number.
 
-    __slots__ = ("array", "pick", "trace")
+    With `axes`, it stands for its array transposed. Compilers do not cancel the transposes around
+    a formula, so they are put off until a reshape or a matrix product needs them.
+    """
 
-    def __init__(self, trace: "Trace", array: Array, pick: Pick | None = None) -> None:
-        self.trace, self.array, self.pick = trace, array, pick
+    __slots__ = ("array", "axes", "pick", "trace")
+
+    def __init__(
+        self, trace: "Trace", array: Array, pick: Pick | None = None, axes: Axes = None
+    ) -> None:
+        self.trace, self.array, self.pick, self.axes = trace, array, pick, axes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
+        shape = tuple(self.array.shape)
+        return tuple(shape[axis] for axis in self.axes) if self.axes else shape
 
     @property
     def dtype(self) -> str:
@@ -99,7 +115,20 @@ class Trace:
         return partial(self.call, name)
 
     def norm(self, x: Operand) -> Array:
-        return self.xp.sqrt(self.call("sum", x * x))
+        return self.xp.sqrt(Operand(self, self._functions.sum((x * x).array), x.pick))
+
+    def mean(self, x: Operand, axis: int, keepdims: bool) -> Operand:
+        mean = self._functions.mean(x.array, axis=x.axes[axis] if x.axes else axis, keepdims=True)
+        return Operand(self, mean, x.pick, x.axes)
+
+    def reshape(self, x: Operand, shape: tuple[int, ...]) -> Operand:
+        if tuple(shape) == x.shape:
+            return x
+        return Operand(self, self._functions.reshape(self._laid_out(x, None), shape), x.pick)
+
+    def permute_dims(self, x: Operand, axes: tuple[int, ...]) -> Operand:
+        order = tuple((x.axes or range(x.ndim))[axis] for axis in axes)
+        return Operand(self, x.array, x.pick, None if list(order) == sorted(order) else order)
 
     def number(self, value: Array, dtype: str | None = None) -> Array:
         """A scalar, or a vector with one element per parameter. A Python number stays as it is."""
@@ -110,33 +139,51 @@ class Trace:
     def array(self, value: Array, dtype: str) -> Array:
         """The framework's array for an operand or a Python number."""
         if isinstance(value, Operand):
-            return self._cast(value.array, dtype)
+            return self._cast(self._laid_out(value, None), dtype)
         return self._functions.asarray(value, dtype)
 
-    def call(self, function: Any, *operands: Array, **options: Any) -> Operand:
-        """Apply an operator, or the framework's function of this name."""
-        pick = next((x.pick for x in operands if isinstance(x, Operand) and x.pick), None)
-        if pick:
-            return Operand(self, self._evaluate(function, operands, options, pick), pick)
+    def call(self, function: Any, *operands: Array) -> Operand:
+        """Apply an operator, or the framework's elementwise function of this name."""
+        tensors = [x for x in operands if isinstance(x, Operand) and x.pick]
+        if function is operator.matmul and all(x.axes == (1, 0) for x in tensors):
+            a, b = tensors
+            return Operand(self, b.array @ a.array, a.pick, a.axes)
+        if tensors:
+            pick, axes = tensors[0].pick, None
+            if function is not operator.matmul and any(x.axes for x in tensors):
+                largest = max(tensors, key=lambda x: math.prod(x.shape))
+                axes = largest.axes if all(x.ndim in (0, largest.ndim) for x in tensors) else None
+            return Operand(self, self._evaluate(function, operands, pick, axes), pick, axes)
         key = function, *((id(x),) if isinstance(x, Operand) else x for x in operands)
         if key not in self._known:
-            result = Operand(self, self._evaluate(function, operands, options, None))
-            self._known[key] = result, operands
+            self._known[key] = Operand(self, self._evaluate(function, operands)), operands
         return self._known[key][0]
 
-    def _evaluate(self, function: Any, operands: Any, options: Any, pick: Pick | None) -> Array:
-        arrays = [x.array if isinstance(x, Operand) else x for x in operands]
-        strict = isinstance(function, str) and function in ("where", "maximum", "minimum")
-        for index, x in enumerate(operands):
-            if isinstance(x, Operand) and pick and not x.pick:
-                arrays[index] = pick(x.array) if x.ndim else x.array
-                if dtype_name(x.array) != "bool":
-                    arrays[index] = self._cast(arrays[index], self._dtype_among(operands))
-            elif strict and not isinstance(x, Operand):
-                arrays[index] = self._functions.asarray(x, self._dtype_among(operands))
-        if isinstance(function, str):
-            function = getattr(self._functions, function)
-        return function(*arrays, **options)
+    def _evaluate(
+        self, function: Any, operands: Any, pick: Pick | None = None, axes: Axes = None
+    ) -> Array:
+        takes_numbers = function not in ("where", "maximum", "minimum")
+
+        def array(x: Array) -> Array:
+            if not isinstance(x, Operand):
+                return (
+                    x if takes_numbers else self._functions.asarray(x, self._dtype_among(operands))
+                )
+            if x.pick or not pick:
+                return self._laid_out(x, axes)
+            own = pick(x.array) if x.ndim else x.array
+            return own if x.dtype == "bool" else self._cast(own, self._dtype_among(operands))
+
+        named = isinstance(function, str)
+        return (getattr(self._functions, function) if named else function)(*map(array, operands))
+
+    def _laid_out(self, x: Operand, axes: Axes) -> Array:
+        """The array which, transposed by `axes`, is the operand."""
+        if x.axes == axes or not x.ndim:
+            return x.array
+        own, wanted = x.axes or range(x.ndim), axes or range(x.ndim)
+        order = tuple(own[wanted.index(axis)] for axis in range(x.ndim))
+        return self._functions.permute_dims(x.array, order)
 
     def _dtype_among(self, operands: Any) -> str:
         """The dtype of the first tensor among these, else of the first number."""

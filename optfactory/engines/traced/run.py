@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
+from optfactory.engines.traced.layout import Batch
 from optfactory.engines.traced.operands import ArrayFunctions
 from optfactory.engines.traced.update import TracedUpdate
 from optfactory.errors import (
@@ -16,7 +17,6 @@ from optfactory.errors import (
     EngineError,
     NonFiniteError,
     OptFactoryWarning,
-    StateError,
     at,
 )
 from optfactory.observing import Observer, Time, Update
@@ -138,7 +138,7 @@ class TracedRun(Run):
                     if slot.scalar:
                         parts = list(host[f"{batch.key}:{name}"][list(block.seats)].astype(float))
                     elif f"{block.key}:{name}" in host:
-                        parts = block.split(_NUMPY, host[f"{block.key}:{name}"])
+                        parts = block.split(_NUMPY, host[f"{block.key}:{name}"], block.starts)
                     else:
                         continue
                     for position, part in zip(block.positions, parts, strict=True):
@@ -158,22 +158,23 @@ class TracedRun(Run):
             name: snapshot.progress.get(name, first) for name, first in update.progress.items()
         }
 
-        def stored(position: int, name: str, turn: bool) -> Array:
+        def stored(batch: Batch, position: int, name: str, turn: bool) -> Array:
             info = update.infos[position]
-            if name not in snapshot.slots[info.name]:
-                raise StateError(f"The saved state of {info.name!r} lacks {name!r}.")
-            array = np.asarray(snapshot.slots[info.name][name])
+            if (array := snapshot.slots[info.name].get(name)) is None:
+                slot, shape = batch.slots[name], info.canonical_shape or ()
+                shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
+                array = np.full(shape, batch.formula.initial_value(slot, batch.group.optimizer.options))
             return array.transpose(np.argsort(info.axes)) if turn and info.axes else array
 
         for batch in update.batches:
             for name, slot in batch.slots.items():
                 if slot.scalar:
                     arrays[f"{batch.key}:{name}"] = [
-                        stored(p, name, False) for p in batch.positions
+                        stored(batch, p, name, False) for p in batch.positions
                     ]
                 for block in batch.blocks:
                     if f"{block.key}:{name}" in update.specs:
-                        parts = [stored(p, name, not slot.shape) for p in block.positions]
+                        parts = [stored(batch, p, name, not slot.shape) for p in block.positions]
                         arrays[f"{block.key}:{name}"] = block.join(_NUMPY, parts)
         arrays = {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
         now = {name: as_float(self.to_numpy(x)) for name, x in hyperparams.items()}

@@ -118,6 +118,7 @@ class _Pass:
 
     def run(self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool) -> Step:
         recipe, xp, wide = self.recipe, self.xp, self.update.wide
+        self.locate([block for batch in self.update.batches for block in batch.blocks])
         for batch in self.update.batches:
             self.collect(batch, grads)
         closes: Array = True
@@ -151,6 +152,12 @@ class _Pass:
             return {}
         updates = self.xp.astype(self.progress["updates"], self.update.wide)
         return pipeline.scheduled(self.xp, self.recipe, {**self.progress, "updates": updates})
+
+    def locate(self, blocks: Sequence[Block]) -> None:
+        distinct = sorted({start for block in blocks for start in block.starts})
+        offsets = self.functions.offsets(distinct, self.state["updates"])
+        by_start = dict(zip(distinct, offsets, strict=True))
+        self.starts = {block.key: [by_start[start] for start in block.starts] for block in blocks}
 
     def collect(self, batch: Batch, grads: Sequence[Array | None]) -> None:
         """Find each block's gradient: this micro-batch's, or the sum of the window's."""
@@ -221,7 +228,8 @@ class _Pass:
                 )
                 # Adding -0.0 changes no bit of any weight.
                 increment = self.xp.where(moves, increment, -0.0)
-                parts = block.split(self.functions, increment.array)
+                increment = self.trace.array(increment, working_dtype(batch.dtype))
+                parts = block.split(self.functions, increment, self.starts[block.key])
                 increments.update(zip(block.positions, parts, strict=True))
         # Counted as an integer, since float32 stops counting at 2**24.
         changed["step"] = self.trace.number(self.state[keys["step"]]) + 1
@@ -272,11 +280,14 @@ class _Pass:
             else self.trace.number(arrays[position], dtype).array
             for position, shape in zip(block.positions, block.shapes, strict=True)
         ]
-        joined = block.join(self.functions, parts)
-        return Operand(self.trace, joined, partial(block.pick, self.functions))
+        return self.operand(block, block.join(self.functions, parts))
+
+    def operand(self, block: Block | None, array: Array) -> Operand:
+        pick = block and partial(block.pick, self.functions, self.starts[block.key])
+        return Operand(self.trace, array, pick)
 
     def read(self, block: Block | None, key: str) -> Operand:
-        return Operand(self.trace, self.state[key], block and partial(block.pick, self.functions))
+        return self.operand(block, self.state[key])
 
     def store(
         self, new: Mapping[str, Array], when: Array = True, block: Block | None = None

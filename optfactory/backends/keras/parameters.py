@@ -1,0 +1,152 @@
+"""Names, kinds and layouts of a Keras model's variables.
+
+Keras numbers unnamed layers across the whole process, so the second copy of a model has
+`dense_2` where the first has `dense`. Here such layers are numbered within their parent.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from optfactory.errors import TargetError, shown
+from optfactory.recipe.parameters import ParameterInfo, kernel_axes, merge_tied
+
+_KINDS = {
+    "norm": r"Normalization$",
+    "embedding": r"Embedding$",
+    "recurrent": r"(RNN|LSTM|GRU)(Cell)?$",
+    "conv": r"Conv\dD(Transpose)?$",
+    "linear": r"Dense$",
+}
+
+
+def describe(target: Any) -> list[ParameterInfo]:
+    """List the trainable variables of a model, a layer, or a list of variables."""
+    return find_variables(target)[1]
+
+
+def find_variables(target: Any) -> tuple[list[Any], list[ParameterInfo]]:
+    """Return the trainable variables, in Keras's order, and what is known of each."""
+    if isinstance(target, keras.layers.Layer):
+        found, infos = merge_tied(_walk(target, "", ""))
+        by_identity = dict(zip(map(id, found), infos, strict=True))
+        variables = target.trainable_variables
+        return variables, [by_identity[id(variable)] for variable in variables]
+    if isinstance(target, Mapping):
+        named = [(variable, str(name)) for name, variable in target.items()]
+    else:
+        listed = (
+            list(target)
+            if isinstance(target, Iterable) and not hasattr(target, "shape")
+            else [target]
+        )
+        named = [(variable, "") for variable in listed]
+    for variable, _ in named:
+        if not isinstance(variable, keras.Variable):
+            raise TargetError(f"Expected a Keras model or its variables, got {shown(variable)}.")
+    named = [(variable, name) for variable, name in named if variable.trainable]
+    paths = _from_paths([variable.path for variable, _ in named])
+    return merge_tied(
+        (
+            variable,
+            _info(variable, name or path, "embedding" if variable.name == "embeddings" else None),
+        )
+        for (variable, name), path in zip(named, paths, strict=True)
+    )
+
+
+def _info(variable: Any, name: str, kind: str | None) -> ParameterInfo:
+    shape = tuple(variable.shape)
+    axes = kernel_axes(len(shape)) if variable.name.endswith("kernel") else None
+    return ParameterInfo(name, shape, kind, axes)
+
+
+def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterInfo]]:
+    """A sublayer goes by its attribute if it has one. A name given to it then serves as well."""
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    attributes = dict(reversed(list(_attributes(layer))))
+    names = _renumbered(
+        (child.name, _is_automatic(child.name, [type(child)])) for child in children
+    )
+    for child, name in zip(children, names, strict=True):
+        attribute = attributes.get(id(child), name)
+        given = attribute if _is_automatic(child.name, [type(child)], within=True) else name
+        yield from _walk(child, f"{prefix}{attribute}.", f"{alias}{given}.")
+    inherited = {id(variable) for child in children for variable in child.weights}
+    own = [variable for variable in layer.weights if id(variable) not in inherited]
+    names = _renumbered(
+        (variable.name, _is_automatic(variable.name, [keras.Variable])) for variable in own
+    )
+    for variable, name in zip(own, names, strict=True):
+        if _is_automatic(variable.name, [keras.Variable]):
+            name = attributes.get(id(variable), name)
+        info = _info(variable, prefix + name, _kind(layer))
+        yield variable, replace(info, other_names=(alias + name,) * (alias != prefix))
+
+
+def _attributes(layer: Any) -> Iterator[tuple[int, str]]:
+    """The identity and dotted place of whatever a layer holds in its public attributes."""
+
+    def visit(value: Any, place: str) -> Iterator[tuple[int, str]]:
+        yield id(value), place
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from visit(item, f"{place}.{key}")
+
+    # On PyTorch a layer is a module, which keeps its sublayers apart from its other attributes.
+    for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():
+        if not name.startswith("_"):
+            yield from visit(value, name)
+
+
+def _kind(layer: Any) -> str:
+    classes = [cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("keras.")]
+    kinds = (k for k, pattern in _KINDS.items() if any(re.search(pattern, c) for c in classes))
+    return next(kinds, "other")
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
+
+
+def _is_automatic(name: str, classes: Iterable[type], within: bool = False) -> bool:
+    """Whether Keras made this name from one of the classes' or, `within`, wrapped such a name."""
+    stem = _stem(name).replace("_", "")
+    own = tuple(cls.__name__.lower().replace("_", "") for cls in classes)
+    return stem.endswith(own) if within else stem in own
+
+
+def _renumbered(names: Iterable[tuple[str, bool]]) -> list[str]:
+    """Number from zero the names that are marked automatic, and any that repeats."""
+    counts: Counter[str] = Counter()
+    taken: dict[str, None] = {}
+    for name, automatic in names:
+        stem = name = _stem(name) if automatic else name
+        while name in taken:
+            counts[stem] += 1
+            name = f"{stem}_{counts[stem]}"
+        taken[name] = None
+    return list(taken)
+
+
+def _from_paths(paths: Sequence[str]) -> list[str]:
+    """Names for variables that come without their model, from paths such as `dense_3/kernel`."""
+    classes = [keras.Variable, keras.layers.Layer]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    split = [tuple(re.sub(r"^sequential(_\d+)?/", "", path).split("/")) for path in paths]
+    # A dict for each parent lists its children once, in order.
+    children: dict[tuple[str, ...], dict[str, str]] = {}
+    for parts in split:
+        for depth, part in enumerate(parts):
+            children.setdefault(parts[:depth], {})[part] = part
+    stems = {_stem(part) for parts in split for part in parts}
+    automatic = {stem for stem in stems if _is_automatic(stem, classes)}
+    for own in children.values():
+        own.update(zip(own, _renumbered((x, _stem(x) in automatic) for x in own), strict=True))
+    dotted = (".".join(children[p[:depth]][x] for depth, x in enumerate(p)) for p in split)
+    return _renumbered((name, False) for name in dotted)

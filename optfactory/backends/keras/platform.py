@@ -1,0 +1,79 @@
+"""The little that differs between the frameworks that Keras runs on."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from optfactory.engines.traced import ArrayFunctions
+from optfactory.errors import TargetError
+
+_OPS = ArrayFunctions(
+    keras.ops,
+    asarray=keras.ops.convert_to_tensor,
+    astype=keras.ops.cast,
+    permute_dims=keras.ops.transpose,
+)
+
+
+@dataclass(frozen=True)
+class Platform:
+    """`call_host(function, *arrays)` runs Python code from compiled code, where that can be."""
+
+    functions: ArrayFunctions = _OPS
+    dense: Callable[[Any], Any] = keras.ops.convert_to_tensor
+    is_traced: Callable[[Any], bool] = lambda array: False
+    updating: Callable[[], AbstractContextManager[Any]] = nullcontext
+    call_host: Callable[..., Any] | None = lambda function, *arrays: function(*arrays)
+    forget_compiled: Callable[[], None] = lambda: None
+
+
+def _jax() -> Platform:
+    import jax
+
+    from optfactory.backends.jax_functions import FUNCTIONS
+
+    return Platform(
+        FUNCTIONS,
+        dense=lambda x: keras.ops.convert_to_tensor(x, sparse=False),
+        is_traced=lambda array: isinstance(array, jax.core.Tracer),
+        call_host=jax.debug.callback,
+        forget_compiled=jax.clear_caches,
+    )
+
+
+def _torch() -> Platform:
+    import torch
+
+    def dense(x: Any) -> Any:
+        return x.to_dense() if isinstance(x, torch.Tensor) else keras.ops.convert_to_tensor(x)
+
+    functions = ArrayFunctions(
+        torch,
+        asarray=keras.ops.convert_to_tensor,
+        astype=lambda x, dtype: x.to(getattr(torch, dtype)),
+        permute_dims=torch.permute,
+        take=lambda x, indices: x.index_select(0, indices),
+    )
+    return Platform(functions, dense, updating=torch.no_grad)
+
+
+def _tensorflow() -> Platform:
+    import tensorflow as tf
+
+    def dense(x: Any) -> Any:
+        return tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else tf.convert_to_tensor(x)
+
+    def updating() -> AbstractContextManager[Any]:
+        if tf.distribute.has_strategy():
+            raise TargetError("This optimizer cannot run under a tf.distribute strategy.")
+        return nullcontext()
+
+    return Platform(_OPS, dense, tf.is_symbolic_tensor, updating, call_host=None)
+
+
+PLATFORM = {"jax": _jax, "torch": _torch, "tensorflow": _tensorflow}.get(
+    keras.backend.backend(), Platform
+)()
