@@ -9,6 +9,8 @@ from pathlib import Path
 
 from optfactory import registry
 from optfactory.cli import facts
+from optfactory.recipe.model import POLICY_OPTIONS
+from optfactory.recipe.parse import SECTIONS
 from optfactory.recipe.schedules.declaration import CLOCK, RAMP
 from optfactory.recipe.schema import recipe_schema
 from optfactory.testing.twins.twin import twin_class
@@ -97,7 +99,9 @@ def schedules():
 def backends():
     names = built_in("backends")
     lacks = {name: registry.find("backends", name).lacks for name in names}
-    features = sorted({feature for lacking in lacks.values() for feature in lacking})
+    # What is not written `setting: value` concerns one framework alone, so it gets no row.
+    settings = {feature for lacking in lacks.values() for feature in lacking if ": " in feature}
+    features = [*SECTIONS[1:], *POLICY_OPTIONS, *sorted(settings)]
     support = [
         [feature, *("no" if feature in lacks[name] else "yes" for name in names)]
         for feature in features
@@ -112,10 +116,10 @@ def backends():
     ]
     return page(
         "Backends and their features",
-        "Every backend runs every optimizer, convention, schedule and recipe section, apart from "
-        "what this table denies it. Asking a backend for what it lacks is an error.",
+        "Every backend runs every portable optimizer, convention and schedule. Asking one for "
+        "what it lacks is an error.",
         table(["Feature", *names], coded(support)),
-        "## Why",
+        "## What each backend lacks",
         table(
             ["Feature", "Backends", "Reason"],
             coded([f, ", ".join(own), reason] for (f, reason), own in sorted(reasons.items())),

@@ -96,6 +96,7 @@ def test_describe_reads_a_builders_parser(monkeypatch):
             parser.add_argument("--speed", default=3, help="[/nonsense]")
 
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", registry._loaded.copy())
     of.register("mine", Mine, backend="numpy")
     text = run("describe", "mine").stdout
     assert all(part in text for part in ("numpy", "[bold]own[/bold]", "speed", "[/nonsense]"))

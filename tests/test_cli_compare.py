@@ -39,6 +39,7 @@ def verdicts(report):
 def plugin(monkeypatch):
     """Register a backend, `mine`, that is NumPy's with the given changes."""
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", registry._loaded.copy())
 
     def register(change=lambda recipe: recipe, **twin):
         def build(recipe, target, engine):

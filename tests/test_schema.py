@@ -103,6 +103,7 @@ def test_every_default_passes(name):
 
 def test_the_command_adds_plugins(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", registry._loaded.copy())
     of.register("mine", adam)
     schema = json.loads(CliRunner().invoke(app, ["schema"]).stdout)
     Draft202012Validator.check_schema(schema)

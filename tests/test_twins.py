@@ -30,7 +30,7 @@ def assert_twins(backend, architecture, dtype, atol, **batch):
     assert_same(second.forward(inputs), first.forward(inputs), atol)
     start = first.weights()
     for twin in (first, second):
-        twin.build(RECIPE)
+        twin.build(RECIPE, engine="array")
         twin.step(twin.gradients(inputs, labels)[1])
     assert_same(second.weights(), first.weights(), atol)
     assert abs(first.weights()["head.weight"] - start["head.weight"]).max() > 100 * atol
