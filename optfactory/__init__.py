@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from optfactory.observing import Observer
     from optfactory.recipe.loading import load_recipe, load_recipes
     from optfactory.recipe.model import Recipe
+    from optfactory.state import load_state, save_state
 
 __all__ = [
     "Observer",
@@ -40,14 +41,16 @@ __all__ = [
     "list_optimizers",
     "load_recipe",
     "load_recipes",
+    "load_state",
     "observers",
     "register",
     "remove_observer",
     "report_metric",
+    "save_state",
 ]
 
 # Searched on first use, so that `import optfactory` costs little more than reading entry points.
-_MODULES = ("observing", "builder", "recipe.loading", "factory", "control")
+_MODULES = ("observing", "builder", "recipe.loading", "factory", "control", "state")
 
 
 def __getattr__(name: str) -> Any:

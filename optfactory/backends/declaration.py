@@ -80,7 +80,10 @@ class Run(ABC):
 
     @abstractmethod
     def restore(self, snapshot: Snapshot, state: Any) -> Any:
-        """Take over a snapshot whose names and shapes are already checked against this run's."""
+        """Take over a snapshot whose names and shapes are already checked against this run's.
+
+        The run may keep the arrays and write to them. A slot that is absent starts afresh.
+        """
 
     def add_observer(self, observer: Observer) -> None:
         """Attach an observer, or raise if this backend cannot serve it."""

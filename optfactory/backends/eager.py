@@ -229,20 +229,22 @@ class EagerRun(Run):
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         self.show(self.scheduled())
         restored = []
+        lazy = {info.name for info in self.infos() if info.shape is None}
         for work in self.works():
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
                 saved = snapshot.slots.get(name, {})
                 new = {key: self.library.from_numpy(values, param) for key, values in saved.items()}
-                if new or held:
+                if (new or held) and name not in lazy:
                     self.allocate(work.settings, name, param, new)
                 restored.append((held, new))
         for held, new in restored:
             held.clear()
             held.update(new)
-        self.set_options(snapshot.options)
         self.progress.update(
             {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
         )
+        self.show(self.scheduled())
+        self.set_options(snapshot.options)
         self.show(self.scheduled())
 
 

@@ -1,11 +1,14 @@
 """An eager optimizer that shows one set of hyperparameters, which its groups follow."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
+from statistics import mode
 from typing import Any
 
 from optfactory.backends.eager import EagerRun
 from optfactory.engines.work import Settings
-from optfactory.errors import OptFactoryError, unknown
+from optfactory.errors import OptFactoryError, OptFactoryWarning, unknown
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
@@ -74,10 +77,35 @@ class GroupedRun(EagerRun):
         return float(self.options["lr"])
 
     def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        main, base = {}, self.recipe.optimizer.options
         # Groups with a scaled rate go first, so that an unscaled one has the last word.
-        for group in sorted(self.groups, key=lambda group: group.lr_scale == 1):
-            saved = options.get(self.all_infos[self.groups[group][0]].name, {})
-            values = {name: saved[name] for name in group.follows & saved.keys()}
-            if (lr := values.pop("lr", None)) is not None and group.lr_scale:
-                values["lr"] = lr / group.lr_scale
-            self.options.update(values)
+        pairs = zip(self.groups, self.settings(), strict=True)
+        for group, settings in sorted(pairs, key=lambda pair: pair[0].lr_scale == 1):
+            saved = [options.get(self.all_infos[i].name, {}) for i in self.groups[group]]
+            for name in group.follows - self.recipe.schedules.keys():
+                scale = group.lr_scale if name == "lr" else 1
+                if scale and (values := [own[name] for own in saved if name in own]):
+                    # Dividing rounds, so a value that already fits is left alone.
+                    fits = (value := mode(values)) == settings.options[name]
+                    main[name] = self.options[name] if fits else value / scale
+        self.options.update(main)
+        departures: dict[int, dict[str, float]] = {}
+        for own, settings in zip(self.groups.values(), self.settings(), strict=True):
+            for position in own:
+                for name, value in options.get(self.all_infos[position].name, {}).items():
+                    # A traced backend has evaluated its schedules in float32.
+                    now = settings.options.get(name, value)
+                    slack = 1e-6 * abs(base[name]) if name in self.recipe.schedules else 0.0
+                    if not math.isclose(value, now, rel_tol=1e-5, abs_tol=slack):
+                        departures.setdefault(position, {})[name] = value
+        self.set_departures(departures)
+
+    def set_departures(self, departures: Mapping[int, Mapping[str, float]]) -> None:
+        """Take over, by position, the saved values that differ from a parameter's group's."""
+        for position, values in list(departures.items())[:1]:
+            warnings.warn(
+                f"{self.all_infos[position].name!r} was saved with {dict(values)}, and goes on "
+                "with its group's values: on this backend the recipe fixes how groups differ.",
+                OptFactoryWarning,
+                stacklevel=2,
+            )

@@ -53,6 +53,14 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         else:
             super().__setattr__(spelling, value)
 
+    @property
+    def t(self) -> int:
+        return self.optfactory_run.calls
+
+    @t.setter
+    def t(self, count: int) -> None:
+        self.optfactory_run.calls = count
+
     def setup(self, link: Any) -> "Optimizer":
         self.optfactory_run.set_up(link)
         chainer.Optimizer.setup(self, link)

@@ -7,6 +7,7 @@ from typing import Any
 
 from optfactory.backends.chainer.targets import find_parameters
 from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
+from optfactory.backends.declaration import Snapshot
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS
 from optfactory.engines.planning import check_dtype
@@ -24,6 +25,8 @@ class ChainerRun(GroupedRun):
     """`params`, `rules` and `all_infos` list the link's parameters in one order."""
 
     library = ARRAYS
+    calls = 0
+    """The optimizer's `t`, which counts micro-batches."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -135,9 +138,22 @@ class ChainerRun(GroupedRun):
             works.append(Work(settings, *(list(compress(column, mask)) for column in work[1:])))
         return works
 
+    def restore(self, snapshot: Snapshot, state: Any) -> None:
+        super().restore(snapshot, state)
+        self.calls = self.progress["updates"] * self.recipe.accumulate
+        self.calls += self.progress["micro_batches"]
+
     def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
-        overridden = {rule.name for rule in self.rules if rule.hyperparam.overrides}
-        super().set_options({name: own for name, own in options.items() if name not in overridden})
+        # A value that a parameter overrides here too says nothing about its group's.
+        pending = {name: dict(own) for name, own in options.items()}
+        for rule in self.rules:
+            overrides, saved = rule.hyperparam.overrides, pending.get(rule.name, {})
+            overrides.update({name: saved.pop(name) for name in overrides.keys() & saved.keys()})
+        super().set_options(pending)
+
+    def set_departures(self, departures: Mapping[int, Mapping[str, float]]) -> None:
+        for position, values in departures.items():
+            self.rules[position].hyperparam.overrides.update(values)
 
     def check_snapshot(self, states: Mapping[str, Mapping[str, Any]]) -> None:
         """Raise if some parameter's saved state does not fit it."""

@@ -1,4 +1,4 @@
-"""Check a `state_dict`, ours or torch.optim's, and fit it to an optimizer before anything changes."""
+"""Check a `state_dict`, ours or torch.optim's, and fit it before anything changes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

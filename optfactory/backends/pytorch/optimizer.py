@@ -30,7 +30,6 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(
             [{"params": []}], native_values(recipe.optimizer.rule, recipe.optimizer.options)
         )
-        self.param_groups.clear()
         self.optfactory_run.add_groups(groups)
         if not self.param_groups:
             raise TargetError("The recipe freezes every parameter.")
@@ -50,7 +49,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TargetError("add_param_group needs a dict with 'params'.")
-        self.optfactory_run.add_groups(read_target([param_group], self._run.described))
+        if self._run.described:  # The base class's constructor passes a placeholder.
+            self.optfactory_run.add_groups(read_target([param_group], self._run.described))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for params in (self._run.frozen, *[group["params"] for group in self.param_groups]):

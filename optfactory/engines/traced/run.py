@@ -163,7 +163,9 @@ class TracedRun(Run):
             if (array := snapshot.slots[info.name].get(name)) is None:
                 slot, shape = batch.slots[name], info.canonical_shape or ()
                 shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
-                array = np.full(shape, batch.formula.initial_value(slot, batch.group.optimizer.options))
+                array = np.full(
+                    shape, batch.formula.initial_value(slot, batch.group.optimizer.options)
+                )
             return array.transpose(np.argsort(info.axes)) if turn and info.axes else array
 
         for batch in update.batches:

@@ -1,0 +1,72 @@
+"""Check a file's state against a running optimizer's, and put it under the model's names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optfactory.backends.declaration import Snapshot
+from optfactory.errors import StateError, at
+from optfactory.recipe.model import Recipe
+from optfactory.rules import Rule
+from optfactory.rules.declaration import RESERVED_SLOTS
+from optfactory.state.matching import Rename, pair
+
+
+def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | None) -> Snapshot:
+    """Return what `Run.restore` should take over."""
+    if saved.progress["micro_batches"] >= recipe.accumulate:
+        raise StateError("The state was saved inside a longer accumulation window than this one.")
+    progress = {key: saved.progress.get(key, value) for key, value in running.progress.items()}
+    result = Snapshot(progress, running.infos, {}, {})
+    specs = [recipe.optimizer, *(entry.optimizer for entry in recipe.groups if entry.optimizer)]
+    rules = [spec.rule for spec in specs]
+    by_shape = any(rule.fallback for rule in rules) or any(
+        entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
+    )
+    for old, new in pair(saved.infos, running.infos, rename):
+        if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:
+            raise StateError(
+                f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
+                f"{old.shape} (both in PyTorch's layout)."
+            )
+        result.slots[new.name] = _slots(
+            new.name, saved.slots[old.name], running.slots.get(new.name, {}), rules
+        )
+        # A lazy parameter is not yet in the group that its shape will put it in.
+        unsettled = by_shape and (old.shape is None) != (new.shape is None)
+        result.options[new.name] = {} if unsettled else saved.options.get(old.name, {})
+        _check_options(new.name, result.options[new.name], running.options.get(new.name, {}), rules)
+    return result
+
+
+def _slots(
+    name: str, saved: Mapping[str, Any], running: Mapping[str, Any], rules: list[Rule]
+) -> dict[str, Any]:
+    """A parameter that is lazy or has had no gradient has no slots, on either side."""
+    if not (saved and running):
+        return dict(saved)
+    # These come and go with an option's value, the weights' dtype, or accumulation.
+    switched = {key for rule in rules for key, slot in rule.state.items() if slot.when}
+    optional = switched | set(RESERVED_SLOTS) - {"step"}
+    for key in sorted(running.keys() - saved.keys() - optional):
+        raise StateError(f"The saved state of {name!r} lacks {key!r}.")
+    for key in sorted(saved.keys() - running.keys() - optional):
+        raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
+    for key in sorted(saved.keys() & running.keys()):
+        if saved[key].shape != np.shape(running[key]):
+            raise StateError(
+                f"The saved {key!r} of {name!r} has shape {saved[key].shape}, "
+                f"not {np.shape(running[key])}."
+            )
+    return {key: array for key, array in saved.items() if key in running or key in switched}
+
+
+def _check_options(
+    name: str, saved: Mapping[str, float], running: Mapping[str, float], rules: list[Rule]
+) -> None:
+    for rule in [rule for rule in rules if set(rule.numbers) == running.keys()][:1]:
+        for key in running.keys() & saved.keys():
+            if saved[key] != running[key]:
+                with at(name, key):
+                    rule.options[key].check(saved[key])
