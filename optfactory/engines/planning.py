@@ -14,6 +14,9 @@ from optfactory.engines.work import Part
 from optfactory.errors import EngineError, OptFactoryWarning, StateError, TargetError
 from optfactory.rules import Array
 
+KERNELS = {"cpu": ("cpu", "CpuPart", "numba"), "cuda": ("cuda", "CudaPart", "triton")}
+"""By type of device: the engine, its kind of part, and the compiler that it needs."""
+
 
 def check_dtype(name: str, dtype: str) -> None:
     """Refuse a parameter that no engine can update."""
@@ -35,7 +38,7 @@ def fitted_state(
 ) -> dict[str, Array]:
     """Return the formula's slots for this parameter: those in `state`, conformed, or new ones."""
     check_dtype(name, dtype := library.dtype(param))
-    fusable = formula.elementwise and library.obstacle(param) is None
+    fusable = (formula.elementwise or formula.rule.norms_only) and library.obstacle(param) is None
     fitted = {}
     for key, slot in formula.slots(dtype).items():
         held, initial = state.get(key), formula.initial_value(slot, options)
@@ -72,7 +75,7 @@ def choose_engine(
     """Return the kind of part that updates this parameter, and why."""
     if engine == "array":
         return ArrayPart, "engine='array' was asked for"
-    if not formula.elementwise:
+    if not (formula.elementwise or (formula.rule.norms_only and library.device(param) == "cpu")):
         return ArrayPart, "the rule works on whole tensors"
     if obstacle := library.obstacle(param):
         return ArrayPart, obstacle
@@ -86,16 +89,22 @@ def choose_engine(
 
 @cache
 def _fused_kind(formula: Formula, dtype: str, device: str, engine: str) -> tuple[Any, str]:
-    if device != "cpu":
+    if device not in KERNELS:
         return None, f"there is no kernel for {device}"
+    if device == "cuda" and engine == "auto":
+        return None, "the Triton kernels have not passed on a real GPU; engine='fused' uses them"
+    package, part, compiler = KERNELS[device]
     try:
-        trace(formula, dtype)
-        kind = import_module("optfactory.engines.cpu").CpuPart
+        if trace(formula, dtype).norms:
+            kind = import_module("optfactory.engines.cpu.two_pass").TwoPassPart
+        else:
+            kind = getattr(import_module(f"optfactory.engines.{package}"), part)
         reason = kind.obstacle(dtype)
     except EngineError as error:
         reason = str(error)
     except Exception as error:  # Numba can fail in many ways beside a NumPy too new for it.
-        reason = f"Numba cannot be imported ({error}); pip install 'optfactory[numba]'"
+        advice = f"pip install 'optfactory[{compiler}]'"
+        reason = f"{compiler.title()} cannot be imported ({error}); {advice}"
     if reason is None:
         return kind, "one kernel updates all such parameters"
     if engine == "auto":

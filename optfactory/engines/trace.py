@@ -9,7 +9,11 @@ from optfactory.engines.formula import Formula, working_dtype
 from optfactory.errors import EngineError
 from optfactory.rules import Namespace
 
-_TESTS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "isfinite")
+TESTS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "isfinite")
+"""The operations that give a truth value."""
+
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "&", "or": "|"}
+INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
@@ -76,7 +80,7 @@ class _Tape:
     def narrowed(self, value: Any) -> Symbol:
         """The operand in the working dtype. A scalar is cast once, ahead of the loop."""
         symbol = self.operand(value)
-        cast = symbol.scalar and symbol.op not in _TESTS
+        cast = symbol.scalar and symbol.op not in TESTS
         return self._symbol("narrow", (symbol,), True) if cast else symbol
 
     def record(self, op: str, *operands: Any) -> Symbol:
@@ -100,20 +104,32 @@ class Program:
     symbols: list[Symbol]
     param: Symbol | None
     slots: dict[int, Symbol]
+    norms: list[Symbol]
+    """The tensors whose norms the rule takes. Those enter as numbers, after the formula's own."""
 
 
 @cache
 def trace(formula: Formula, dtype: str) -> Program:
     """Record the formula for parameters of this dtype, or raise `EngineError` with the reason."""
-    if not formula.elementwise:
+    if not (formula.elementwise or formula.rule.norms_only):
         raise EngineError("the rule works on whole tensors")
     tape = _Tape()
 
     def astype(x: Symbol, target: str) -> Symbol:
         return x if target == working_dtype(dtype) else tape.record(f"round_{target}", x)
 
+    norms: list[Symbol] = []
+
+    def norm(x: Symbol) -> Symbol:
+        if formula.elementwise:
+            raise EngineError("it takes a norm, so it must set elementwise=False")
+        norms.append(x)
+        return tape.source("number", len(formula.numbers) + len(norms) - 1, scalar=True)
+
     functions = "abs cos exp expm1 floor isfinite log maximum minimum sign sqrt tanh where".split()
-    xp = Namespace(astype=astype, **{name: partial(tape.record, name) for name in functions})
+    xp = Namespace(
+        astype=astype, norm=norm, **{name: partial(tape.record, name) for name in functions}
+    )
     slots = formula.slots(dtype)
     state = {
         name: tape.source("slot", index, scalar=slot.scalar)
@@ -139,4 +155,4 @@ def trace(formula: Formula, dtype: str) -> Program:
         s.scalar and not new_slots[i].scalar for i, s in enumerate(slots.values()) if i in new_slots
     ):
         raise EngineError("the rule cannot be traced: a scalar slot depends on an array")
-    return Program(list(tape.symbols.values()), new_param, new_slots)
+    return Program(list(tape.symbols.values()), new_param, new_slots, norms)

@@ -1,0 +1,108 @@
+"""The CUDA engine without a GPU: its kernels interpreted and compiled, and when it is chosen."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton_interpreter import ELEMENTWISE, odd
+
+import optfactory
+from optfactory.backends.pytorch.tensors import TorchTensors
+from optfactory.engines import planning
+from optfactory.engines.cuda.part import OPTIONS, norm_kernel, update_kernel
+from optfactory.engines.formula import formula_for
+from optfactory.errors import EngineError
+from optfactory.options import Number
+from optfactory.rules import Rule
+
+
+def formula(name, **options):
+    spec = optfactory.load_recipe({"optimizer": {"name": name, **options}}).optimizer
+    return formula_for(spec.rule, spec.options)
+
+
+def test_in_the_interpreter():
+    # Triton reads the variable once, when it is imported.
+    checks = Path(__file__).with_name("triton_interpreter.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def ptx(kernel, floats):
+    """Compile down to machine code for an A100."""
+    signature = {"rows": "*i64", "chunks": "*i64", "grads": "*i64", "floats": f"*{floats}"}
+    compiled = triton.compile(ASTSource(kernel, signature), GPUTarget("cuda", 80, 32), OPTIONS)
+    assert compiled.asm["cubin"]
+    return compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_every_rule_compiles_with_wide_loads_and_exact_arithmetic(name):
+    code = ptx(update_kernel(formula(name), "float32", "float32"), "fp32")
+    assert "ld.global.v4" in code and "st.global.v4" in code
+    assert not re.search(r"sqrt\.approx|div\.full|div\.approx", code)
+
+
+@pytest.mark.parametrize(("dtype", "floats"), [("bfloat16", "fp32"), ("float64", "fp64")])
+def test_other_dtypes_compile(dtype, floats):
+    assert "st.global" in ptx(update_kernel(formula("adamw"), dtype, dtype), floats)
+
+
+@pytest.mark.parametrize("p", [2.0, 3.0, float("inf")])
+def test_norms_compile(p):
+    assert "ld.global.v4" in ptx(norm_kernel(p, "float32"), "fp64")
+
+
+def test_plugin_functions_compile():
+    def update(xp, grad, param, state, h):
+        return xp.tanh(grad) * xp.expm1(param) * abs(grad) ** h.lr * 2**param, {}
+
+    for rule in (odd, Rule(update=update, options={"lr": Number(0.1)})):
+        plugin = formula_for(rule, {"lr": 0.1, "maximize": False})
+        assert "st.global" in ptx(update_kernel(plugin, "float32", "float32"), "fp32")
+
+
+class OnGpu(TorchTensors):
+    def device(self, array):
+        return "cuda:1"
+
+
+@pytest.fixture
+def choose():
+    planning._fused_kind.cache_clear()
+    yield lambda engine: planning.choose_engine(OnGpu(), formula("adam"), torch.ones(3), engine)
+    planning._fused_kind.cache_clear()
+
+
+def test_only_fused_chooses_the_kernels(choose):
+    kind, reason = choose("auto")
+    assert kind.engine == "array" and "real GPU" in reason
+    assert choose("fused")[0].engine == "cuda"
+
+
+def test_fused_without_a_c_compiler(choose, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(EngineError, match="C compiler"):
+        choose("fused")
+    assert choose("auto")[0].engine == "array"
+
+
+def test_fused_without_triton(choose, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for name in ("optfactory.engines.cuda", "optfactory.engines.cuda.part"):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(EngineError, match=r"Triton cannot be imported.*optfactory\[triton\]"):
+        choose("fused")

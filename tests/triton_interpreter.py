@@ -1,0 +1,153 @@
+"""Checks of the Triton kernels on CPU tensors. test_triton.py runs them under TRITON_INTERPRET=1.
+
+The checks that take a `device` also run on a real GPU, from test_cuda.py.
+"""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from trajectories import error, problem, run_ours, run_torch
+
+import optfactory
+from optfactory import registry
+from optfactory.engines import planning
+from optfactory.options import Number
+from optfactory.rules import Rule, Slot
+
+SHAPES = [(3, 5), (), (0, 2), (1030,)]
+ELEMENTWISE = [
+    name for name in registry.names("optimizers") if registry.find("optimizers", name).elementwise
+]
+IN_TORCH = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "maximize": True}),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True}),
+    ("AdamW", {"betas": (0.0, 0.9)}),
+    ("Adamax", {}),
+    ("NAdam", {}),
+    ("RAdam", {}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.2}),
+    ("Adadelta", {"rho": 0.9, "eps": 1e-6}),
+    ("RMSprop", {"momentum": 0.5, "centered": True}),
+]
+
+
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setitem(planning.KERNELS, "cpu", planning.KERNELS["cuda"])
+    return "cpu"
+
+
+def fused(spec, params, **options):
+    optimizer = optfactory.build(spec, params, engine="fused", **options)
+    assert {engine for engine, _ in optfactory.engine_report(optimizer).values()} == {"cuda"}
+    return optimizer
+
+
+def step(optimizer, params, grads):
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = None if grad is None else torch.tensor(grad).to(param)
+    optimizer.step()
+
+
+def run(recipe, weights, grads, device):
+    params = [torch.tensor(w, device=device, requires_grad=True) for w in weights]
+    optimizer = fused(recipe, params)
+    for each in grads:
+        step(optimizer, params, each)
+    return [param.detach().cpu().numpy() for param in params]
+
+
+@pytest.mark.parametrize(("name", "options"), IN_TORCH)
+def test_equals_torch_optim(device, name, options):
+    weights, grads = problem(SHAPES, 7)
+    schedule = {"name": "step", "step_size": 3, "gamma": 0.5}
+    found = run(
+        {"optimizer": {"name": name, **options}, "schedule": schedule}, weights, grads, device
+    )
+    assert error(found, run_torch(name, options, weights, grads, halve_every=3), weights) < 1e-12
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_every_rule_equals_its_float64_array_form(device, name):
+    weights, grads = problem([(40,)], 3)
+    expected = run_ours(name, {"lr": 0.1}, weights, grads, engine="array")
+    recipe = {"optimizer": {"name": name, "lr": 0.1}}
+    assert error(run(recipe, weights, grads, device), expected, weights) < 1e-12
+    narrow = [w.astype("float32") for w in weights]
+    assert error(run(recipe, narrow, grads, device), expected, narrow) < 1e-4
+
+
+def test_groups_and_late_gradients_get_their_own_scalars(device):
+    weights, grads = problem([(4,), (20000,), (3,)], 4)
+    grads[0][0] = grads[1][0] = grads[2][2] = None
+    results = []
+    for build in (lambda groups: fused("nadam", groups), torch.optim.NAdam):
+        params = [torch.tensor(w, device=device, requires_grad=True) for w in weights]
+        optimizer = build([{"params": params[:2]}, {"params": params[2:], "lr": 0.5}])
+        for each in grads:
+            step(optimizer, params, each)
+        assert [float(optimizer.state[param]["step"]) for param in params] == [2, 4, 3]
+        results.append(params)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, math.inf])
+def test_clipping_and_accumulation_equal_torch(device, p):
+    weights, grads = problem(SHAPES, 2)
+    recipe = {"optimizer": {"name": "sgd"}, "clip": {"norm": 0.5, "p": p}, "accumulate": 2}
+    means = [(a + b) / 2 for a, b in zip(*grads, strict=True)]
+    norm = np.linalg.norm(np.concatenate([np.ravel(mean) for mean in means]), p)
+    expected = [w - mean * 0.5 / (norm + 1e-6) for w, mean in zip(weights, means, strict=True)]
+    assert error(run(recipe, weights, grads, device), expected, weights) < 1e-12
+
+
+@pytest.mark.parametrize("p", [2, math.inf])
+def test_nan_is_noticed(device, p):
+    param = torch.ones(9, device=device, requires_grad=True)
+    optimizer = fused({"optimizer": {"name": "adam"}, "clip": {"norm": 1, "p": p}}, [param])
+    with pytest.warns(optfactory.OptFactoryWarning, match="skipped"):
+        step(optimizer, [param], [[1.0] * 4 + [math.nan] + [2.0] * 4])
+    assert param.tolist() == [1] * 9
+
+
+@pytest.mark.parametrize("offset", [4, 5])
+def test_nothing_is_written_outside_a_view(device, offset):
+    storage = torch.ones(2060, device=device)
+    param = storage[offset : offset + 2050].view(50, 41).t().requires_grad_()
+    grad = np.arange(2050.0).reshape(41, 50)
+    version = param._version
+    step(fused("sgd", [param]), [param], [grad])
+    assert param.tolist() == (1 - grad).tolist() and param._version > version
+    assert storage[:offset].eq(1).all() and storage[offset + 2050 :].eq(1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_weights_lose_no_update(device, dtype):
+    param = torch.ones(5, dtype=dtype, device=device, requires_grad=True)
+    optimizer = fused("sgd", [param], lr=2**-13)
+    for _ in range(10):
+        step(optimizer, [param], [[1.0] * 5])
+    exact = param.float() + optimizer.state[param]["compensation"]
+    assert exact.tolist() == [1 - 10 * 2**-13] * 5
+
+
+def _odd_update(xp, grad, param, state, h):
+    gate = xp.where((h.t > 1) & (grad > 0) | (param < 0), xp.cos(grad), -xp.floor(3 * grad))
+    size = xp.log(1 + xp.exp(xp.minimum(grad, 0.5))) / (1 + abs(state.rate))
+    return h.lr * xp.where(xp.isfinite(grad), gate * size, 0.0), {"rate": h.lr * h.t}
+
+
+odd = Rule(update=_odd_update, options={"lr": Number(0.1)}, state={"rate": Slot()})
+
+
+def test_a_plugin_rule_with_masks_and_functions(device):
+    weights, grads = problem([(30,)], 3)
+    grads[1][0][3] = math.inf
+    optfactory.register("odd", odd)
+    expected = run_ours("odd", {}, weights, grads, engine="array")
+    found = run({"optimizer": {"name": "odd"}}, weights, grads, device)
+    assert error(found, expected, weights) < 1e-12
