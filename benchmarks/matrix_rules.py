@@ -7,31 +7,39 @@ import statistics
 import sys
 import time
 from functools import partial
+from importlib import import_module, util
 
 import pytorch_optimizer
-import timm.optim
 import torch
 
 import optfactory
 
+
+def timm(name):
+    """One of timm's optimizers, without running its `__init__` files, which need torchvision."""
+    for package in ("timm", "timm.optim"):
+        sys.modules.setdefault(package, util.module_from_spec(util.find_spec(package)))
+    return getattr(import_module(f"timm.optim.{name.lower()}"), name)
+
+
 DECAY = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {
     "lamb": {
-        "timm": partial(timm.optim.Lamb, max_grad_norm=None, foreach=False),
-        "timm, foreach": partial(timm.optim.Lamb, max_grad_norm=None, foreach=True),
+        "timm": partial(timm("Lamb"), max_grad_norm=None, foreach=False),
+        "timm, foreach": partial(timm("Lamb"), max_grad_norm=None, foreach=True),
         "pytorch_optimizer": partial(pytorch_optimizer.Lamb, max_grad_norm=0.0),
     },
     "lars": {
-        "timm": partial(timm.optim.Lars, momentum=0.9, foreach=False),
-        "timm, foreach": partial(timm.optim.Lars, momentum=0.9, foreach=True),
+        "timm": partial(timm("Lars"), momentum=0.9, foreach=False),
+        "timm, foreach": partial(timm("Lars"), momentum=0.9, foreach=True),
         "pytorch_optimizer": partial(pytorch_optimizer.LARS, momentum=0.9),
     },
     "adafactor": {
         "torch.optim": partial(torch.optim.Adafactor, foreach=False),
         "torch.optim, foreach": partial(torch.optim.Adafactor, foreach=True),
-        "timm": timm.optim.Adafactor,
+        "timm": timm("Adafactor"),
     },
-    "muon": {"torch.optim": torch.optim.Muon, "timm": timm.optim.Muon},
+    "muon": {"torch.optim": torch.optim.Muon, "timm": timm("Muon")},
 }
 
 

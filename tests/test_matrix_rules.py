@@ -1,11 +1,15 @@
 """LAMB and LARS against Optax, Adafactor and Muon against torch.optim, in every layout."""
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from trajectories import error, problem, run_optax, run_ours, run_torch
 
 import optfactory
+from optfactory.rules.lars import lars
 
 RULES = ["lamb", "lars", "adafactor", "muon"]
 SHAPES = [(7, 4), (3, 9), (5, 5), (4, 3, 2, 5), (6,), ()]
@@ -53,8 +57,8 @@ def assert_each_close(found, expected, start, limit):
 def test_matches_reference_on_every_eager_backend(name, options, scale):
     weights, grads = problem(SHAPES, 30, scale)
     expected = reference(name, options, weights, grads, 10)
-    for backend in ("numpy", "pytorch", "chainer"):
-        found = run_ours(name, options, weights, grads, backend, halve_every=10)
+    for backend, engine in product(("numpy", "pytorch", "chainer"), ("auto", "array")):
+        found = run_ours(name, options, weights, grads, backend, engine, 10)
         assert_each_close(found, expected, weights, 1e-9)
 
 
@@ -79,9 +83,44 @@ def test_zero_gradients_and_empty_tensors(name, dtype, backend):
     shapes = [(3, 2), (2,), (), (0,), (0, 3), (3, 0), (1, 1)]
     weights = [np.full(shape, value, dtype) for shape in shapes for value in (0, 1)]
     grads = [[np.zeros_like(w) for w in weights]] * 3
-    found = run_ours(name, {"weight_decay": 0}, weights, grads, backend)
-    for after, before in zip(found, weights, strict=True):
-        np.testing.assert_array_equal(after, before, strict=True)
+    for engine in ("auto", "array"):
+        found = run_ours(name, {"weight_decay": 0}, weights, grads, backend, engine)
+        for after, before in zip(found, weights, strict=True):
+            np.testing.assert_array_equal(after, before, strict=True)
+
+
+@pytest.mark.parametrize("name", ["lamb", "lars"])
+def test_two_pass_kernel_with_chunks_groups_clipping_and_missing_gradients(name):
+    start, grads = problem([(700, 900), (5,), (300, 400), (3, 2)], 4)
+    recipe = {
+        "optimizer": {"name": name, "lr": 0.1, "weight_decay": 0.1},
+        "groups": [{"max_ndim": 1, "weight_decay": 0, "lr_scale": 3}],
+        "clip": {"tensor_norm": 2.0},
+    }
+    results = {}
+    for engine in ("fused", "array"):
+        weights = dict(zip("abcd", [w.copy() for w in start], strict=True))
+        weights["c"] = np.asfortranarray(weights["c"])
+        optimizer = optfactory.build(recipe, weights, engine=engine)
+        for absent, step in zip("dabc", grads, strict=True):
+            optimizer.step(dict(zip("abcd", step, strict=True)) | {absent: None})
+        used = {used for used, _ in optimizer.optfactory_run.engine_report().values()}
+        assert used == {"cpu" if engine == "fused" else "array"}
+        results[engine] = list(weights.values())
+    assert_each_close(results["fused"], results["array"], start, 1e-9)
+
+
+def nested_norms(xp, grad, param, state, h):
+    return grad / xp.norm(param + grad / xp.norm(grad)), {}
+
+
+def test_a_rule_with_nested_norms_is_not_run_in_two_passes(monkeypatch):
+    monkeypatch.setattr(
+        "optfactory.rules.lars.nested", replace(lars, update=nested_norms), raising=False
+    )
+    with pytest.raises(optfactory.OptFactoryError, match="depends on another"):
+        optimizer = optfactory.build("optfactory.rules.lars:nested", {"w": np.ones(2)})
+        optimizer.step({"w": np.ones(2)})
 
 
 @pytest.mark.parametrize("name", RULES)

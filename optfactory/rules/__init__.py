@@ -1,6 +1,6 @@
 """Update rules, and what a plugin needs to declare one. Nothing here imports a framework."""
 
-from optfactory.options import Choice, Count, Number, Numbers, Switch
+from optfactory.options import REQUIRED, Choice, Count, Number, Numbers, Switch
 from optfactory.rules.common import (
     beta,
     bias_correction,
@@ -8,6 +8,7 @@ from optfactory.rules.common import (
     epsilon,
     is_zero,
     learning_rate,
+    weight_decay,
     with_weight_decay,
 )
 from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
@@ -15,6 +16,7 @@ from optfactory.rules.namespace import Array, Namespace, Values
 from optfactory.rules.unsupported import Unsupported
 
 __all__ = [
+    "REQUIRED",
     "Array",
     "Choice",
     "Convention",
@@ -35,5 +37,6 @@ __all__ = [
     "epsilon",
     "is_zero",
     "learning_rate",
+    "weight_decay",
     "with_weight_decay",
 ]

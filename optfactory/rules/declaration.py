@@ -73,7 +73,9 @@ class Rule:
 
     `constants` are formula switches that only conventions set. `native_names` gives, by backend,
     the names under which the built optimizer shows its options. A rule that is not `elementwise`
-    gets whole tensors, laid out as PyTorch does (`[out, in, *kernel]`), and is not fused.
+    gets whole tensors, laid out as PyTorch does (`[out, in, *kernel]`), and is not fused,
+    unless it is `norms_only`: elementwise but for calls of `xp.norm`, none of which depends on
+    another. A CPU runs such a rule in two passes.
     """
 
     plugin_kind: ClassVar[str] = "optimizers"
@@ -87,6 +89,7 @@ class Rule:
     native_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     elementwise: bool = True
     fallback: Fallback | None = None
+    norms_only: bool = False
     interface: int = 1
 
     def __post_init__(self) -> None:
@@ -102,6 +105,8 @@ class Rule:
                     raise PluginError(f"The slot {name!r} names the unknown option {option!r}.")
             if slot.shape and self.elementwise:
                 raise PluginError(f"The slot {name!r} has a shape, so set elementwise=False.")
+            if slot.shape and self.norms_only:
+                raise PluginError(f"The slot {name!r} has a shape, so the rule is not norms_only.")
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:

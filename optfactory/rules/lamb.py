@@ -36,6 +36,7 @@ lamb = Rule(
     state=MOMENT_SLOTS,
     native_names=CHAINER_NAMES,
     elementwise=False,
+    norms_only=True,
     constants={"eps_root": 0.0, "decay_first": False},
     conventions={
         "optax": Convention(options={"eps_root": EPS_ROOT}),

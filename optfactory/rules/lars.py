@@ -47,5 +47,6 @@ lars = Rule(
     },
     state={"momentum_buffer": Slot(when="momentum")},
     elementwise=False,
+    norms_only=True,
     conventions={"optax": Convention(unsupported=LARS_MASKS)},
 )
