@@ -5,7 +5,7 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 """
 
 from optfactory.engines.traced.layout import StateSpec
-from optfactory.engines.traced.operands import ArrayFunctions
+from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
 from optfactory.engines.traced.run import LACKS, TracedRun, adjustable, as_float, check_traceable
 from optfactory.engines.traced.update import Step, TracedUpdate
 
@@ -19,4 +19,5 @@ __all__ = [
     "adjustable",
     "as_float",
     "check_traceable",
+    "dtype_name",
 ]

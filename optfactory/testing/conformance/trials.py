@@ -1,0 +1,143 @@
+"""Train a twin on a fixed stream of gradients, and compare it with NumPy in float64."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from optfactory import registry
+from optfactory.backends import Backend
+from optfactory.control import run_of
+from optfactory.errors import OptFactoryError, OptFactoryWarning
+from optfactory.recipe.loading import load_recipe
+from optfactory.state import load_state, save_state
+from optfactory.testing.twins.architecture import Architecture, Arrays
+from optfactory.testing.twins.twin import Twin, make_twin, twin_class
+
+Spec: TypeAlias = Mapping[str, Any]
+
+STEPS = 8
+SAVED_AT = 5
+"""Inside a window of 2, 3 or 4 micro-batches."""
+TOLERANCE = 3e-4
+"""Of each tensor's movement. A traced float32 holds `1 - 0.9999` to 2e-4."""
+_SCALES = (1.0, 1e-1, 1e-3, 1.0, 1e-7, 1e-2)
+
+
+class ConformanceError(OptFactoryError, AssertionError):
+    """A rule or backend does not behave as the others do."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One named check. Calling it raises `ConformanceError` if it fails."""
+
+    name: str
+    run: Callable[[], None]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __call__(self) -> None:
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore", OptFactoryWarning)
+                self.run()
+        except ConformanceError:
+            raise
+        except Exception as error:
+            raise ConformanceError(f"{type(error).__name__}: {error}") from error
+
+
+def lacks(backend: str) -> Mapping[str, str]:
+    """The features that a backend says it refuses."""
+    declared: Backend = registry.find("backends", backend, Backend)
+    return declared.lacks
+
+
+def engines(backend: str, fusable: bool) -> list[str]:
+    """The engines that must work on this backend."""
+    fuses = fusable and "engine: fused" not in lacks(backend) and find_spec("numba")
+    return ["array", "fused"] if fuses else ["auto"]
+
+
+def architecture_for(backend: str) -> Architecture:
+    """A convolution if the backend's twin has one, since layouts differ most there."""
+    models = twin_class(backend).models
+    return Architecture.sample(next((m for m in ("conv", "mlp") if m in models), "linear"))
+
+
+def start(
+    backend: str, spec: Spec, engine: str, architecture: Architecture, dtype: str = "float32"
+) -> Twin:
+    """A twin with its first weights and a fresh optimizer."""
+    twin = make_twin(backend, architecture, dtype=dtype)
+    twin.build(load_recipe(spec, allow_imports=True), engine=engine)
+    return twin
+
+
+def reference(spec: Spec, architecture: Architecture) -> Twin:
+    """The twin that others are compared with."""
+    return start("numpy", spec, "array", architecture, "float64")
+
+
+def gradients(twin: Twin, step: int) -> Arrays:
+    """The gradients of one step, which float32 holds exactly.
+
+    Some are tiny, since a misplaced epsilon shows only near it. A matrix rule gets none of those:
+    its floors may come from `xp.resolution`, and so rightly differ from float64's.
+    """
+    random = np.random.default_rng(step)
+    floor = 0.0 if run_of(twin.optimizer).recipe.optimizer.rule.elementwise else 1e-3
+    return {
+        name: (max(scale, floor) * random.normal(size=shape)).astype("float32")
+        for scale, (name, shape) in zip(cycle(_SCALES), twin.architecture.shapes().items())
+    }
+
+
+def train(twin: Twin, steps: Iterable[int] = range(STEPS)) -> Twin:
+    """Step a twin with these steps' gradients."""
+    for step in steps:
+        twin.step(gradients(twin, step))
+    return twin
+
+
+def expect_close(twin: Twin, expected: Twin, what: str) -> None:
+    """Each tensor must have moved as in float64, but for the rounding of the weights."""
+    first, got = twin.architecture.draw_weights(), twin.weights()
+    for name, wanted in expected.weights().items():
+        moved, gap = np.linalg.norm(wanted - first[name]), np.linalg.norm(got[name] - wanted)
+        rounding = STEPS * 2.0**-24 * np.linalg.norm(wanted)
+        if not gap <= TOLERANCE * moved + rounding:
+            raise ConformanceError(
+                f"{what}: {name} ends {gap:.3g} away from the float64 result, which moved it "
+                f"by {moved:.3g}."
+            )
+
+
+def expect_agreement(backend: str, spec: Spec, engine: str) -> None:
+    """A run must agree with float64, and one resumed from a file must end on the same bits."""
+    architecture, what = architecture_for(backend), f"{backend}, {engine} engine"
+    unbroken = train(start(backend, spec, engine, architecture), range(SAVED_AT))
+    weights = unbroken.weights()
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "state.safetensors")
+        save_state(unbroken.optimizer, path, state=unbroken.state)
+        train(unbroken, range(SAVED_AT, STEPS))
+        resumed = start(backend, spec, engine, architecture)
+        resumed.load(weights)
+        resumed.state = load_state(resumed.optimizer, path, state=resumed.state)
+    wanted = unbroken.weights()
+    for name, got in train(resumed, range(SAVED_AT, STEPS)).weights().items():
+        if not np.array_equal(got, wanted[name], equal_nan=True):
+            raise ConformanceError(
+                f"{what}: a run resumed after step {SAVED_AT} ends with another {name}, so some "
+                "state is not saved. Keep all of it in declared slots."
+            )
+    expect_close(unbroken, train(reference(spec, architecture)), what)

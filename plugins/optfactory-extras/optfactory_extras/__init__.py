@@ -1,0 +1,1 @@
+"""AdEMAMix, Adan and ADOPT for every optfactory backend."""

@@ -1,0 +1,88 @@
+"""A recipe as an `mlx.optimizers.Optimizer`."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx import optimizers
+
+from optfactory.engines.traced import as_float, check_traceable
+from optfactory.errors import ArgumentError, StateError, at
+from optfactory.recipe.model import Recipe
+from optfactory_mlx.run import MlxRun
+
+
+class Optimizer(optimizers.Optimizer):
+    """Use it as any of MLX's own. `state` is complete from the start, ready for `mx.compile`.
+
+    The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. Their
+    numbers live in `state`, so a new value also reaches a step that is already compiled.
+    """
+
+    optfactory_run: MlxRun
+
+    def __init__(self, recipe: Recipe, target: Any, engine: str = "auto") -> None:
+        check_traceable(recipe, engine)
+        super().__init__()
+        self.optfactory_run = MlxRun(recipe, target, engine)
+
+    def init(self, parameters: Any) -> None:
+        """Do nothing: the state was allocated when the optimizer was built."""
+
+    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
+        return self.optfactory_run.step(gradients, parameters)
+
+    @property
+    def state(self) -> dict[str, mx.array]:
+        return self.optfactory_run.state
+
+    @state.setter
+    def state(self, state: dict[str, mx.array]) -> None:
+        own = self.state
+        for key in own.keys() | state.keys():
+            if getattr(own.get(key), "shape", None) != getattr(state.get(key), "shape", None):
+                raise StateError(f"The state does not fit this optimizer: {key!r} differs.")
+        own.update(state)
+
+    def __getattr__(self, name: str) -> Any:
+        if run := self.__dict__.get("optfactory_run"):
+            rule = run.recipe.optimizer.rule
+            if name == "betas" and rule.betas:
+                return [getattr(self, beta) for beta in rule.betas]
+            if option := rule.spellings.get(name):
+                key = run.number_keys.get(option)
+                return as_float(run.state[key]) if key else run.recipe.optimizer.options[option]
+        raise AttributeError(f"The optimizer has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        run = self.__dict__.get("optfactory_run")
+        rule = run and run.recipe.optimizer.rule
+        if rule and (name in rule.spellings or (name == "betas" and rule.betas)):
+            self._set_numbers(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _set_numbers(self, name: str, value: Any) -> None:
+        run = self.optfactory_run
+        optimizer = run.recipe.optimizer
+        # An array may be traced, and then its value cannot be checked.
+        is_array = isinstance(value, mx.array) and not value.ndim and name != "betas"
+        given = (
+            {optimizer.rule.spellings[name]: value}
+            if is_array
+            else optimizer.normalise({name: value})
+        )
+        with at(name):
+            if given.keys() & run.recipe.schedules.keys():
+                raise ArgumentError(
+                    "The recipe's schedule sets it, and other code wrote to it. Keep one of the two."
+                )
+            if given.keys() - run.number_keys.keys():
+                raise ArgumentError("It was fixed when the optimizer was built. Build it again.")
+        run.write(None, {}, given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        run = self.optfactory_run
+        return Optimizer, (run.recipe, run.target, run.engine), dict(run.state)
+
+    def __setstate__(self, state: dict[str, mx.array]) -> None:
+        self.state = state
