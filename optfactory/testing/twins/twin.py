@@ -40,8 +40,13 @@ class Twin(ABC):
         self.architecture = architecture
         with at("dtype"):
             self.dtype: str = Choice("", choices=self.dtypes).check(dtype)
-        with self.scope():
-            self.model = self.make_model()
+        try:
+            with self.scope():
+                self.model = self.make_model()
+        except Exception as error:  # Most likely, the framework is older than its twin needs.
+            raise PluginError(
+                f"Cannot make the {self.backend} twin: {type(error).__name__}: {error}"
+            ) from error
 
     @abstractmethod
     def make_model(self) -> Any:
