@@ -1,7 +1,7 @@
 """`build` and `dynamic_import_optimizer`: from a name or recipe to a framework's optimizer."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from optfactory.builder import OptimizerFactoryInterface, rule_builder
 from optfactory.errors import ArgumentError, TargetError, at, shown
 from optfactory.options import Choice, Frozen
 from optfactory.recipe.loading import load_recipe
-from optfactory.recipe.model import Recipe
+from optfactory.recipe.model import POLICY_OPTIONS, Recipe
 from optfactory.recipe.optimizer import parse_optimizer
 
 _ENGINE = Choice("auto", choices=("auto", "fused", "array"))
@@ -36,17 +36,27 @@ def build(
     *,
     backend: str | None = None,
     engine: str = "auto",
+    state_dtype: Any = None,
     **hyperparameters: Any,
 ) -> Any:
     """Build an optimizer for `target`, native to its framework.
 
     `spec` is an optimizer's name, a recipe mapping or a `Recipe`; `hyperparameters` override it.
     `backend` is inferred from the target unless given. `engine` is auto, fused or array.
+    `state_dtype` overrides the recipe's: float32, bfloat16 or int8.
     """
     with at("engine"):
         engine = _ENGINE.check(engine)
     recipe = _as_recipe(spec, hyperparameters)
-    target = list(target) if isinstance(target, Iterator) else target
+    if state_dtype is not None:
+        with at("state_dtype"):
+            name = getattr(state_dtype, "__name__", str(state_dtype)).removeprefix("torch.")
+            recipe = replace(recipe, state_dtype=POLICY_OPTIONS["state_dtype"].check(name))
+            if recipe.optimizer.declared is None and recipe.features():
+                raise ArgumentError(
+                    f"{recipe.optimizer.name!r} is native, and keeps its own state."
+                )
+    target = _listed(target)
     backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
         return registry.find("backends", backend, Backend).build(recipe, target, engine)
@@ -84,25 +94,34 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
     )
 
 
+def _listed(target: Any) -> Any:
+    """Turn generators of parameters into lists, so that looking at them uses nothing up."""
+    if isinstance(target, dict) and isinstance(target.get("params"), Iterator):
+        return target | {"params": list(target["params"])}
+    if isinstance(target, Iterator) or type(target) in (list, tuple):
+        items = [_listed(item) if isinstance(item, dict) else item for item in target]
+        return tuple(items) if isinstance(target, tuple) else items
+    return target
+
+
 def infer_backend(target: Any) -> str:
     """The backend named after the package that defines the target, or else its first leaf."""
-    node, installed = target, registry.list_backends()
-    for _ in range(100):
+    installed = registry.list_backends()
+    pending, seen = [target], set()
+    while pending:
+        node = pending.pop()
         for cls in type(node).__mro__:
             package = cls.__module__.partition(".")[0]
             if (name := registry.BACKEND_ALIASES.get(package, package)) in installed:
                 return name
-        if isinstance(node, Mapping):
-            node = node["params"] if "params" in node else list(node.values())
-        elif isinstance(node, list | tuple | set | type({}.values())) and node:
-            # A pair from `named_parameters()` starts with the name.
-            node = next((item for item in node if not isinstance(item, str | None)), None)
-        else:
-            break
-    empty = isinstance(target, list | tuple | Mapping) and not target
+        if id(node) not in seen and isinstance(node, Mapping | list | tuple | set | ValuesView):
+            seen.add(id(node))
+            if isinstance(node, Mapping):  # In a group dict, only the parameters tell.
+                node = [node["params"]] if "params" in node else node.values()
+            pending += reversed(list(node))
+    if isinstance(target, list | tuple | Mapping) and not target:
+        raise TargetError("The target holds no parameters. Was its generator already used up?")
     raise TargetError(
-        "The target holds no parameters. Was its generator already used up?"
-        if empty
-        else f"Cannot tell the backend from a target of type {type(target).__name__}. Pass a model "
+        f"Cannot tell the backend from a target of type {type(target).__name__}. Pass a model "
         f"or its parameters, and if needed backend= one of {', '.join(installed)}."
     )

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.backends.declaration import Run, Snapshot
-from optfactory.engines.formula import ACCUMULATION
+from optfactory.engines.compact.state import expanded
+from optfactory.engines.formula import ACCUMULATION, is_range
 from optfactory.engines.library import Library
 from optfactory.engines.planning import fitted_state
 from optfactory.engines.runner import Runner
@@ -31,6 +32,7 @@ class EagerRun(Run):
     """A subclass says where its framework keeps parameters, options and counters."""
 
     library: Library
+    runner: type[Runner] = Runner
     progress: dict[str, Any]
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
@@ -42,8 +44,9 @@ class EagerRun(Run):
         self._start_engines()
 
     def _start_engines(self) -> None:
-        self._updater = Runner(self.library, self.engine, wide_grads=self.recipe.accumulate > 1)
-        self._accumulator = Runner(self.library, self.engine, ACCUMULATION)
+        wide_grads = self.recipe.accumulate > 1
+        self._updater = self.runner(self.library, self.engine, wide_grads=wide_grads)
+        self._accumulator = self.runner(self.library, self.engine, ACCUMULATION)
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,6 +83,9 @@ class EagerRun(Run):
         """Create a parameter's state now, so that a checkpoint finds it."""
         for formula in [settings.formula, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
             state.update(fitted_state(self.library, formula, settings.options, name, param, state))
+        if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
+            for key in [*filter(is_range, state)]:
+                del state[key]
 
     def check_engine(self) -> None:
         """Raise now, and not at the first step, if the engine asked for cannot run."""
@@ -212,7 +218,7 @@ class EagerRun(Run):
             self._apply_window(self.works(), perf_counter())
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
-        planner = Runner(self.library, self.engine)
+        planner = self.runner(self.library, self.engine)
         planner.take([work._replace(grads=[None] * len(work.params)) for work in self.works()])
         waiting = ("none", "it has had no gradient")
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
@@ -221,7 +227,9 @@ class EagerRun(Run):
         slots, options = {}, {}
         for work in self.works():
             numbers = dict(zip(work.settings.rule.numbers, work.settings.numbers, strict=True))
-            for name, held in zip(work.names, work.states, strict=True):
+            for name, param, held in zip(work.names, work.params, work.states, strict=True):
+                if self.recipe.state_dtype != "float32":
+                    held = expanded(self.library, name, param, held)
                 slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
                 options[name] = numbers
         return Snapshot(dict(self.progress), self.infos(), slots, options)

@@ -1,22 +1,41 @@
 """A rule with its switches fixed, and everything that happens to one parameter in an update."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from optfactory.errors import PluginError
+from optfactory.errors import ArgumentError, PluginError
 from optfactory.recipe.pipeline import accumulated
 from optfactory.rules import Array, Namespace, Rule, Slot
 
 SIXTEEN_BIT = ("float16", "bfloat16")
 DTYPES = ("float32", "float64", *SIXTEEN_BIT)
 
+BLOCK = 128
+"""How many values of int8 state share one range."""
+
 
 def working_dtype(dtype: str) -> str:
     """The dtype of the arithmetic and state for parameters of this dtype."""
     return "float32" if dtype in SIXTEEN_BIT else dtype
+
+
+def range_names(name: str) -> tuple[str, str]:
+    """The slots that hold the range of each block of an int8 slot. No rule can use these names."""
+    return f"{name}:top", f"{name}:bottom"
+
+
+def is_range(name: str) -> bool:
+    """Whether this is one of the `range_names`."""
+    return name.endswith(range_names(""))
+
+
+def block_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the ranges for a parameter of this shape."""
+    return (-(-math.prod(shape) // BLOCK),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +49,7 @@ class Formula:
     switches: tuple[tuple[str, Any], ...]
     present: tuple[str, ...]
     clip_value: float | None = None
+    state_dtype: str = "float32"
 
     counter = "step"
 
@@ -49,7 +69,16 @@ class Formula:
         """The state of a parameter of this dtype, starting with its update counter."""
         own = {name: self.rule.state[name] for name in self.present}
         rounding = {"compensation": Slot()} if dtype in SIXTEEN_BIT else {}
-        return {self.counter: Slot(scalar=True), **own, **rounding}
+        coded = [name for name, code in self.compact_slots(dtype).items() if code == "int8"]
+        ranges = {key: Slot(shape=block_shape) for name in coded for key in range_names(name)}
+        return {self.counter: Slot(scalar=True), **own, **rounding, **ranges}
+
+    def compact_slots(self, dtype: str) -> dict[str, str]:
+        """The slots that are stored in a code, with its name. `compact.codes` runs the formula."""
+        if self.state_dtype == "float32":
+            return {}
+        own = {name: self.state_dtype for name in self.present if not self.rule.state[name].scalar}
+        return own | ({"compensation": "bfloat16"} if dtype in SIXTEEN_BIT else {})
 
     def initial_value(self, slot: Slot, options: Mapping[str, Any]) -> Any:
         """What a slot is filled with at first."""
@@ -137,8 +166,14 @@ def formula_for(
     options: Mapping[str, Any],
     scheduled: Iterable[str] = (),
     clip_value: float | None = None,
+    state_dtype: str = "float32",
 ) -> Formula:
     """Return the formula for these option values. A scheduled option counts as not zero."""
+    if state_dtype != "float32" and not rule.elementwise:
+        raise ArgumentError(
+            f"state_dtype={state_dtype!r} is for elementwise rules, such as adamw, and this "
+            f"recipe has one that works on whole tensors. {rule.summary}".strip()
+        )
     values = {**rule.constants, **options}
     switches = tuple((name, options[name]) for name in rule.options if name not in rule.numbers)
     present = tuple(
@@ -146,7 +181,7 @@ def formula_for(
         for name, slot in rule.state.items()
         if slot.when is None or slot.when in scheduled or values[slot.when]
     )
-    return _interned(rule, switches, present, clip_value)
+    return _interned(rule, switches, present, clip_value, state_dtype)
 
 
 _interned = cache(Formula)

@@ -16,6 +16,9 @@ class Library(ABC):
 
     xp: Namespace
 
+    bfloat16 = "int16"
+    """The dtype that holds bfloat16 state. Without one of that name, int16 holds the bits."""
+
     @abstractmethod
     def dtype(self, array: Array) -> str:
         """The dtype's name, such as `float32`."""
@@ -73,6 +76,10 @@ class Library(ABC):
         """One operand that stands for all these arrays."""
         return arrays[0]
 
+    def pack_one(self, arrays: Sequence[Array]) -> Array:
+        """The operand for a single array: all of it, even if it is sharded."""
+        return arrays[0]
+
     @abstractmethod
     def add_to(self, arrays: Sequence[Array], operand: Array) -> None:
         """Add an operand to the arrays, in place."""
@@ -84,6 +91,20 @@ class Library(ABC):
     @abstractmethod
     def powers(self, arrays: Sequence[Array], p: float) -> list[float]:
         """Each array's sum of `|x|**p`, or its largest `|x|` when `p` is infinite."""
+
+    # Compact state.
+
+    @abstractmethod
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        """The same bits, as another dtype of the same width."""
+
+    @abstractmethod
+    def row_max(self, matrix: Array) -> Array:
+        """Each row's largest value, as a column."""
+
+    @abstractmethod
+    def is_row_major(self, array: Array) -> bool:
+        """Whether the values lie in memory in the order of their indices."""
 
     # The fused engines.
 

@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from optfactory.engines.array import ArrayPart
-from optfactory.engines.formula import DTYPES, Formula, working_dtype
+from optfactory.engines.compact.state import as_floats, encoded
+from optfactory.engines.formula import DTYPES, Formula, is_range, working_dtype
 from optfactory.engines.library import Library
 from optfactory.engines.trace import trace
 from optfactory.engines.work import Part
@@ -39,20 +40,25 @@ def fitted_state(
     """Return the formula's slots for this parameter: those in `state`, conformed, or new ones."""
     check_dtype(name, dtype := library.dtype(param))
     fusable = (formula.elementwise or formula.rule.norms_only) and library.obstacle(param) is None
-    fitted = {}
+    fitted, compact = {}, formula.compact_slots(dtype)
     for key, slot in formula.slots(dtype).items():
         held, initial = state.get(key), formula.initial_value(slot, options)
         shape = slot.shape(tuple(param.shape)) if slot.shape else tuple(param.shape)
         if slot.scalar:
             fitted[key] = library.counter(initial if held is None else held)
-        elif shape is not None and held is None:
+        elif shape is None or is_range(key):  # A range is fitted along with its codes.
+            continue
+        elif held is not None and (found := getattr(held, "shape", None)) != shape:
+            raise StateError(
+                f"The state {key!r} of {name!r} has shape {found and tuple(found)}, "
+                f"and the parameter needs {shape}."
+            )
+        elif key in compact:
+            fitted |= encoded(library, compact[key], name, param, state, key, initial)
+        elif held is None:
             fitted[key] = library.full(param, shape, working_dtype(dtype), initial)
-        elif shape is not None:
-            if (found := getattr(held, "shape", None)) != shape:
-                raise StateError(
-                    f"The state {key!r} of {name!r} has shape {found and tuple(found)}, "
-                    f"and the parameter needs {shape}."
-                )
+        else:
+            held = as_floats(library, name, param, state, key)
             fitted[key] = library.conform(held, param, working_dtype(dtype), fusable)
     return fitted
 
@@ -79,6 +85,9 @@ def choose_engine(
         return ArrayPart, "the rule works on whole tensors"
     if obstacle := library.obstacle(param):
         return ArrayPart, obstacle
+    in_blocks = "int8" in formula.compact_slots(library.dtype(param)).values()
+    if in_blocks and not library.is_row_major(param):
+        return ArrayPart, "int8 state is in row-major blocks, and its memory is in another order"
     kind, reason = _fused_kind(
         formula, library.dtype(param), library.device(param).split(":")[0], engine
     )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.engines.array import ArrayPart
+from optfactory.engines.compact.part import CompactArrayPart
 from optfactory.engines.formula import Formula, working_dtype
 from optfactory.engines.library import Library
 from optfactory.engines.planning import choose_engine, fitted_state, overlapping
@@ -93,6 +94,8 @@ class Runner:
             positions.append(position)
             members.append(member)
         for (kind, formula, dtype, _), (positions, members) in buckets.items():
+            if kind is ArrayPart and formula.compact_slots(dtype):
+                kind = CompactArrayPart
             grad_dtype = working_dtype(dtype) if self._wide_grads else dtype
             self._parts.append((kind(library, formula, members, dtype, grad_dtype), positions))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NoReturn
 
+from optfactory.engines.compact import codes
 from optfactory.engines.formula import Formula, working_dtype
 from optfactory.errors import EngineError
 from optfactory.rules import Namespace
@@ -99,6 +100,7 @@ class Program:
     Values enter through `grad`, `param`, `scale`, `constant`, `number` (by position in the
     formula's numbers) and `slot` (by position in its slots). `round_float16` and `round_bfloat16`
     round to those dtypes. `param` is None for a formula that leaves the parameter alone.
+    Compact state adds the operations of `codes.Bits`.
     """
 
     symbols: list[Symbol]
@@ -139,9 +141,14 @@ def trace(formula: Formula, dtype: str) -> Program:
         name: tape.source("number", i, scalar=True) for i, name in enumerate(formula.numbers)
     }
     grad, param = tape.source("grad", scalar=False), tape.source("param", scalar=False)
+    apply = partial(formula.apply, xp)
+    if formula.compact_slots(dtype):
+        operations = {name: partial(tape.record, name) for name in codes.Bits._fields[1:]}
+        bits = codes.Bits(tape.source("lane", scalar=False), **operations)
+        apply = partial(codes.apply, formula, xp, bits)
     try:
-        increment, changed = formula.apply(
-            xp, dtype, grad, param, state, numbers, tape.source("scale", scalar=True)
+        increment, changed = apply(
+            dtype, grad, param, state, numbers, tape.source("scale", scalar=True)
         )
         new_param = None if increment is None else param + increment
         new_slots = {

@@ -24,7 +24,9 @@ class Settings:
         self.options = {name: options[name] for name in rule.options}
         self._recipe = recipe
         clip_value = recipe.clip.limit if recipe.clip and recipe.clip.kind == "value" else None
-        self.formula = formula_for(rule, self.options, recipe.schedules, clip_value)
+        self.formula = formula_for(
+            rule, self.options, recipe.schedules, clip_value, recipe.state_dtype
+        )
         self.values = list(self.options.values())
         self.numbers = [self.options[name] for name in rule.numbers]
 

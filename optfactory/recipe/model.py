@@ -29,6 +29,11 @@ POLICY_OPTIONS: dict[str, Option] = {
         choices=("skip", "raise", "allow"),
     ),
     "max_skips": Count(100, "Updates that may be skipped in a row before that is an error."),
+    "state_dtype": Choice(
+        "float32",
+        "How an elementwise rule's state is stored. int8 is scaled block by block.",
+        choices=("float32", "bfloat16", "int8"),
+    ),
 }
 
 
@@ -62,6 +67,7 @@ class Recipe:
     accumulate: int = 1
     nonfinite: str = "allow"
     max_skips: int = 100
+    state_dtype: str = "float32"
     source: str = field(default="", compare=False)
 
     def value_at(self, name: str, t: int) -> float:
@@ -83,6 +89,7 @@ class Recipe:
             "clip": self.clip,
             "accumulate": self.accumulate > 1,
             "nonfinite": self.nonfinite != "allow",
+            "state_dtype": self.state_dtype != "float32",
         }
         return [name for name, value in used.items() if value]
 

@@ -6,6 +6,7 @@ from typing import Any
 import chainer
 import numpy as np
 
+from optfactory.engines.formula import range_names
 from optfactory.errors import StateError
 from optfactory.recipe.optimizer import OptimizerSpec
 from optfactory.rules.declaration import RESERVED_SLOTS
@@ -90,7 +91,7 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
             return None if value is None or np.asarray(value).dtype == object else np.array(value)
 
         rule = self.hyperparam._spec.rule
-        keys = (*rule.state, *RESERVED_SLOTS)
+        keys = (*rule.state, *RESERVED_SLOTS, *(r for k in rule.state for r in range_names(k)))
         state = {key: value for key in keys if (value := stored(key)) is not None}
         count = serializer("t", 0)
         if count and not state.keys() & rule.state.keys():

@@ -10,20 +10,10 @@ from typing import Any
 import numpy as np
 
 from optfactory.engines.library import Library, Watch, dense_order
+from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
-
-
-def _where(condition: Array, a: Array, b: Array) -> Array:
-    if isinstance(a, int | float) and isinstance(b, int | float):
-        a, b = _narrowest(a), _narrowest(b)
-    return np.where(condition, a, b)
-
-
-def _narrowest(number: float) -> Any:
-    """float32 where that is exact, so that a mask of zeros and ones widens nothing."""
-    return np.float32(number) if float(np.float32(number)) == number else number
 
 
 class NumpyArrays(Library):
@@ -31,7 +21,6 @@ class NumpyArrays(Library):
 
     xp = Namespace(
         np,
-        where=_where,
         astype=lambda x, dtype: x.astype(dtype),
         norm=lambda x: np.sqrt(np.vdot(x, x)),
         permute_dims=np.transpose,
@@ -63,6 +52,10 @@ class NumpyArrays(Library):
         copy[...] = array
         return copy
 
+    def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
+        check_writeable(name, param)
+        return super().gradient(name, grad, param, dtype, layout)
+
     def to_numpy(self, array: Array) -> Any:
         return array if self.device(array) == "cpu" else array.get()
 
@@ -82,6 +75,15 @@ class NumpyArrays(Library):
             if math.isinf(p):
                 return [float(np.abs(array).max()) for array in arrays]
             return [float((np.abs(array, dtype=np.float64) ** p).sum()) for array in arrays]
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return array.view(dtype)
+
+    def row_max(self, matrix: Array) -> Array:
+        return matrix.max(axis=1, keepdims=True)
+
+    def is_row_major(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous)
 
     def obstacle(self, array: Array) -> str | None:
         if type(array) is not np.ndarray:
@@ -112,6 +114,12 @@ class NumpyArrays(Library):
 
     def written(self, arrays: Sequence[Array]) -> None:
         pass
+
+
+def check_writeable(name: str, param: Array) -> None:
+    """Refuse a read-only parameter."""
+    if isinstance(param, np.ndarray) and not param.flags.writeable:
+        raise TargetError(f"The array {name!r} is read-only, so it cannot be updated.")
 
 
 @cache

@@ -7,6 +7,7 @@ import torch
 
 from optfactory.backends.pytorch.groups import OURS, GroupReader
 from optfactory.backends.pytorch.run import TorchRun
+from optfactory.engines.formula import is_range
 from optfactory.engines.work import Settings
 from optfactory.errors import StateError
 from optfactory.recipe.pipeline import initial_progress
@@ -65,13 +66,14 @@ def _state(
 ) -> dict[str, Any]:
     held = {key: value for key, value in held.items() if value is not None}
     for key in held.keys() - settings.rule.state.keys() - set(RESERVED_SLOTS):
-        raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
+        if not is_range(key):
+            raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
     state = {k: v.detach().clone() if torch.is_tensor(v) else v for k, v in held.items()}
     # torch.optim.SGD counts no steps. All that matters to it is whether it has taken one.
     state.setdefault("step", int(bool(held)))
     run.allocate(settings, name, param, state)
     for key in state.keys() - held.keys() - set(RESERVED_SLOTS) if held else ():
-        if settings.rule.state[key].when is None:
+        if not is_range(key) and settings.rule.state[key].when is None:
             raise StateError(f"The saved state of {name!r} lacks {key!r}.")
     return state
 

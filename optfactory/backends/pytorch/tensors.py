@@ -19,6 +19,7 @@ _DESCRIPTION = attrgetter("shape", "dtype", "device")
 
 class TorchTensors(Library):
     xp = XP
+    bfloat16 = "bfloat16"
 
     def dtype(self, array: Tensor) -> str:
         return str(array.dtype).removeprefix("torch.")
@@ -81,6 +82,15 @@ class TorchTensors(Library):
         norms = torch.stack(torch._foreach_norm(list(arrays), p, dtype=wide))
         return (norms if math.isinf(p) else norms.cpu().double() ** p).tolist()
 
+    def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
+        return array.view(getattr(torch, dtype))
+
+    def row_max(self, matrix: Tensor) -> Tensor:
+        return matrix.amax(1, keepdim=True)
+
+    def is_row_major(self, array: Tensor) -> bool:
+        return array.is_contiguous()
+
     def obstacle(self, array: Tensor) -> str | None:
         if type(array) not in _PLAIN:
             return f"it is a {type(array).__name__}, not a plain tensor"
@@ -119,6 +129,3 @@ class TorchTensors(Library):
 
 def _order(tensor: Tensor) -> list[int] | None:
     return dense_order(tensor.shape, tensor.stride(), 1)
-
-
-TENSORS = TorchTensors()

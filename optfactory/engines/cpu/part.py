@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.engines.cache import load_module
-from optfactory.engines.cpu import pool
+from optfactory.engines.cpu import compact, pool
+from optfactory.engines.cpu.compiling import compiled
 from optfactory.engines.cpu.primitives import HAS_FLOAT16
 from optfactory.engines.cpu.source import norm_source, update_source
 from optfactory.engines.formula import Formula
@@ -23,13 +23,15 @@ VALUES_PER_THREAD = 2**18
 
 @cache
 def _update_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
+    if formula.compact_slots(dtype):
+        return compiled(compact.update_source(formula, dtype, grad_dtype))
     counters = [slot.scalar for slot in formula.slots(dtype).values()]
-    return load_module(update_source(trace(formula, dtype), counters, dtype, grad_dtype)).kernel
+    return compiled(update_source(trace(formula, dtype), counters, dtype, grad_dtype))
 
 
 @cache
 def _norm_kernel(p: float, grad_dtype: str) -> Any:
-    return load_module(norm_source(p, grad_dtype)).kernel
+    return compiled(norm_source(p, grad_dtype))
 
 
 class CpuPart(FusedPart):

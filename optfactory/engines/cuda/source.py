@@ -117,7 +117,7 @@ def norm_source(p: float, grad_dtype: str) -> str:
         result = "tl.max(total).to(tl.float64, bitcast=True)"
     else:
         general = f"tl.exp(tl.log(size) * tl.full((), {float(p)!r}, tl.float64))"
-        dtype, step = "float64", "total + " + {1: "size", 2: "size * size"}.get(p, general)
+        dtype, step = "float64", "total + " + {1.0: "size", 2.0: "size * size"}.get(p, general)
         result = "tl.sum(total)"
 
     def tile(mask: str) -> list[str]:

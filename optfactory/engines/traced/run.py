@@ -27,6 +27,7 @@ LACKS = {
     "nonfinite: raise": "A compiled update cannot raise. Use nonfinite: skip.",
     "observer: time": "A compiled update has no time of its own on the host. Use a profiler.",
     "engine: fused": "The framework's own compiler fuses the update. Use engine='auto'.",
+    "state_dtype": "Only the eager backends store state as bfloat16 or int8. Remove state_dtype.",
 }
 _NUMPY = ArrayFunctions(np)
 
@@ -35,6 +36,9 @@ def check_traceable(recipe: Recipe, engine: str) -> None:
     """Refuse what a traced update cannot do."""
     if engine == "fused":
         raise EngineError(LACKS["engine: fused"])
+    if recipe.state_dtype != "float32":
+        with at("state_dtype", source=recipe.source):
+            raise ArgumentError(LACKS["state_dtype"])
     if recipe.nonfinite == "raise":
         with at("nonfinite", source=recipe.source):
             raise ArgumentError(LACKS["nonfinite: raise"])

@@ -1,0 +1,84 @@
+"""The codes on a framework's arrays, which are first copied into rows of one block each."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL, Bits
+from optfactory.engines.formula import BLOCK
+from optfactory.engines.library import Library
+from optfactory.rules import Array
+
+
+class Blocks:
+    """Arrays of these parameters' shapes, joined as one matrix. Each starts on a new row."""
+
+    def __init__(self, library: Library, params: Sequence[Array], dtype: str) -> None:
+        self._library, self._like, self._dtype = library, params[0], dtype
+        self._sizes = [math.prod(param.shape) for param in params]
+        *self._firsts, self._rows = accumulate((-(-n // BLOCK) for n in self._sizes), initial=0)
+        self.bits = self._bits()
+
+    def _bits(self) -> Bits:
+        library, xp, dtype = self._library, self._library.xp, self._dtype
+
+        def on_device(values: Array) -> Array:
+            return library.conform(library.from_numpy(values, self._like), self._like, dtype, False)
+
+        def pattern(x: Array) -> Array:
+            return library.reinterpret(xp.astype(x, "float32"), "int32")
+
+        def value(pattern: Array) -> Array:
+            return xp.astype(library.reinterpret(pattern, "float32"), dtype)
+
+        def level(x: Array) -> Array:
+            exact = xp.minimum(pattern(x) & 0x7FFFFFFF, NAN_LEVEL)
+            return xp.astype(xp.astype(exact, "float32"), dtype)
+
+        lengths = np.full((self._rows, 1), BLOCK, "float32")
+        for first, size in zip(self._firsts, self._sizes, strict=True):
+            lengths[first + size // BLOCK : first - (-size // BLOCK)] = size % BLOCK
+        lane = on_device(np.arange(BLOCK, dtype="float32"))
+        inside = lane < on_device(lengths)
+
+        def block_max(x: Array) -> Array:
+            return library.row_max(xp.where(inside, x, -math.inf))
+
+        return Bits(
+            lane=lane + library.full(self._like, (self._rows, 1), dtype, 0.0),
+            level=level,
+            magnitude=lambda level: value(xp.astype(xp.astype(level, "float32"), "int32")),
+            binade=lambda x: value(pattern(x) & BINADE),
+            truncated=lambda x: value(pattern(x) & BFLOAT16),
+            block_max=block_max,
+            block_min=lambda x: -block_max(-x),
+            block_any=lambda test: library.row_max(test & inside),
+        )
+
+    def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:
+        """The values in the working dtype. `width` is 1 for arrays with one value a block."""
+        library = self._library
+        flat = library.full(self._like, (self._rows * width,), self._dtype, 0.0)
+        for first, array in zip(self._firsts, arrays, strict=True):
+            if library.dtype(array) == "int16":
+                array = library.reinterpret(library.xp.astype(array, "int32") << 16, "float32")
+            flat[first * width : first * width + math.prod(array.shape)] = array.reshape(-1)
+        return flat.reshape(self._rows, width)
+
+    def split(self, joined: Array, arrays: Sequence[Array]) -> list[Array]:
+        """Views of a matrix, one with the shape of each array."""
+        flat, width = joined.reshape(-1), joined.shape[1]
+        return [
+            flat[first * width : first * width + math.prod(array.shape)].reshape(array.shape)
+            for first, array in zip(self._firsts, arrays, strict=True)
+        ]
+
+    def store(self, joined: Array, arrays: Sequence[Array]) -> None:
+        """Copy a matrix into the arrays, whose dtype can hold its values exactly."""
+        library = self._library
+        if library.dtype(arrays[0]) == "int16":
+            joined = library.reinterpret(library.xp.astype(joined, "float32"), "int32") >> 16
+        for array, values in zip(arrays, self.split(joined, arrays), strict=True):
+            library.assign([array], values)

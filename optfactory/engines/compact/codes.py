@@ -1,0 +1,129 @@
+"""The bfloat16 and int8 codes for state, written once in terms of `xp`, so that they are traced.
+
+A slow average changes by less than one step of either code, so rounding to nearest would freeze
+it. Both codes round up with a probability that keeps the mean right. The chance comes from the
+update count and the position alone, so a resumed run repeats it.
+
+int8 works on *levels*. A level is the bit pattern of a float32 magnitude read as an integer, which
+is a logarithm with straight pieces. Each block of values, in row-major order, spreads its codes
+evenly from its smallest level above zero to its largest. Every value so keeps the same relative
+precision, and none that is tiny beside its neighbours becomes zero under a division.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from optfactory.engines.formula import Formula, range_names
+from optfactory.rules import Array, Namespace
+
+OCTAVE = 2.0**23
+"""The difference in level that doubles a value."""
+
+NAN_LEVEL = 0x7FC00000
+_INFINITE_LEVEL = 255 * OCTAVE
+BINADE, BFLOAT16 = -(1 << 23), -(1 << 16)
+"""Masks that keep a float32's sign and exponent, and those with 7 bits of its fraction."""
+
+
+class Bits(NamedTuple):
+    """What the codes need beside `xp`. Every result is in the working dtype."""
+
+    lane: Array
+    """Each value's position in its block."""
+    level: Callable[[Array], Array]
+    """At most `NAN_LEVEL`, and rounded to float32."""
+    magnitude: Callable[[Array], Array]
+    """The inverse of `level`."""
+    binade: Callable[[Array], Array]
+    truncated: Callable[[Array], Array]
+    block_max: Callable[[Array], Array]
+    """This and the next two take values that are not NaN, and give one result for each block."""
+    block_min: Callable[[Array], Array]
+    block_any: Callable[[Array], Array]
+
+
+def dither(xp: Namespace, lane: Array, t: Array) -> Array:
+    """Numbers in (0, 1). Irrational strides cover it more evenly over time than a hash would."""
+    phase = t * 0.6180339887498949
+    sweep = lane * 0.7548776662466927 + (phase - xp.floor(phase))
+    # The margins keep rounding errors from moving a value that a code holds exactly.
+    return (sweep - xp.floor(sweep)) * (1 - 2.0**-11) + 2.0**-12
+
+
+def to_bfloat16(bits: Bits, x: Array, chance: Array) -> Array:
+    """One of the two bfloat16 values around `x`."""
+    return bits.truncated(x + bits.binade(x) * (chance * 2.0**-7))
+
+
+def _grid(xp: Namespace, signed: Array) -> tuple[Array, Array]:
+    """A block's number of steps, and its code for zero. With no sign, there are more steps."""
+    return xp.where(signed, 126.0, 254.0), xp.where(signed, 0.0, -128.0)
+
+
+def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array) -> Array:
+    """The values. `top` is negated in a block that holds a negative one."""
+    steps, zero = _grid(xp, top < 0)
+    top, rank = xp.abs(top), codes - zero
+    # A step that is a little long, and the minimum, make the largest value come back exactly.
+    step = (top - bottom) / steps * (1 + 2.0**-20)
+    size = bits.magnitude(xp.minimum(top, bottom + (xp.abs(rank) - 1) * step))
+    return xp.where(rank > 0, size, xp.where(rank < 0, -size, 0.0))
+
+
+def to_int8(
+    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array = None
+) -> tuple[Array, Array, Array]:
+    """The codes, top and bottom. Values that came from `from_int8` are kept exactly."""
+    level = bits.level(x)
+    if last_top is not None:
+        level = _within_reach(xp, level, last_top)
+    kept = xp.where(x < 0, -level, level)
+    top, signed = bits.block_max(level), bits.block_any(kept < 0)
+    bottom = xp.minimum(top, bits.block_min(xp.where(level > 0, level, 2.0**31)))
+    steps, zero = _grid(xp, signed)
+    density = steps / xp.maximum(top - bottom, 1.0)
+    rank = xp.floor((xp.abs(kept) - bottom) * density + (chance + 1))
+    # Not `kept < 0`, which a kernel would carry over from its first walk instead of redoing.
+    codes = xp.where(kept > 0, rank, xp.where(kept <= -1, -rank, 0.0)) + zero
+    return codes, xp.where(signed, -top, top), bottom
+
+
+def _within_reach(xp: Namespace, level: Array, last_top: Array) -> Array:
+    """Keep a value that decays for ever from stretching its block's grid.
+
+    Among signed values, as in a momentum, one below 2^-24 of the largest is dropped. Among
+    others, which may be divisors, one is held up at 2^-48 of it.
+    """
+    top = xp.where(xp.abs(last_top) < _INFINITE_LEVEL, last_top, 0.0)
+    dropped = xp.maximum(-top - 24 * OCTAVE, 0.0)
+    return xp.where(level > dropped, xp.maximum(level, top - 48 * OCTAVE), 0.0)
+
+
+def apply(
+    formula: Formula,
+    xp: Namespace,
+    bits: Bits,
+    dtype: str,
+    grad: Array,
+    param: Array,
+    state: Mapping[str, Array],
+    numbers: Mapping[str, Array],
+    scale: Array,
+) -> tuple[Array, dict[str, Array]]:
+    """As `Formula.apply`, on state as it is stored, but cast to the working dtype."""
+    compact, values = formula.compact_slots(dtype), dict(state)
+    for name in (name for name, code in compact.items() if code == "int8"):
+        values[name] = from_int8(xp, bits, state[name], *(state[r] for r in range_names(name)))
+    increment, changed = formula.apply(xp, dtype, grad, param, values, numbers, scale)
+    for name in (name for name in compact if name in changed):
+        new, chance = changed[name], dither(xp, bits.lane, changed[formula.counter])
+        if isinstance(new, int | float) or getattr(new, "scalar", False):
+            new = new + 0.0 * bits.lane
+        if compact[name] == "bfloat16":
+            changed[name] = to_bfloat16(bits, new, chance)
+        else:
+            top, bottom = range_names(name)
+            changed[name], changed[top], changed[bottom] = to_int8(
+                xp, bits, new, chance, state[top]
+            )
+    return increment, changed

@@ -1,0 +1,112 @@
+"""The operations that kernels with compact state need, as LLVM intrinsics."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL
+from optfactory.engines.formula import BLOCK
+
+_I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+_STORED = {"int8": _I8, "bfloat16": _I16}
+
+
+def _on_float32(function: Callable[[Any, Any], Any]) -> Any:
+    """An intrinsic that applies `function(builder, x)` in float32, and keeps the type of `x`."""
+
+    def typed(typing: Any, x: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            result = function(builder, context.cast(builder, args[0], x, types.float32))
+            return context.cast(builder, result, types.float32, x)
+
+        return x(x), emit
+
+    return intrinsic(typed)
+
+
+def _level(builder: Any, x: Any) -> Any:
+    pattern = builder.and_(builder.bitcast(x, _I32), _I32(0x7FFFFFFF))
+    below = builder.icmp_signed("<", pattern, _I32(NAN_LEVEL))
+    return builder.sitofp(builder.select(below, pattern, _I32(NAN_LEVEL)), _F32)
+
+
+def _masked(mask: int) -> Any:
+    return _on_float32(lambda b, x: b.bitcast(b.and_(b.bitcast(x, _I32), _I32(mask)), _F32))
+
+
+def _extremum(name: str) -> Any:
+    """LLVM puts a running maximum in vectors only if it is promised that there is no NaN."""
+
+    def typed(typing: Any, a: Any, b: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind = args[0].type
+            function = builder.module.declare_intrinsic(
+                name, [kind], ir.FunctionType(kind, [kind, kind])
+            )
+            return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+        return a(a, a), emit
+
+    return intrinsic(typed)
+
+
+level = _on_float32(_level)
+magnitude = _on_float32(lambda b, x: b.bitcast(b.fptosi(x, _I32), _F32))
+binade, truncated = _masked(BINADE), _masked(BFLOAT16)
+larger, smaller = _extremum("llvm.maxnum"), _extremum("llvm.minnum")
+
+
+def code_accessors(code: str) -> tuple[Any, Any]:
+    """`load(address, i)` and `store(address, i, x)`, for float32 values that the code can hold."""
+    stored = _STORED[code]
+
+    def element(builder: Any, address: Any, index: Any) -> Any:
+        return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index], True)
+
+    def load(typing: Any, address: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            raw = builder.load(element(builder, *args))
+            if code == "int8":
+                return builder.sitofp(raw, _F32)
+            return builder.bitcast(builder.shl(builder.zext(raw, _I32), _I32(16)), _F32)
+
+        return types.float32(types.int64, types.int64), emit
+
+    def store(typing: Any, address: Any, index: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            if code == "int8":
+                raw = builder.fptosi(args[2], _I32)
+            else:
+                raw = builder.lshr(builder.bitcast(args[2], _I32), _I32(16))
+            builder.store(builder.trunc(raw, stored), element(builder, *args[:2]))
+
+        return types.void(types.int64, types.int64, types.float32), emit
+
+    return intrinsic(load), intrinsic(store)
+
+
+def _lane(typing: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sitofp(builder.and_(builder.trunc(args[0], _I32), _I32(BLOCK - 1)), _F32)
+
+    return types.float32(types.int64), emit
+
+
+def _scratch(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.DoubleType(), BLOCK)
+        room.align = 64
+        return builder.ptrtoint(room, ir.IntType(64))
+
+    return types.int64(), emit
+
+
+lane = intrinsic(_lane)
+"""The position of an index in its block."""
+
+scratch = intrinsic(_scratch)
+"""The address of room on the stack for one block of values."""
