@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from optfactory.errors import ArgumentError, OptFactoryError
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 MAX_DEPTH = 32
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,6 +116,13 @@ def _parse_yaml(content: bytes | str) -> Any:
     return None if root is None else yaml.constructor.construct_document(root)
 
 
+def _parse_toml(content: bytes) -> Any:
+    text = content.decode("utf-8-sig")
+    if _LONG_DOTTED_KEY.search(text):  # tomllib's time grows with the square of such a key.
+        raise _too_deep()
+    return tomllib.loads(text)
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
@@ -125,6 +135,6 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _PARSERS = {
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
-    ".toml": lambda content: tomllib.loads(content.decode("utf-8-sig")),
+    ".toml": _parse_toml,
     ".json": lambda content: json.loads(content, object_pairs_hook=_unique),
 }

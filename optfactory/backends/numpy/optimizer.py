@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.grouped import GroupedRun
-from optfactory.backends.numpy.arrays import ARRAYS
-from optfactory.engines.planning import check_dtype
+from optfactory.backends.numpy.arrays import ARRAYS, check_writeable
 from optfactory.engines.work import Work
 from optfactory.errors import TargetError, shown, unknown
 from optfactory.recipe.model import Recipe
@@ -44,9 +43,7 @@ class NumpyRun(GroupedRun):
         self.known = frozenset(params)
         for work in self.works():
             for name, param, state in zip(work.names, work.params, work.states, strict=True):
-                check_dtype(name, param.dtype.name)
-                if not param.flags.writeable:
-                    raise TargetError(f"The array {name!r} is read-only, so it cannot be updated.")
+                check_writeable(name, param)
                 self.allocate(work.settings, name, param, state)
         self.check_engine()
 

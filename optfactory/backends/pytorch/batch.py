@@ -74,10 +74,9 @@ def _extremum(clamp: str) -> Callable[[Any, Any], Any]:
 
 def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
     if isinstance(a, int | float) and isinstance(b, int | float):
-        # PyTorch would round two numbers to float32, which is right only if they fit.
-        exact = all(torch.tensor(x, dtype=torch.float32).item() == x for x in (a, b))
-        wide = not exact and condition.device.type != "mps"
-        a = torch.full_like(condition, a, dtype=torch.float64 if wide else torch.float32)
+        # PyTorch would round two numbers to float32.
+        wide = torch.float32 if condition.device.type == "mps" else torch.float64
+        a = torch.full_like(condition, a, dtype=wide)
     return torch.where(condition, a, b)
 
 

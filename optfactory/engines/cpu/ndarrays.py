@@ -9,8 +9,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numba import int64
 
-from optfactory.engines.cache import load_module
+from optfactory.engines.cpu.compiling import compiled
 from optfactory.engines.library import Watch
 
 _SOURCE = f"""\
@@ -21,7 +22,7 @@ load, _, _ = accessors("int64")
 HEAD = {object.__basicsize__}
 
 @njit(cache=True, no_cfunc_wrapper=True)
-def inspect(objects, ndarray, addresses, layouts):
+def kernel(objects, ndarray, addresses, layouts):
     used = 0
     for k in range(objects.shape[0]):
         if load(objects[k] + HEAD, -1) != ndarray:
@@ -43,7 +44,7 @@ def inspect(objects, ndarray, addresses, layouts):
 
 @cache
 def _kernel() -> Any:
-    return load_module(_SOURCE).inspect
+    return compiled(_SOURCE, (int64[::1], int64, int64[::1], int64[::1]))
 
 
 def watch(arrays: Sequence[Any]) -> Watch:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.engines.cache import load_module
+from optfactory.engines.cpu.compiling import compiled
 from optfactory.engines.cpu.part import CpuPart
 from optfactory.engines.cpu.source import _expression, _kernel
 from optfactory.engines.formula import Formula
@@ -48,7 +48,7 @@ def _measuring_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
         *(f"    total{k} += float64({x.name}) * float64({x.name})" for k, x in norms),
         *(f"floats[rows.shape[0] + chunk * {len(norms)} + {k}] = total{k}" for k, _ in norms),
     ]
-    return load_module(_kernel(body, dtype, grad_dtype, fastmath="{'reassoc'}")).kernel
+    return compiled(_kernel(body, dtype, grad_dtype, fastmath="{'reassoc'}"))
 
 
 class TwoPassPart(CpuPart):
