@@ -15,7 +15,7 @@ def _builder_claims(name: str) -> list[registry.Entry]:
 def _imported(reference: str) -> Any:
     try:
         return registry.import_object(reference.strip())
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise PluginError(
             f"Cannot import {shown(reference)}: {type(error).__name__}: {error}"
         ) from error
@@ -38,7 +38,8 @@ def find_rule(name: str) -> Rule | None:
         return None
     rules, builders = registry.claims("optimizers", name), _builder_claims(name)
     if rules:
-        registry.only(rules + builders)
+        if registry.only(rules + builders).kind != "optimizers":
+            return None
         rule: Rule = registry.find("optimizers", name, Rule)
         return rule
     if not builders:
@@ -54,8 +55,10 @@ def find_native_builder(name: str, backend: str) -> Any:
     if ":" in name:
         builder = _imported(name)
     elif (prefix := _catalog_prefix(name)) is not None:
-        entry = name.partition("@")[0].partition(".")[2]
-        builder = registry.find("catalogs", prefix).builder(entry, backend)
+        from optfactory.catalogs import Catalog
+
+        entry = name.partition("@")[0].partition(".")[2].strip()
+        builder = registry.find("catalogs", prefix, Catalog).builder(entry, backend)
     elif registry.claims(f"builders.{backend}", name):
         builder = registry.find(f"builders.{backend}", name)
     else:

@@ -1,11 +1,12 @@
 """Find plugins through entry points, importing only the one that is asked for."""
 
+import os
 import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
-from importlib_metadata import EntryPoint, entry_points
+from importlib_metadata import Distribution, EntryPoint, distributions
 
 from optfactory.errors import ArgumentError, PluginError, shown, unknown
 
@@ -13,7 +14,13 @@ INTERFACE_VERSION = 1
 """The plugin contract's version. A plugin states the one that it was written for."""
 
 BACKEND_ALIASES = {"torch": "pytorch", "optax": "jax", "jaxlib": "jax", "flax": "jax"}
+UNREADABLE = "unreadable"
+"""The kind of the entry that stands for a distribution whose metadata is damaged."""
 _PREFIX = "optfactory."
+
+
+class InterfaceError(PluginError):
+    """A plugin was written for another version of the plugin interface."""
 
 
 class Entry(NamedTuple):
@@ -31,12 +38,12 @@ _loaded: dict[Entry, Any] = {}
 
 @cache
 def _installed() -> tuple[Entry, ...]:
-    # A dict, because an editable install can list one distribution twice.
-    found = {
-        Entry(point.group.removeprefix(_PREFIX), point.name.lower(), _owner(point), point.value): 0
-        for point in entry_points()
-        if point.group.startswith(_PREFIX)
-    }
+    by_owner: dict[str, list[Entry]] = {}
+    for distribution in distributions():
+        # An editable install can list a distribution twice. As with imports, the first one counts.
+        if provided := _provided(distribution):
+            by_owner.setdefault(provided[0].distribution, provided)
+    found = dict.fromkeys(entry for provided in by_owner.values() for entry in provided)
     if not any(entry.distribution == "optfactory" for entry in found):
         raise PluginError(
             "optfactory's package metadata is missing, so no optimizer can be found. Install it "
@@ -47,13 +54,20 @@ def _installed() -> tuple[Entry, ...]:
     return tuple(found)
 
 
-def _owner(point: EntryPoint) -> str:
-    return _distribution_name(point.dist) if point.dist else "unknown"
-
-
-@cache
-def _distribution_name(distribution: Any) -> str:
-    return _normal(distribution.name)
+def _provided(distribution: Distribution) -> list[Entry]:
+    """A distribution's plugins. Its damaged metadata must not hide those of the others."""
+    owner = "unknown"
+    try:
+        if f"[{_PREFIX}" not in (distribution.read_text("entry_points.txt") or ""):
+            return []
+        owner = _normal(distribution.name)
+        return [
+            Entry(point.group.removeprefix(_PREFIX), point.name.lower(), owner, point.value)
+            for point in distribution.entry_points
+            if point.group.startswith(_PREFIX)
+        ]
+    except Exception as error:
+        return [Entry(UNREADABLE, "entry_points.txt", owner, f"{type(error).__name__}: {error}")]
 
 
 def _normal(distribution: str) -> str:
@@ -83,13 +97,30 @@ def claims(kind: str, name: str) -> list[Entry]:
     ]
 
 
+def rivals(entry: Entry) -> list[Entry]:
+    """Return the entries that answer to this one's name. A rule also competes with builders."""
+
+    def competes(kind: str) -> bool:
+        kinds = {kind.partition(".")[0], entry.kind.partition(".")[0]}
+        return kind == entry.kind or kinds == {"optimizers", "builders"}
+
+    return [other for other in entries() if other.name == entry.name and competes(other.kind)]
+
+
 def only(claimants: Iterable[Entry]) -> Entry:
-    """Return the first entry, unless several distributions claim its name."""
-    first, *others = claimants
-    owners = sorted({entry.distribution for entry in (first, *others)})
-    if len(owners) > 1:
+    """Return the first entry. Between distributions, `OPTFACTORY_PREFER` must choose."""
+    by_owner = {entry.distribution: entry for entry in reversed(list(claimants))}
+    for preferred in os.environ.get("OPTFACTORY_PREFER", "").split(","):
+        if entry := by_owner.get(_normal(preferred.strip())):
+            return entry
+    first, *others = by_owner.values()
+    if others:
+        owners = sorted(by_owner)
         choices = " or ".join(f"'{first.name}@{owner}'" for owner in owners)
-        raise PluginError(f"{' and '.join(owners)} each provide {first.name!r}. Ask for {choices}.")
+        raise PluginError(
+            f"{' and '.join(owners)} each provide {first.name!r}. Ask for {choices}, or name a "
+            "distribution in the environment variable OPTFACTORY_PREFER."
+        )
     return first
 
 
@@ -104,11 +135,11 @@ def load(entry: Entry) -> Any:
         missing = isinstance(error, ModuleNotFoundError) and error.name
         advice = f" Install the package that provides {missing!r}." if missing else ""
         raise PluginError(
-            f"Cannot load {label}: {type(error).__name__}: {error}.{advice}"
+            f"Cannot load {label}: {type(error).__name__}: {str(error).rstrip('.')}.{advice}"
         ) from error
     version = getattr(plugin, "interface", INTERFACE_VERSION)
     if version != INTERFACE_VERSION:
-        raise PluginError(
+        raise InterfaceError(
             f"{label} was written for plugin interface {version}, and this optfactory has "
             f"interface {INTERFACE_VERSION}. Upgrade the older of the two."
         )

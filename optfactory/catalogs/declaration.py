@@ -16,6 +16,7 @@ from optfactory.errors import ArgumentError, OptFactoryError, PluginError, unkno
 from optfactory.options import REQUIRED
 
 Constructor: TypeAlias = Callable[..., Any]
+_PLAIN = float | int | str | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,8 +119,7 @@ class CatalogBuilder(OptimizerFactoryInterface):
         return {
             name: None if default is REQUIRED else default
             for name, default in cls.arguments.defaults.items()
-            if name != "name"
-            and (default is REQUIRED or isinstance(default, float | int | str | None))
+            if name != "name" and (default is REQUIRED or isinstance(default, _PLAIN))
         }
 
     @classmethod

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from optfactory.cli import compare, convert, describe, explain, listing, schema
+from optfactory.cli import (
+    check,
+    compare,
+    convert,
+    describe,
+    explain,
+    listing,
+    new_plugin,
+    plugins,
+    schema,
+)
 from optfactory.cli.output import note
 from optfactory.errors import OptFactoryError
 
@@ -38,6 +48,9 @@ app.command()(explain.explain)
 app.command()(compare.compare)
 app.command()(convert.convert)
 app.command()(schema.schema)
+app.command()(plugins.plugins)
+app.command()(check.check)
+app.command()(new_plugin.new_plugin)
 
 
 def _show_version(asked: bool) -> None:

@@ -74,7 +74,7 @@ class Optimizer(optimizers.Optimizer):
         with at(name):
             if given.keys() & run.recipe.schedules.keys():
                 raise ArgumentError(
-                    "The recipe's schedule sets it, and other code wrote to it. Keep one of the two."
+                    "The recipe's schedule sets it, and other code wrote to it. Keep one."
                 )
             if given.keys() - run.number_keys.keys():
                 raise ArgumentError("It was fixed when the optimizer was built. Build it again.")

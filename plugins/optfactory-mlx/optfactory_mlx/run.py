@@ -32,7 +32,7 @@ _FUNCTIONS = ArrayFunctions(
 
 
 class MlxRun(TracedRun):
-    """Keeps every changing value in `state`, a flat dict of arrays that `mx.compile` can capture."""
+    """Keeps all that changes in `state`, a flat dict of arrays that `mx.compile` can capture."""
 
     def __init__(self, recipe: Recipe, target: Any, engine: str) -> None:
         params = leaves(target)
@@ -56,9 +56,7 @@ class MlxRun(TracedRun):
         try:
             params = tree_map(lambda _, param: param, gradients, parameters)
         except (KeyError, IndexError, TypeError) as error:
-            raise TargetError(
-                f"The gradients' tree differs from the parameters': {error}"
-            ) from None
+            raise TargetError(f"A gradient has no parameter: {error!r}") from None
         params, state, seen = self._step(gradients, params, self.state, self.measures, flush)
         checked = self.recipe.nonfinite == "skip"
         on_host = (checked or bool(self.observers)) and _evaluate(state["skips"])

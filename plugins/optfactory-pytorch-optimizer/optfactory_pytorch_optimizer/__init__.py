@@ -64,9 +64,7 @@ def _construct(make: Callable[..., Any], target: Any, keywords: dict[str, Any]) 
     return make(params, **keywords)
 
 
-_IN_BACKWARD = (
-    "It has no step(): it updates inside its own fused_backward(). Construct it yourself."
-)
+_IN_BACKWARD = "It has no step(): it updates in its own fused_backward(). Construct it yourself."
 
 catalog = Catalog(
     backend="pytorch",

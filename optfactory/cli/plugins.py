@@ -1,0 +1,55 @@
+"""`optfactory plugins`."""
+
+from typing import Annotated
+
+import typer
+
+from optfactory import registry
+from optfactory.cli.arguments import AsJson
+from optfactory.cli.output import print_json, print_table, say
+
+
+def plugins(
+    load: Annotated[
+        bool, typer.Option(help="Import each plugin, and its framework, to see that it works.")
+    ] = True,
+    catalog: Annotated[str | None, typer.Option(help="List this catalog's entries.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each distribution provides, and what is wrong."""
+    if catalog is not None:
+        return _list_catalog(catalog, as_json)
+    from contextlib import redirect_stdout
+    from sys import stderr
+
+    from optfactory.inventory import inventory
+
+    # What a plugin prints on import is no part of the result.
+    with redirect_stdout(stderr):
+        found = inventory(load)
+    if as_json:
+        print_json([item._asdict() for item in found])
+    else:
+        provided: dict[tuple[str, str], list[str]] = {}
+        for item in found:
+            owner = f"{item.distribution} {item.version}".strip()
+            mark = "" if item.problem is None else f" ({item.status})"
+            provided.setdefault((owner, item.kind), []).append(item.name + mark)
+        print_table(("Distribution", "Kind", "Names"), [(*k, v) for k, v in provided.items()])
+        for problem in dict.fromkeys(f"{i.status}: {i.problem}" for i in found if i.problem):
+            say(f"\n{problem}")
+    if any(item.is_fault for item in found):
+        raise typer.Exit(1)
+
+
+def _list_catalog(prefix: str, as_json: bool) -> None:
+    from optfactory.catalogs import Catalog
+
+    catalog: Catalog = registry.find("catalogs", prefix, Catalog)
+    bare, at, owner = prefix.lower().partition("@")
+    refusals = {f"{bare}.{name}{at}{owner}": catalog.refused.get(name) for name in catalog.names()}
+    if as_json:
+        return print_json([{"name": name, "refused": why} for name, why in refusals.items()])
+    say(f"Native to {catalog.backend}, and not portable.\n")
+    for name, why in refusals.items():
+        say(f"{name}  (refused) {why}" if why else name)
