@@ -79,6 +79,14 @@ def test_describe_shows_formula_arguments_and_conventions():
     )
 
 
+def test_a_narrow_terminal_breaks_no_name(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    app(["describe", "adam"], standalone_mode=False)
+    text = capsys.readouterr().out
+    assert "\ndecoupled_weight_decay\n" in text and "weight_decay_rate=0" in text
+
+
 @pytest.mark.parametrize("kind", ["optimizers", "schedules"])
 def test_every_built_in_can_be_described(kind):
     for entry in registry.entries(kind):

@@ -6,7 +6,7 @@ import typer
 
 from optfactory import registry
 from optfactory.cli.arguments import AsJson
-from optfactory.cli.output import print_json, print_table, say
+from optfactory.cli.output import print_json, print_records, say
 from optfactory.errors import ArgumentError, unknown
 
 
@@ -68,9 +68,9 @@ def _show(facts: dict[str, Any]) -> None:
         say(f"\nUnder {convention}: {departure}")
     if facts["arguments"]:
         say()
-        print_table(ARGUMENT_HEADERS, argument_rows(facts))
+        print_records(ARGUMENT_HEADERS, argument_rows(facts))
     if sentences := remarks(facts):
         say("\n" + "\n".join(sentences))
     if facts.get("conventions"):
         say("\nWhere each framework departs from the default. Choose one with convention=.\n")
-        print_table(CONVENTION_HEADERS, convention_rows(facts))
+        print_records(CONVENTION_HEADERS, convention_rows(facts))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from optfactory.cli import arguments
-from optfactory.cli.output import note, print_json, print_table, say, spread
+from optfactory.cli.output import note, print_json, print_records, print_table, say, spread
 from optfactory.errors import ArgumentError, at
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def _show_model(facts: dict[str, Any], main: dict[str, Any]) -> None:
         rows.append(row([group["optimizer"], own], group, group["state_bytes"]))
     if facts["frozen"]["parameters"]:
         rows.append(row("frozen", facts["frozen"], 0))
-    print_table(["Group", "Tensors", "Values", "State", "Parameters"], rows)
+    print_records(["Group", "Tensors", "Values", "State", "Parameters"], rows)
     say(f"\nOptimizer state: {decimal(facts['state_bytes'])}, for {facts['dtype']} weights.")
     if facts["uninitialised"]:
         say(f"Not counted, as they have no shape yet: {', '.join(facts['uninitialised'])}.")

@@ -6,7 +6,7 @@ import typer
 
 from optfactory import registry
 from optfactory.cli.arguments import AsJson
-from optfactory.cli.output import print_json, say
+from optfactory.cli.output import print_json, say_wrapped
 
 _KINDS = ("backends", "schedules", "observers", "dialects", "catalogs")
 
@@ -22,10 +22,6 @@ def list_plugins(
     names |= {kind: registry.names(kind) for kind in _KINDS}
     if as_json:
         return print_json(names)
-    from shutil import get_terminal_size
-    from textwrap import fill
-
     for kind, listed in names.items():
         if listed:
-            width = get_terminal_size().columns
-            say(fill(f"{kind:<12}{', '.join(listed)}", width, subsequent_indent=" " * 12))
+            say_wrapped(", ".join(listed), f"{kind:<12}")

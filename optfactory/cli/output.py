@@ -5,6 +5,8 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from shutil import get_terminal_size
+from textwrap import fill
 from typing import Any, TypeVar
 
 import typer
@@ -22,6 +24,18 @@ def _printable(text: object) -> str:
 def say(text: object = "") -> None:
     """Write a line of the result."""
     typer.echo(_printable(text))
+
+
+def say_wrapped(text: str, lead: str) -> None:
+    """Write a paragraph that hangs from `lead`, and fits the terminal."""
+    say(
+        fill(
+            text,
+            get_terminal_size().columns,
+            initial_indent=lead,
+            subsequent_indent=" " * len(lead),
+        )
+    )
 
 
 def note(text: object) -> None:
@@ -68,6 +82,20 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_records(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Write a table, or a paragraph for each row if the terminal is too narrow for one."""
+    texts = [[cell(value) for value in row] for row in rows]
+    needed = sum(max(map(len, column)) + 3 for column in zip(headers, *texts, strict=True))
+    if not sys.stdout.isatty() or needed <= get_terminal_size().columns:
+        return print_table(headers, texts)
+    for title, *rest in texts:
+        say(title)
+        parts = zip(headers[1:], rest, strict=True)
+        say_wrapped(
+            "; ".join(f"{header.lower()}: {text}" for header, text in parts if text), "    "
+        )
 
 
 def progress(items: Sequence[Item], label: str) -> Iterator[Item]:
