@@ -78,7 +78,7 @@ class ArrayPart(Part):
     ) -> None:
         library, xp = self.library, self.library.xp
         members: list[Member] = [self.members[row] for row in rows]
-        pack = library.pack if len(rows) > 1 else lambda arrays: arrays[0]
+        pack = library.pack if len(rows) > 1 else library.pack_one
         stored = {
             name: [member.state[name] for member in members]
             for name in self.slots

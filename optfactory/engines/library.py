@@ -99,6 +99,10 @@ class Library(ABC):
         """The same bits, as another dtype of the same width."""
 
     @abstractmethod
+    def copysign(self, sizes: Array, signs: Array) -> Array:
+        """The magnitudes of one array with the signs of another."""
+
+    @abstractmethod
     def row_max(self, matrix: Array) -> Array:
         """Each row's largest value, as a column."""
 

@@ -1,6 +1,7 @@
 """The `chainer.Optimizer` that every portable rule gets."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter, is_
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.pipeline import initial_progress
 
 _RULE, _ENABLED, _LOSS_SCALE = (
     attrgetter("update_rule"),
@@ -147,13 +149,12 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                 }
             )
         super().serialize(serializer)
-        for key, value in run.progress.items():
-            try:
-                run.progress[key] = type(value)(
-                    serializer(f"optfactory_{key}", np.array(float(value)))
-                )
-            except KeyError:  # Chainer's own snapshots count only updates.
-                run.progress[key] = self.t if key == "updates" else value
+        # Chainer's own snapshots count updates, and nothing else.
+        progress = initial_progress(run.recipe) | {"updates": int(self.t)}
+        for key, value in (progress if loading else run.progress).items():
+            with suppress(KeyError):
+                value = type(value)(serializer(f"optfactory_{key}", np.array(float(value))))
+            run.progress[key] = value
         if loading:
             run.show(run.scheduled())
             run.refresh()

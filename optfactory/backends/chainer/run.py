@@ -155,6 +155,10 @@ class ChainerRun(GroupedRun):
         for position, values in departures.items():
             self.rules[position].hyperparam.overrides.update(values)
 
+    def is_lazy(self, rule: UpdateRule) -> bool:
+        """Whether this rule's parameter has no array yet."""
+        return any(param.update_rule is rule for param in self._lazy)
+
     def check_snapshot(self, states: Mapping[str, Mapping[str, Any]]) -> None:
         """Raise if some parameter's saved state does not fit it."""
         for work in self.works():

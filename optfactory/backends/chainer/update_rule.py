@@ -1,5 +1,6 @@
 """Where Chainer keeps each parameter's state and overrides: its `UpdateRule`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import chainer
 import numpy as np
 
 from optfactory.engines.formula import range_names
-from optfactory.errors import StateError
+from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.optimizer import OptimizerSpec
 from optfactory.rules.declaration import RESERVED_SLOTS
 
@@ -94,22 +95,45 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         keys = (*rule.state, *RESERVED_SLOTS, *(r for k in rule.state for r in range_names(k)))
         state = {key: value for key in keys if (value := stored(key)) is not None}
         count = serializer("t", 0)
-        if count and not state.keys() & rule.state.keys():
-            state |= self._read_native(stored)
-            for key in [k for k, slot in rule.state.items() if not (slot.when or slot.shape)]:
-                if key not in state:
-                    raise StateError(f"The snapshot has no {key!r} for {self.name!r}.")
+        native = count and not state.keys() & rule.state.keys()
+        if native:
+            state |= self._read_native(stored, count)
+        if not state and self.run.is_lazy(self):  # Chainer counts its updates all the same.
+            return {}
+        values = {**rule.constants, **self.hyperparam._inherited, **self.hyperparam.overrides}
+        for key, slot in rule.state.items() if count else ():
+            # Which slots a shape calls for is checked later. Chainer's own rules have none such.
+            needed = native and values[slot.when] if slot.when else native or not slot.shape
+            if needed and key not in state:
+                raise StateError(
+                    f"The snapshot has no {key!r} for {self.name!r}: it is another optimizer's."
+                )
         return state | {"step": np.array(float(count))} if count or state else {}
 
-    def _read_native(self, stored: Callable[[str], Any]) -> dict[str, Any]:
-        rule, h = self.hyperparam._spec.rule, self.hyperparam
+    def _read_native(self, stored: Callable[[str], Any], count: int) -> dict[str, Any]:
+        rule = self.hyperparam._spec.rule
         names = _NATIVE_SLOTS | {"square_avg": "msg" if "acc_delta" in rule.state else "ms"}
         state = {key: stored(names[key]) for key in rule.state if key in names}
         if "grad_avg" in rule.state and stored("n") is not None:  # RMSpropGraves
             state |= {"square_avg": stored("n"), "grad_avg": stored("g")}
         velocity = stored("delta" if "grad_avg" in rule.state else "v")
-        if "momentum_buffer" in rule.state and velocity is not None:
-            # Chainer's velocity points downhill, and has the rate inside it.
-            rate = 1.0 if rule.constants.get("lr_in_momentum") else h.lr
-            state["momentum_buffer"] = -velocity / rate
+        # Beside an `m`, `v` is Adam's second moment.
+        if "momentum_buffer" in rule.state and velocity is not None and stored("m") is None:
+            state["momentum_buffer"] = -velocity / self._rate_in_velocity(count)
         return {key: value for key, value in state.items() if value is not None}
+
+    def _rate_in_velocity(self, count: int) -> float:
+        """The factor that Chainer's velocity holds, and our momentum buffer does not."""
+        spec, recipe = self.hyperparam._spec, self.run.recipe
+        if spec.rule.constants.get("lr_in_momentum") or spec.convention == "torch":
+            return 1.0
+        warnings.warn(
+            "The snapshot is read as MomentumSGD's, which CorrectedMomentumSGD's looks just like. "
+            "To say which it is, build with convention='chainer' or, for the latter, 'torch'.",
+            OptFactoryWarning,
+            stacklevel=2,
+        )
+        rate = self.hyperparam.lr
+        if "lr" in recipe.schedules and (now := self.run.current_lr(None)):
+            rate *= recipe.lr_at(int(count) - 1) / now
+        return float(rate or 1.0)

@@ -3,9 +3,10 @@
 from optfactory.backends.declaration import Backend
 from optfactory.backends.pytorch.optimizer import Optimizer
 from optfactory.backends.pytorch.targets import describe
+from optfactory.backends.pytorch.trainers import PassiveScheduler
 from optfactory.builder import PortableBuilders
 
-__all__ = ["OPTIMIZER_FACTORY_DICT", "Optimizer", "backend"]
+__all__ = ["OPTIMIZER_FACTORY_DICT", "Optimizer", "PassiveScheduler", "backend"]
 
 backend = Backend(build=Optimizer, describe=describe)
 OPTIMIZER_FACTORY_DICT = PortableBuilders("pytorch")

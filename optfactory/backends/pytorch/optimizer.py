@@ -11,6 +11,7 @@ from optfactory.backends.pytorch.groups import OURS, native_values
 from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.targets import read_target
+from optfactory.backends.pytorch.trainers import check_owners
 from optfactory.errors import TargetError
 from optfactory.recipe.model import Recipe
 
@@ -83,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
             for group in saved["param_groups"]:
                 group[OURS] = group[OURS] | {"progress": dict(self._run.progress)}
 
+        self.optfactory_run.settle_state()
         with self.register_state_dict_post_hook(detach, prepend=True):
             return super().state_dict()
 
@@ -115,6 +117,9 @@ class Optimizer(torch.optim.Optimizer):
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
     loss = None
+    if not optimizer._run.owners_checked:
+        check_owners(optimizer._run.recipe, optimizer)
+        optimizer._run.owners_checked = True
     if closure is not None:
         with torch.enable_grad():
             loss = closure()

@@ -2,18 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 
+from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun
+from optfactory.backends.pytorch import fragments
 from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, write
+from optfactory.backends.pytorch.sharding import (
+    ShardableTensors,
+    ShardRunner,
+    combined_powers,
+    is_distributed,
+)
 from optfactory.backends.pytorch.targets import GivenGroup
-from optfactory.backends.pytorch.tensors import TENSORS
 from optfactory.engines.planning import check_dtype
 from optfactory.engines.work import Work
-from optfactory.errors import TargetError, at
+from optfactory.errors import StateError, TargetError, at
 from optfactory.options import Frozen
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
@@ -28,7 +35,7 @@ class TorchRun(EagerRun):
     optimizer hands them over again before each use.
     """
 
-    library = TENSORS
+    library, runner = ShardableTensors(), ShardRunner
     param_groups: list[dict[str, Any]]
     state: dict[torch.Tensor, dict[str, Any]]
 
@@ -36,6 +43,8 @@ class TorchRun(EagerRun):
         super().__init__(recipe, engine)
         self.progress = pipeline.initial_progress(recipe)
         self.frozen: list[torch.Tensor] = []
+        self._checked: list[torch.Tensor] = []
+        self.owners_checked = False
         self.described: dict[str, ParameterInfo] = {}
 
     def _start_engines(self) -> None:
@@ -68,6 +77,8 @@ class TorchRun(EagerRun):
                 settings = GroupReader(self.recipe, made).read(made)
                 for position in positions:
                     param, info = own.params[position], own.infos[position]
+                    if is_distributed():
+                        fragments.check_parameter(self.recipe, settings.formula, info.name, param)
                     if param.requires_grad and info.shape is not None:
                         self.allocate(settings, info.name, param, states.setdefault(param, {}))
         self.param_groups += groups
@@ -79,6 +90,9 @@ class TorchRun(EagerRun):
     def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
         seen = {id(param) for group in self.param_groups for param in group["params"]}
         by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
+        if is_distributed():
+            fragments.check_model_is_whole(self.recipe, params)
+            fragments.check_shapes_are_whole(params if by_shape else ())
         for param, info in zip(params, infos, strict=True):
             if id(param) in seen:
                 raise TargetError(f"The parameter {info.name!r} is in more than one group.")
@@ -123,7 +137,47 @@ class TorchRun(EagerRun):
             works.append(
                 Work(settings, names, params, [*map(_GRAD, params)], [*map(state, params)])
             )
+        if is_distributed():
+            self._check_sharding(works)
         return works
+
+    def _check_sharding(self, works: Sequence[Work]) -> None:
+        """accelerate shards the model after the optimizer is built, and swaps the parameters."""
+        params = [param for work in works for param in work.params]
+        if len(params) == len(self._checked) and all(map(is_, params, self._checked)):
+            return
+        fragments.check_model_is_whole(self.recipe, params)
+        for work in works:
+            for name, param in zip(work.names, work.params, strict=True):
+                fragments.check_parameter(self.recipe, work.settings.formula, name, param)
+        self._checked = params
+        self._drop_stray_state()
+
+    def _drop_stray_state(self) -> None:
+        held = {param for group in self.param_groups for param in group["params"]}
+        for param in self.state.keys() - held:
+            del self.state[param]
+
+    def settle_state(self) -> None:
+        """Give state to each parameter that will need it, and to nothing else.
+
+        A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
+        """
+        self._drop_stray_state()
+        for reader, group in zip(self.readers(), self.param_groups, strict=True):
+            for name, param in zip(group["param_names"], group["params"], strict=False):
+                ready = param.requires_grad and not torch.nn.parameter.is_lazy(param)
+                if ready and not self.state[param]:
+                    self.allocate(reader.read(group), name, param, self.state[param])
+
+    def whole_powers(self, powers: Any, works: Sequence[Work], p: float) -> Any:
+        return combined_powers(powers, works, p) if is_distributed() else powers
+
+    def snapshot(self, state: Any) -> Snapshot:
+        params = [param for group in self.param_groups for param in group["params"]]
+        for library in filter(None, map(fragments.cut_by, params if is_distributed() else ())):
+            raise StateError(f"{library} leaves each rank fragments. Use its own checkpoints.")
+        return super().snapshot(state)
 
     def infos(self) -> list[ParameterInfo]:
         def info(name: str, param: torch.Tensor) -> ParameterInfo:

@@ -85,6 +85,9 @@ class TorchTensors(Library):
     def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
         return array.view(getattr(torch, dtype))
 
+    def copysign(self, sizes: Tensor, signs: Tensor) -> Tensor:
+        return sizes.copysign(signs)
+
     def row_max(self, matrix: Tensor) -> Tensor:
         return matrix.amax(1, keepdim=True)
 

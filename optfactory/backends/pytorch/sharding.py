@@ -1,0 +1,152 @@
+"""Parameters that are DTensors, as FSDP2 and tensor parallelism make them.
+
+The optimizer's state is DTensors too, which is what distributed checkpoints need. An elementwise
+formula runs on the local shards. Any other gathers one parameter at a time.
+"""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from optfactory.backends.pytorch.tensors import TorchTensors
+from optfactory.engines.runner import Runner
+from optfactory.engines.work import Scale, Work
+from optfactory.rules import Array
+
+# Importing it takes a second, and no DTensor exists until someone else has.
+_DTENSORS = "torch.distributed.tensor"
+
+
+def is_distributed() -> bool:
+    """Whether this process is one of a group. If not, nothing is sharded."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_dtensor(array: object) -> bool:
+    return _DTENSORS in sys.modules and isinstance(array, sys.modules[_DTENSORS].DTensor)
+
+
+def _local(array: Any) -> Any:
+    # `to_local` would return a new object each time, and the engines' plans go by identity.
+    return array._local_tensor if is_dtensor(array) else array
+
+
+def _whole(array: Any) -> Any:
+    return array.full_tensor() if is_dtensor(array) else array
+
+
+def _placed(array: Any, like: Any) -> Any:
+    """The same values, sharded as `like` is if the shapes agree, else whole on every rank."""
+    if not is_dtensor(like) or array.shape != like.shape:
+        return _whole(array)
+    mesh, placements = like.device_mesh, like.placements
+    if is_dtensor(array) and array.device_mesh == mesh:
+        return array if array.placements == placements else array.redistribute(mesh, placements)
+    distribute = sys.modules[_DTENSORS].distribute_tensor
+    return distribute(_whole(array).to(like.device), mesh, placements, src_data_rank=None)
+
+
+class ShardableTensors(TorchTensors):
+    """Formulas get whole tensors, and each rank keeps its share of what they return."""
+
+    def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
+        return super().conform(_placed(array, like), like, dtype, layout)
+
+    def to_numpy(self, array: Tensor) -> Any:
+        return super().to_numpy(_whole(array))
+
+    def pack_one(self, arrays: Sequence[Tensor]) -> Array:
+        return _whole(arrays[0])
+
+    def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
+        super().add_to(*_own_share(arrays, operand))
+
+    def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
+        super().assign(*_own_share(arrays, operand))
+
+    def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
+        if is_distributed():  # An empty shard has no largest value.
+            arrays = [x if x.numel() else x.new_zeros(1) for x in map(_local, arrays)]
+        return super().powers(arrays, p)
+
+
+def _own_share(arrays: Sequence[Tensor], operand: Array) -> tuple[Sequence[Tensor], Array]:
+    if isinstance(operand, Tensor) and is_dtensor(target := arrays[0]):
+        return [_local(target)], _local(_placed(operand.expand(target.shape), target))
+    return arrays, operand
+
+
+class ShardRunner(Runner):
+    """Shows the engines plain tensors in place of DTensors, where the formula is elementwise."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._local_states: dict[int, dict[str, Any]] = {}
+        self._sharded: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
+
+    def take(self, works: Sequence[Work]) -> None:
+        self._sharded = []
+        if not is_distributed():
+            super().take(works)
+            return
+        super().take([self._localised(work) for work in works])
+        self._local_states = {id(state): local for _, state, local in self._sharded}
+        for param, state, local in self._sharded:
+            for key, shard in local.items():
+                if shard is not _local(state.get(key)):  # Planning made or replaced it.
+                    state[key] = _as_dtensor(shard, param) if shard.ndim else shard
+                    local[key] = _local(state[key])
+
+    def _localised(self, work: Work) -> Work:
+        if not (self._formula or work.settings.formula).elementwise:
+            return work
+        params, grads, states = list(work.params), list(work.grads), list(work.states)
+        for i, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
+            if is_dtensor(param):
+                local = states[i] = self._local_states.get(id(state), {})
+                local.clear()
+                local.update({key: _local(array) for key, array in state.items()})
+                params[i] = _local(param)
+                grads[i] = None if grad is None else _local(_placed(grad, param))
+                self._sharded.append((param, state, local))
+        return work._replace(params=params, grads=grads, states=states)
+
+    def apply(self, works: Sequence[Work], scale: Scale) -> None:
+        super().apply(works, scale)
+        if self._formula is None and is_distributed():
+            # A DTensor counts its versions apart from its shard's.
+            pairs = [pair for work in works for pair in zip(work.params, work.grads, strict=True)]
+            self._library.written([p for p, grad in pairs if grad is not None and is_dtensor(p)])
+
+
+def _as_dtensor(shard: Tensor, like: Any) -> Any:
+    return sys.modules[_DTENSORS].DTensor.from_local(
+        shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def combined_powers(
+    powers: NDArray[np.float64], works: Sequence[Work], p: float
+) -> NDArray[np.float64]:
+    """Each whole gradient's powers, equal on every rank. A plain tensor is whole already."""
+    alike: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
+    for position, param in enumerate(param for work in works for param in work.params):
+        if is_dtensor(param):
+            split = tuple(i for i, how in enumerate(param.placements) if not how.is_replicate())
+            alike.setdefault((param.device_mesh, split), []).append(position)
+    # A maximum over ranks can lose a NaN.
+    powers = np.where(np.isnan(powers), np.inf, powers) if alike else powers
+    operation = dist.ReduceOp.MAX if math.isinf(p) else dist.ReduceOp.SUM
+    for (mesh, split), positions in alike.items():
+        shares = torch.from_numpy(powers[positions]).to(mesh.device_type)
+        for axis in split:
+            dist.all_reduce(shares, operation, mesh.get_group(axis))
+        powers[positions] = shares.cpu().numpy()
+    return powers

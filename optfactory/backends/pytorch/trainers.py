@@ -1,0 +1,77 @@
+"""Give schedule, clipping and accumulation one owner each: the recipe or the trainer.
+
+A trainer never tells an optimizer what it does itself, so the first step finds the trainer among
+its callers, and reads its settings.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from optfactory.errors import ArgumentError
+from optfactory.recipe.model import Recipe
+
+
+class PassiveScheduler(torch.optim.lr_scheduler.LRScheduler):
+    """Reports the optimizer's rates and changes none, for a trainer that insists on a scheduler."""
+
+    def get_lr(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+
+def caller(module: str, method: str) -> Any:
+    """The object whose method of this name, defined in this module, is running now, or None."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == module:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
+def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
+    """Raise if the trainer that is stepping this optimizer does a job of the recipe's."""
+    ours = {
+        "schedule": "lr" in recipe.schedules,
+        "clip": recipe.clip is not None,
+        "accumulate": recipe.accumulate > 1,
+    }
+    faults = [
+        f"The recipe's `{job}` and {theirs} both do one job. Remove `{job}`, or {remedy}."
+        for job, theirs, remedy in _trainers_jobs(optimizer)
+        if ours[job]
+    ]
+    if faults:
+        raise ArgumentError(" ".join(faults))
+
+
+def _trainers_jobs(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, str]]:
+    """Each job that the trainer has taken, the setting that says so, and how to undo that."""
+    if trainer := caller("transformers.trainer", "train"):
+        if (trainer.args.max_grad_norm or 0) > 0:
+            yield "clip", "the Trainer's max_grad_norm", "set max_grad_norm=0"
+        if trainer.args.gradient_accumulation_steps > 1:
+            yield "accumulate", "the Trainer's gradient_accumulation_steps", "set that to 1"
+        if _writes_rates(trainer.lr_scheduler, optimizer):
+            remedy = "pass optimizers=(opt, optfactory.backends.pytorch.PassiveScheduler(opt))"
+            yield "schedule", "the Trainer's scheduler", remedy
+    elif wrapper := caller("accelerate.optimizer", "step"):
+        if wrapper.gradient_state.num_steps > 1:
+            yield "accumulate", "accelerate's gradient_accumulation_steps", "set that to 1"
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if trainer := caller(f"{package}.trainer.trainer", "fit"):
+            if trainer.gradient_clip_val:
+                yield "clip", "Lightning's gradient_clip_val", "leave that unset"
+            if trainer.accumulate_grad_batches > 1:
+                yield "accumulate", "Lightning's accumulate_grad_batches", "set that to 1"
+            if any(_writes_rates(c.scheduler, optimizer) for c in trainer.lr_scheduler_configs):
+                yield "schedule", "Lightning's lr_scheduler", "return the optimizer alone"
+
+
+def _writes_rates(scheduler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps both.
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    return groups is optimizer.param_groups and not isinstance(scheduler, PassiveScheduler)
