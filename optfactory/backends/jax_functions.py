@@ -41,9 +41,24 @@ def _offsets(values: Sequence[int], counter: jax.Array) -> Sequence[Any]:
     return [low[v % unit] + high[v - v % unit] for v in values]
 
 
+def has_sharded_type(x: Any) -> bool:
+    """Whether an explicit mesh shards the array. Unlike other sharding, that shows when traced."""
+    return any(jax.typeof(x).sharding.spec)
+
+
+def _whole(x: jax.Array) -> Any:
+    """An explicit mesh will not choose how a product or a reshaped array is sharded."""
+    if not has_sharded_type(x):
+        return x
+    everywhere = jax.NamedSharding(jax.typeof(x).sharding.mesh, jax.P())
+    return jax.sharding.reshard(x, everywhere)
+
+
 FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
+    matmul=lambda a, b: _whole(a) @ _whole(b),
+    reshape=lambda x, shape: jnp.reshape(_whole(x), shape),
     offsets=_offsets,
     rows=jax.lax.dynamic_slice_in_dim,
     take=lambda x, indices: jnp.take(x, indices, mode="clip"),

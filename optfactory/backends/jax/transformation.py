@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.jax_functions import FUNCTIONS
+from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.backends.jax.parameters import describe, parameter_tree
 from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
 from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable
@@ -57,7 +57,7 @@ class JaxRun(TracedRun):
 
     def _bind(self, tree: Any) -> TracedUpdate:
         leaves, treedef = jax.tree.flatten(tree)
-        types = tuple((jnp.shape(x), jnp.result_type(x), _has_sharded_type(x)) for x in leaves)
+        types = tuple((jnp.shape(x), jnp.result_type(x), has_sharded_type(x)) for x in leaves)
         if (treedef, types) not in self._bound:
             infos, groups = describe(tree), None
             known = [self._known.get(info.name) for info in infos]
@@ -77,6 +77,12 @@ class JaxRun(TracedRun):
         return self._bound[treedef, types]
 
     def init(self, params: Any) -> State:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            # `optax.tree_map_params` is asking where the state mirrors the parameters.
+            arrays = {key: jnp.array(x.initial, x.dtype) for key, x in self.update.specs.items()}
+            treedef = next(iter(self._bound))[0]
+            state = assemble(self.update, treedef, {**arrays, CONFLICT: False}, self._numbers)
+            return state._replace(slots=dict.fromkeys(state.slots, params))
         params = parameter_tree(params)
         leaves, treedef = jax.tree.flatten(params)
         update = self._bind(params)
@@ -205,11 +211,6 @@ _NONE = object()
 def _is_sharded(leaf: Any) -> bool:
     sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
     return sharding is not None and not sharding.is_fully_replicated
-
-
-def _has_sharded_type(leaf: Any) -> bool:
-    """Whether an explicit mesh shards the leaf. Unlike other sharding, that shows when traced."""
-    return any(jax.typeof(leaf).sharding.spec)
 
 
 def _placed(array: Any, like: Any) -> Any:

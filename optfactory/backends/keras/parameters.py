@@ -13,7 +13,13 @@ from typing import Any
 import keras
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, kernel_axes, merge_tied
+from optfactory.recipe.parameters import (
+    ParameterInfo,
+    is_norm_name,
+    kernel_axes,
+    merge_tied,
+    norm_trait,
+)
 
 _KINDS = {
     "norm": r"Normalization$",
@@ -85,7 +91,11 @@ def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterI
         if _is_automatic(variable.name, [keras.Variable]):
             name = attributes.get(id(variable), name)
         info = _info(variable, prefix + name, _kind(layer))
-        yield variable, replace(info, other_names=(alias + name,) * (alias != prefix))
+        traits = (norm_trait(type(layer).__name__),) if info.kind == "norm" else ()
+        yield (
+            variable,
+            replace(info, other_names=(alias + name,) * (alias != prefix), traits=traits),
+        )
 
 
 def _attributes(layer: Any) -> Iterator[tuple[int, str]]:
@@ -106,7 +116,7 @@ def _attributes(layer: Any) -> Iterator[tuple[int, str]]:
 def _kind(layer: Any) -> str:
     classes = [cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("keras.")]
     kinds = (k for k, pattern in _KINDS.items() if any(re.search(pattern, c) for c in classes))
-    return next(kinds, "other")
+    return next(kinds, "norm" if is_norm_name(type(layer).__name__) else "other")
 
 
 def _stem(name: str) -> str:

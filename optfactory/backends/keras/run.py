@@ -134,9 +134,8 @@ class KerasRun(TracedRun):
         return self.update, self._arrays(), numbers
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
-        scheduled = (
-            self.update.scheduled({**self._arrays(), **arrays}) if self.recipe.schedules else {}
-        )
+        arrays = {key: PLATFORM.dense(array) for key, array in arrays.items()}
+        scheduled = self.recipe.schedules and self.update.scheduled(self._arrays() | arrays)
         for key, array in arrays.items():
             self.state[key].assign(array)
         self.numbers |= {name: value for name, value in hyperparams.items() if name != "lr"}

@@ -23,7 +23,7 @@ class ArrayFunctions:
     """A framework's functions under NumPy's names: those in `overrides`, else in `module`.
 
     Needed are those of `Namespace` but `norm` and `lerp`, and `asarray(values, dtype)`, `sum`,
-    `max`, `zeros_like`, `concatenate` and `take`. Dtypes are given by name. The operands
+    `max`, `matmul`, `zeros_like`, `concatenate` and `take`. Dtypes are given by name. The operands
     of one call are always arrays of one dtype, apart from conditions and indices.
     """
 
@@ -87,17 +87,27 @@ class Operand:
     def __bool__(self) -> bool:
         raise TypeError("A rule or schedule cannot branch on a traced value. Use xp.where.")
 
+    def __matmul__(self, other: "Operand") -> "Operand":
+        return self.trace.matmul(self, other)
+
+    def __pow__(self, power: Array) -> "Operand":
+        # Not every compiler turns a square into a product.
+        square = isinstance(power, int | float) and power == 2
+        return self.trace.call(
+            *((operator.mul, self, self) if square else (operator.pow, self, power))
+        )
+
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
+    __rpow__ = _operator(operator.pow, True)
     __and__, __rand__ = _operator(operator.and_), _operator(operator.and_, True)
     __or__, __ror__ = _operator(operator.or_), _operator(operator.or_, True)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __neg__, __matmul__ = _operator(operator.neg), _operator(operator.matmul)
+    __neg__, __pos__ = _operator(operator.neg), _operator(operator.pos)
     __abs__, __invert__ = _operator(operator.abs), _operator(operator.invert)
 
 
@@ -126,6 +136,12 @@ class Trace:
             return x
         return Operand(self, self._functions.reshape(self._laid_out(x, None), shape), x.pick)
 
+    def matmul(self, a: Operand, b: Operand) -> Operand:
+        if a.axes == b.axes == (1, 0):
+            return Operand(self, self._functions.matmul(b.array, a.array), a.pick, a.axes)
+        product = self._functions.matmul(self._laid_out(a, None), self._laid_out(b, None))
+        return Operand(self, product, a.pick)
+
     def permute_dims(self, x: Operand, axes: tuple[int, ...]) -> Operand:
         order = tuple((x.axes or range(x.ndim))[axis] for axis in axes)
         return Operand(self, x.array, x.pick, None if list(order) == sorted(order) else order)
@@ -145,12 +161,9 @@ class Trace:
     def call(self, function: Any, *operands: Array) -> Operand:
         """Apply an operator, or the framework's elementwise function of this name."""
         tensors = [x for x in operands if isinstance(x, Operand) and x.pick]
-        if function is operator.matmul and all(x.axes == (1, 0) for x in tensors):
-            a, b = tensors
-            return Operand(self, b.array @ a.array, a.pick, a.axes)
         if tensors:
             pick, axes = tensors[0].pick, None
-            if function is not operator.matmul and any(x.axes for x in tensors):
+            if any(x.axes for x in tensors):
                 largest = max(tensors, key=lambda x: math.prod(x.shape))
                 axes = largest.axes if all(x.ndim in (0, largest.ndim) for x in tensors) else None
             return Operand(self, self._evaluate(function, operands, pick, axes), pick, axes)

@@ -40,6 +40,9 @@ class TracedUpdate:
     The state is a flat dict, with one array for each of `specs`. `groups` defaults to what the
     recipe assigns. Many small parameters share their state arrays, except for those at the
     positions `apart`, which sharded ones should be. `wide` is the dtype of scalar arithmetic.
+
+    The arrays named in `counts` have one element per parameter. While those are equal, one scalar
+    may stand for them, which saves picking each out; it becomes a vector when they first differ.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class TracedUpdate:
         }
         for batch in self.batches:
             self.specs.update(batch.specs(infos, self.wide))
+        self.counts = [f"{b.key}:{n}" for b in self.batches for n, s in b.slots.items() if s.scalar]
 
     def __call__(
         self,

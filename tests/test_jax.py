@@ -1,0 +1,225 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import flax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from traced_recipes import TracedRecipes
+
+import optfactory as of
+from optfactory.backends.jax import backend
+
+
+def stepper(tx):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+class Driver:
+    def __init__(self, spec, weights, dtype=None, **arguments):
+        self.params = {name: jnp.array(array, dtype) for name, array in weights.items()}
+        self.opt = of.build(spec, self.params, **arguments)
+        self.state = self.opt.init(self.params)
+        self._step = jax.jit(stepper(self.opt), donate_argnums=(0, 1))
+
+    def step(self, grads):
+        grads = {name: grads.get(name) for name in self.params}
+        self.params, self.state = self._step(self.params, self.state, grads)
+
+    def run(self, stream):
+        stacked = {name: np.stack([grads[name] for grads in stream]) for name in self.params}
+        step, carry = stepper(self.opt), (self.params, self.state)
+        self.params, self.state = jax.lax.scan(lambda c, g: (step(*c, g), None), carry, stacked)[0]
+
+    def weights(self):
+        return {name: np.array(array, "float32") for name, array in self.params.items()}
+
+    def flush(self):
+        self.params, self.state = of.flush(self.opt, state=self.state, params=self.params)
+
+    def read(self, function, *arguments):
+        return function(self.opt, *arguments, state=self.state)
+
+    def write(self, function, *arguments):
+        self.state = self.read(function, *arguments)
+
+
+class TestRecipes(TracedRecipes):
+    Driver = Driver
+
+
+ONE = {"w": np.float32([1])}
+
+
+def assert_trees_close(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), actual, expected)
+
+
+def test_hyperparameters_are_written_between_compiled_steps():
+    driver = Driver("sgd", ONE, lr=0.5)
+    assert isinstance(driver.opt, optax.GradientTransformation)
+    for key, rate, weight in [("learning_rate", 0.25, 0.75), ("lr", 2.0, -1.25)]:
+        driver.state.hyperparams[key] = jnp.float32(rate)
+        assert driver.read(of.current_lr) == rate
+        driver.step(ONE)
+        assert driver.weights()["w"] == weight
+        assert driver.state.hyperparams["lr"] == driver.state.hyperparams["learning_rate"] == rate
+    driver.state = optax.tree_utils.tree_set(driver.state, learning_rate=0.0)
+    driver.step(ONE)
+    assert driver.weights()["w"] == -1.25
+    driver.state.hyperparams["momentum"] = 0.9
+    with pytest.raises(of.OptFactoryError, match="Unknown adjustable hyperparameter 'momentum'"):
+        driver.step(ONE)
+
+
+def test_writing_a_scheduled_rate_is_an_error():
+    schedule = {"name": "constant", "warmup_steps": 4}
+    driver = Driver({"optimizer": "sgd", "schedule": schedule}, ONE)
+    driver.step(ONE)
+    assert driver.state.hyperparams["learning_rate"] == 0.5
+    driver.state.hyperparams["learning_rate"] = jnp.float32(9)
+    with pytest.raises(of.OptFactoryError, match="schedule sets lr, and other code"):
+        driver.opt.update(ONE, driver.state, driver.params)
+    driver.step(ONE)
+    assert driver.weights()["w"] == 0.25
+    with pytest.raises(of.OptFactoryError, match="schedule sets lr, and other code"):
+        driver.read(of.current_lr)
+
+
+def test_update_needs_the_parameters_only_if_the_rule_reads_them():
+    params = {"w": jnp.ones(1)}
+    tx = of.build("adam", params, lr=1.0)
+    state = tx.init(params)
+    assert tx.update({"w": jnp.float32([1e-8])}, state)[0]["w"] == pytest.approx(-0.5)
+    state.hyperparams["weight_decay"] = 0.1
+    with pytest.raises(of.OptFactoryError, match="pass them"):
+        tx.update(params, state)
+    for name in ("adamw", "lamb"):
+        tx = of.build(name, params)
+        with pytest.raises(of.OptFactoryError, match="pass them"):
+            tx.update(params, tx.init(params))
+
+
+def test_it_composes_with_optax():
+    params = {"a": jnp.ones(2), "b": jnp.ones(2), "c": jnp.ones(2)}
+    groups = [{"match": "a", "lr_scale": 0.5}, {"match": "c", "frozen": True}]
+    ours = of.build({"optimizer": {"name": "adam", "lr": 0.2}, "groups": groups}, params)
+    results = []
+    for inner in (ours, optax.adam(0.1)):
+        masked = optax.masked(inner, {"a": True, "b": False, "c": False})
+        tx = optax.chain(optax.clip(0.5), masked, optax.scale(2.0))
+        results.append(jax.jit(stepper(tx))(params, tx.init(params), params))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), results[0][0], results[1][0])
+    assert of.current_lr(ours, state=results[0][1]) == 0.2
+    marked = optax.tree_map_params(ours, lambda _: "slot", ours.init(params))
+    assert jax.tree.leaves(marked.slots) == ["slot"] * 4
+
+
+def test_float64_integer_and_complex_leaves():
+    with jax.enable_x64():
+        params = {"w": jnp.ones(1), "half": jnp.ones(1, "float16"), "count": jnp.int32(7)}
+        tx = of.build("adamw", params, lr=1e-3, weight_decay=0.1)
+        new, _ = stepper(tx)(params, tx.init(params), jax.tree.map(jnp.zeros_like, params))
+        assert float(new["w"][0]) == pytest.approx(0.9999, abs=1e-15)
+        assert (new["half"][0], new["half"].dtype, new["count"]) == (1, "float16", 7)
+    with pytest.raises(of.OptFactoryError, match="'w' is complex64"):
+        of.build("adam", {"w": jnp.ones(1, "complex64")})
+
+
+def test_observers_attach_to_a_compiled_step():
+    driver = Driver({"optimizer": "sgd", "accumulate": 2}, ONE)
+    driver.run([ONE] * 2)
+    driver.step(ONE)
+    count, norms = (of.add_observer(driver.opt, name) for name in ("count", "grad_norm"))
+    for _ in range(4):
+        driver.step({"w": np.float32([3])})
+    jax.effects_barrier()
+    assert (count.count, norms.values) == (2, [2.0, 3.0])
+    of.remove_observer(driver.opt, count)
+    driver.step(ONE)
+    jax.effects_barrier()
+    assert (count.count, len(norms.values)) == (2, 3)
+
+
+class Linen(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        return nn.Dense(2, name="head")(nn.LayerNorm()(nn.Embed(5, 3, name="embed")(tokens)))
+
+
+def test_linen_trains_and_serializes():
+    variables = jax.jit(Linen().init)(jax.random.key(0), jnp.arange(3))
+    assert [(i.name, i.kind, i.axes) for i in backend.describe(variables)] == [
+        ("LayerNorm_0.bias", "norm", None),
+        ("LayerNorm_0.scale", "norm", None),
+        ("embed.embedding", "embedding", None),
+        ("head.bias", "linear", None),
+        ("head.kernel", "linear", (1, 0)),
+    ]
+    tx = of.build("muon", variables)
+    state = TrainState.create(apply_fn=None, params=variables["params"], tx=tx)
+    state = jax.jit(lambda state: state.apply_gradients(grads=state.params))(state)
+    loaded = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
+    assert_trees_close(loaded.opt_state, state.opt_state)
+    slots = tx.optfactory_run.snapshot(loaded).slots
+    assert slots["head.kernel"]["momentum_buffer"].shape == (2, 3)
+    assert slots["embed.embedding"].keys() == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_nnx_trains_as_with_optax(tmp_path):
+    recipe = {
+        "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9},
+        "groups": [{"match": "bias", "frozen": True}],
+    }
+    peer = optax.sgd(0.1, 0.9)
+    models = [nnx.Linear(3, 2, rngs=nnx.Rngs(0)) for _ in range(2)]
+    tx = of.build(recipe, models[0])
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: (m.kernel[...] ** 2).sum())(model))
+
+    optimizers = [
+        nnx.Optimizer(m, t, wrt=nnx.Param) for m, t in zip(models, (tx, peer), strict=True)
+    ]
+    for model, optimizer in [*zip(models, optimizers, strict=True)] * 2:
+        step(model, optimizer)
+    of.save_state(tx, tmp_path / "state", state=optimizers[0].opt_state)
+    optimizers[0] = nnx.Optimizer(models[0], tx, wrt=nnx.Param)
+    optimizers[0].opt_state = of.load_state(tx, tmp_path / "state", state=optimizers[0].opt_state)
+    for model, optimizer in zip(models, optimizers, strict=True):
+        step(model, optimizer)
+    assert_trees_close(*map(nnx.state, models))
+
+
+def test_unusable_targets_and_states_are_named():
+    with pytest.raises(of.OptFactoryError, match="Pass the parameters"):
+        of.build("adam", Linen())
+    with pytest.raises(of.OptFactoryError, match="have no names"):
+        of.build({"optimizer": "sgd", "groups": [{"match": "0", "lr": 1}]}, [jnp.ones(1)])
+    params = {"w": jnp.ones(1)}
+    tx = of.build("adam", params)
+    with pytest.raises(of.OptFactoryError, match="pass state="):
+        of.current_lr(tx)
+    with pytest.raises(of.OptFactoryError, match="not made by this"):
+        tx.update(params, of.build("sgd", params).init(params), params)
+    with pytest.raises(of.OptFactoryError, match="tree differs"):
+        tx.update({"v": jnp.ones(1)}, tx.init(params), params)
+
+
+def test_sharded_arrays():
+    # The number of devices is fixed when JAX starts.
+    script = Path(__file__).with_name("jax_sharded.py")
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    subprocess.run([sys.executable, script], env=os.environ | flags, check=True)

@@ -1,0 +1,239 @@
+"""Runs on the framework that KERAS_BACKEND names, and by default on JAX, then again on PyTorch."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from traced_recipes import TracedRecipes
+
+import optfactory as of
+from optfactory.control import run_of
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import keras  # noqa: E402
+
+from optfactory.backends.keras import backend  # noqa: E402
+
+PLATFORM = keras.backend.backend()
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
+
+class Driver:
+    def __init__(self, spec, weights, dtype="float32", **arguments):
+        self.variables = {
+            name: keras.Variable(array, dtype=dtype, name=name.split(".")[-1])
+            for name, array in weights.items()
+        }
+        self.opt = of.build(spec, self.variables, **arguments)
+
+    def _tensors(self, grads):
+        return [
+            keras.ops.convert_to_tensor(grads[k]) if k in grads else None for k in self.variables
+        ]
+
+    def step(self, grads):
+        self.opt.apply(self._tensors(grads))
+
+    def run(self, stream):
+        """Take the steps as `fit` would: compiled, where Keras compiles."""
+        variables = list(self.variables.values())
+        self.opt.build(variables)
+        if PLATFORM == "jax":
+            import jax
+
+            def step(carry, grads):
+                return self.opt.stateless_apply(carry[1], grads, carry[0]), None
+
+            stacked = [np.stack([grads[name] for grads in stream]) for name in self.variables]
+            carry = [v.value for v in variables], [v.value for v in self.opt.variables]
+            weights, state = jax.lax.scan(step, carry, stacked)[0]
+            for variable, value in zip(
+                variables + self.opt.variables, weights + state, strict=True
+            ):
+                variable.assign(value)
+            return
+        apply = self.opt.apply
+        if PLATFORM == "tensorflow":
+            import tensorflow as tf
+
+            apply = tf.function(apply)
+        for grads in stream:
+            apply(self._tensors(grads))
+
+    def weights(self):
+        return {name: np.array(v.numpy(), "float32") for name, v in self.variables.items()}
+
+    def flush(self):
+        of.flush(self.opt)
+
+    def read(self, function, *arguments):
+        return function(self.opt, *arguments)
+
+    write = read
+
+
+class TestRecipes(TracedRecipes):
+    Driver = Driver
+
+
+X = np.random.default_rng(0).standard_normal((8, 3), "float32")
+
+
+def regressor(spec=None, **arguments):
+    start = keras.initializers.Constant(0.5)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, kernel_initializer=start)])
+    model.compile(of.build(spec, model, **arguments) if spec else arguments["optimizer"], "mse")
+    return model
+
+
+def fit(model, **arguments):
+    return model.fit(X, X, **{"batch_size": 4, "shuffle": False, "verbose": 0, **arguments})
+
+
+def assert_same_weights(first, second, atol=0):
+    for a, b in zip(first.get_weights(), second.get_weights(), strict=True):
+        np.testing.assert_allclose(a, b, 0, atol)
+
+
+def test_fit_with_callbacks_matches_keras():
+    models = [
+        regressor("adamw", convention="keras", learning_rate=0.1),
+        regressor(optimizer=keras.optimizers.AdamW(0.1)),
+    ]
+    for model in models:
+        halve = keras.callbacks.LearningRateScheduler(lambda epoch, lr: float(lr) / 2)
+        plateau = keras.callbacks.ReduceLROnPlateau("loss", patience=0, min_delta=1e9, factor=0.5)
+        fit(model, epochs=3, callbacks=[halve, plateau])
+    assert_same_weights(*models, atol=1e-5)
+    ours, theirs = (model.optimizer for model in models)
+    assert of.current_lr(ours) == pytest.approx(float(theirs.learning_rate.numpy()))
+    assert ours.iterations.numpy() == 6
+    assert (ours.beta_1, ours.epsilon, ours.weight_decay) == (0.9, 1e-7, 0.004)
+
+
+def test_a_saved_model_resumes_in_an_open_window(tmp_path):
+    recipe = {
+        "optimizer": {"name": "adam", "lr": 0.1},
+        "schedule": {"name": "linear", "total_steps": 4},
+        "groups": [{"kind": "linear", "match": "dense.bias", "lr_scale": 0.1}],
+        "accumulate": 3,
+    }
+    model = regressor(recipe)
+    model.optimizer.beta_2 = 0.5
+    fit(model, epochs=2)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert (loaded.optimizer.iterations.numpy(), loaded.optimizer.beta_2) == (1, 0.5)
+    assert float(loaded.optimizer.learning_rate.numpy()) == pytest.approx(0.075)
+    fit(model, epochs=3)
+    fit(loaded, epochs=3)
+    assert_same_weights(model, loaded)
+    with pytest.raises(of.OptFactoryError, match="schedule sets this value.*LearningRateScheduler"):
+        fit(loaded, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, lr: 0.5)])
+
+
+def test_a_saved_model_cannot_import():
+    config = of.build("sgd", [keras.Variable(1.0)]).get_config()
+    config["recipe"]["optimizer"]["name"] = "os:system"
+    with pytest.raises(of.OptFactoryError, match="would import"):
+        of.backends.keras.RecipeOptimizer.from_config(config)
+
+
+def test_loss_scaling_is_undone_before_clipping():
+    recipe = {"optimizer": {"name": "sgd", "lr": 0.1}, "clip": {"norm": 100.0}}
+    scaled, plain = regressor(recipe), regressor(optimizer=keras.optimizers.SGD(0.1))
+    scaled.compile(keras.optimizers.LossScaleOptimizer(scaled.optimizer), "mse")
+    fit(scaled)
+    fit(plain)
+    assert_same_weights(scaled, plain, atol=1e-6)
+    assert 0 < of.grad_norm(scaled.optimizer) < 100
+
+
+def test_observers_attach_between_fits():
+    model = regressor({"optimizer": "sgd", "accumulate": 2}, lr=0.1)
+    if PLATFORM == "tensorflow":
+        with pytest.raises(of.OptFactoryError, match="cannot call observers"):
+            of.add_observer(model.optimizer, "lr")
+        return
+    fit(model)
+    rates = of.add_observer(model.optimizer, "lr")
+    fit(model, epochs=2)
+    assert rates.values == [0.1, 0.1]
+
+
+def test_embedding_gradients_and_a_model_built_by_fit():
+    tokens, weights = np.array([[1, 1, 3]]), []
+    for make in (lambda model: of.build("sgd", model, lr=0.5), lambda _: keras.optimizers.SGD(0.5)):
+        model = keras.Sequential([keras.layers.Embedding(4, 2, embeddings_initializer="ones")])
+        model.compile(make(model), "mse")
+        model.fit(tokens, np.zeros((1, 3, 2), "float32"), verbose=0)
+        weights.append(model.get_weights()[0])
+    np.testing.assert_allclose(*weights, atol=1e-6)
+    assert weights[0][:, 0] == pytest.approx([1, 2 / 3, 1, 5 / 6])
+
+
+class Tagger(keras.Model):
+    def __init__(self):
+        super().__init__()
+        layers = keras.layers
+        self.embed = layers.Embedding(5, 2)
+        self.rnn = layers.Bidirectional(layers.GRU(2, use_bias=False))
+        self.blocks = [keras.Sequential([layers.Dense(2, use_bias=False) for _ in range(2)])]
+        self.out = layers.BatchNormalization(center=False, name="head")
+
+    def build(self, shape):
+        self.embed.build(shape)
+        self.rnn.build((1, 3, 2))
+        self.blocks[0].build((1, 4))
+        self.out.build((1, 2))
+
+
+def test_names_do_not_depend_on_other_instances():
+    for _ in range(2):
+        model = Tagger()
+        model.build((1, 3))
+        infos = backend.describe(model)
+        assert [(info.name, info.kind, info.axes) for info in infos] == [
+            ("embed.embeddings", "embedding", None),
+            *(
+                (f"rnn.{way}_layer.cell.{name}", "recurrent", (1, 0))
+                for way in ("forward", "backward")
+                for name in ("kernel", "recurrent_kernel")
+            ),
+            ("blocks.0.dense.kernel", "linear", (1, 0)),
+            ("blocks.0.dense_1.kernel", "linear", (1, 0)),
+            ("out.gamma", "norm", None),
+        ]
+        assert infos[-1].other_names == ("head.gamma",)
+        assert "batch_norm" in infos[-1].kinds
+        listed = backend.describe(model.blocks[0].trainable_variables)
+        assert [info.name for info in listed] == [
+            f"tagger.sequential.{name}.kernel" for name in ("dense", "dense_1")
+        ]
+
+
+def test_a_layer_frozen_after_building_is_left_out():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+    optimizer = of.build("adam", model)
+    model.layers[0].trainable = False
+    assert list(run_of(optimizer).snapshot(None).slots) == ["dense_1.kernel", "dense_1.bias"]
+
+
+def test_misuse_is_named():
+    with pytest.raises(of.OptFactoryError, match="Expected a Keras model or its variables"):
+        of.build("adam", [np.ones(2)], backend="keras")
+    optimizer = of.build("sgd", [keras.Variable(1.0)])
+    with pytest.raises(of.OptFactoryError, match="momentum: This decides the formula"):
+        optimizer.momentum = 0.9
+    with pytest.raises(of.OptFactoryError, match="group instead"):
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+
+
+if PLATFORM == "jax":
+
+    def test_all_of_this_on_pytorch():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "torch"}, check=True)
