@@ -77,13 +77,13 @@ def test_weights_that_start_at_zero(name, options):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "pytorch", "chainer"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("name", RULES)
 def test_zero_gradients_and_empty_tensors(name, dtype, backend):
     shapes = [(3, 2), (2,), (), (0,), (0, 3), (3, 0), (1, 1)]
     weights = [np.full(shape, value, dtype) for shape in shapes for value in (0, 1)]
     grads = [[np.zeros_like(w) for w in weights]] * 3
-    for engine in ("auto", "array"):
+    for engine in ("auto", "array") if dtype == "float64" else ("array",):
         found = run_ours(name, {"weight_decay": 0}, weights, grads, backend, engine)
         for after, before in zip(found, weights, strict=True):
             np.testing.assert_array_equal(after, before, strict=True)

@@ -5,6 +5,7 @@ returns the final weights. With `halve_every`, the rate halves after that many u
 """
 
 import os
+from functools import cache
 
 import numpy as np
 
@@ -131,30 +132,37 @@ def run_chainer(name, options, weights, grads, halve_every=None):
     return [param.array for param in params]
 
 
-def run_optax(name, options, weights, grads, halve_every=None):
-    """`coupled_decay` among the options is added to the gradients first."""
+@cache
+def _optax_loop(name, rates, **options):
+    """Compiling takes longer than running, so equal options share one function."""
     import jax
     import optax
 
+    transform = optax.chain(
+        optax.add_decayed_weights(options.pop("coupled_decay", 0.0)),
+        getattr(optax, name)(lambda count: jax.numpy.asarray(rates)[count], **options),
+    )
+
+    def update(carry, step):
+        params, state = carry
+        increments, state = transform.update(step, state, params)
+        return (optax.apply_updates(params, increments), state), None
+
+    def run(params, stacked):
+        return jax.lax.scan(update, (params, transform.init(params)), stacked)[0][0]
+
+    return jax.jit(run)
+
+
+def run_optax(name, options, weights, grads, halve_every=None):
+    """`coupled_decay` among the options is added to the gradients first."""
+    import jax
+
     options = dict(options)
-    rates = _rates(options.pop("learning_rate"), len(grads), halve_every)
+    rates = tuple(_rates(options.pop("learning_rate"), len(grads), halve_every))
+    stacked = [np.stack(stream) for stream in zip(*grads, strict=True)]
     with jax.enable_x64(weights[0].dtype == "float64"):
-        table = jax.numpy.asarray(rates)
-        transform = optax.chain(
-            optax.add_decayed_weights(options.pop("coupled_decay", 0.0)),
-            getattr(optax, name)(lambda count: table[count], **options),
-        )
-
-        def update(carry, step):
-            params, state = carry
-            increments, state = transform.update(step, state, params)
-            return (optax.apply_updates(params, increments), state), None
-
-        def run(params, stacked):
-            return jax.lax.scan(update, (params, transform.init(params)), stacked)[0][0]
-
-        stacked = [np.stack(stream) for stream in zip(*grads, strict=True)]
-        return [np.asarray(w) for w in jax.jit(run)(weights, stacked)]
+        return [np.asarray(w) for w in _optax_loop(name, rates, **options)(weights, stacked)]
 
 
 def run_keras(name, options, weights, grads, halve_every=None):

@@ -20,21 +20,28 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     if not root_size:
         return grad, {}
     eps1 = xp.resolution(grad) if h.eps[0] is None else h.eps[0]
-    square, share = grad * grad, h.t**h.beta2_decay
-    if grad.ndim < 2:
-        new = {"variance": xp.lerp(state.variance, square, share)}
-        root = xp.sqrt(new["variance"])
-    else:
-        rows = xp.lerp(state.row_var, xp.mean(square, -1), share)
-        columns = xp.lerp(state.col_var, xp.mean(square, -2), share)
-        new = {"row_var": rows, "col_var": columns}
-        root = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), eps1)) * xp.sqrt(columns)
-    step = grad / xp.maximum(root, eps1)
-    rate = xp.minimum(h.lr, h.t**-0.5) * xp.maximum(xp.norm(param) / root_size, h.eps[1])
-    step *= -rate / xp.maximum(xp.norm(step) / (root_size * h.d), 1.0)
+    step, new = normalised(xp, grad, state, h.t**h.beta2_decay, eps1)
+    # Both root mean squares are left as norms, since the tensor's size cancels.
+    size = xp.maximum(xp.norm(param), h.eps[1] * root_size)
+    step *= size / xp.maximum(xp.norm(step), h.d * root_size) * (-h.d * xp.minimum(h.lr, h.t**-0.5))
     if not is_zero(h.weight_decay):
         step -= h.lr * h.weight_decay * param
     return step, new
+
+
+def normalised(xp: Namespace, grad: Array, state: Values, share: Array, floor: float) -> Update:
+    """The gradient over its running root mean square. Reusing `x` frees large temporaries early."""
+    x = grad * grad
+    if grad.ndim < 2:
+        new = {"variance": xp.lerp(state.variance, x, share)}
+        x = xp.sqrt(new["variance"])
+    else:
+        rows = xp.lerp(state.row_var, xp.mean(x, -1), share)
+        columns = xp.lerp(state.col_var, xp.mean(x, -2), share)
+        new = {"row_var": rows, "col_var": columns}
+        x = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), floor)) * xp.sqrt(columns)
+    x = xp.maximum(x, floor)
+    return grad / x, new
 
 
 def row_shape(shape: Shape) -> Shape | None:

@@ -18,7 +18,7 @@ class Unsupported:
 _NATIVE = "For that, use the framework's own optimizer."
 _AVERAGING = "It averages the weights. " + _NATIVE
 _DECAY_MASK = "Exempt parameters with a recipe's groups, as in {max_ndim: 1, weight_decay: 0}."
-_STATE_DTYPE = Unsupported(None, "State is float32, or float64 for float64 parameters.")
+_STATE_DTYPE = Unsupported(None, "Use a recipe's state_dtype, on a backend that has it.")
 
 BY_FRAMEWORK = {
     "keras": {
