@@ -125,7 +125,7 @@ def test_explain_shows_rates(recipe):
     assert {0, 10, 100} <= {rate["update"] for rate in report("explain", *recipe)["rates"]}
 
 
-def test_explain_counts_the_state_that_pytorch_keeps(recipe, tmp_path):
+def test_explain_shows_an_imported_models_groups(recipe, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n"
         "def make():\n"
@@ -146,6 +146,19 @@ def test_explain_reads_shapes_from_safetensors(recipe):
     save_file({"w": np.zeros((3, 4)), "head.b": np.zeros(3)}, "model.safetensors")
     arguments = ["accumulate=2", "--model", "model.safetensors", "--dtype", "float64"]
     assert report("explain", *recipe, *arguments)["model"]["state_bytes"] == 3 * 8 * 12
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+def test_explain_agrees_with_the_state_that_is_allocated(recipe, state_dtype):
+    import torch
+
+    weight = torch.nn.Parameter(torch.zeros(30, 20))
+    save_file({"w": weight.detach().numpy()}, "model.safetensors")
+    state = of.build({"optimizer": "adam", "state_dtype": state_dtype}, [weight]).state[weight]
+    explained = report(
+        "explain", "adam", f"state_dtype={state_dtype}", "--model", "model.safetensors"
+    )
+    assert explained["model"]["state_bytes"] == sum(t.nbytes for t in state.values() if t.ndim)
 
 
 def test_explain_plots_several_recipes(recipe, tmp_path):

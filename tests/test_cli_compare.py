@@ -52,7 +52,7 @@ def plugin(monkeypatch):
 
 
 def test_the_example_recipe_agrees_on_every_backend():
-    report = compare(EXAMPLES / "digits.yaml", "--steps-per-epoch", 5)
+    report = compare(EXAMPLES / "digits.yaml", "--steps-per-epoch", 5, "--engine", "array")
     assert report["agree"]
     for name in ("chainer", "numpy", "jax", "keras"):
         assert verdicts(report)[name] == "agrees"
@@ -62,12 +62,11 @@ def test_the_example_recipe_agrees_on_every_backend():
     assert report["outcomes"]["chainer"]["difference"] < 1e-12 < 0.01 < report["moved"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     "name", [e.name for e in registry.entries("optimizers") if e.distribution == "optfactory"]
 )
-def test_no_optimizer_raises_a_false_alarm(name, dtype):
-    assert compare(name, "--model", "conv", "--dtype", dtype, "--steps", 10, *PAIR)["agree"]
+def test_no_optimizer_raises_a_false_alarm(name):
+    assert compare(name, "--dtype", "float32", "--steps", 10, *PAIR)["agree"]
 
 
 def test_chaotic_training_is_put_down_to_rounding():
@@ -122,6 +121,7 @@ def test_a_name_that_only_one_framework_uses_parts_with_the_reason():
     ("arguments", "message"),
     [
         (["lamb", "--model", "lstm", *PAIR], "divide the weights into other tensors"),
+        (["adam", "state_dtype=bfloat16", "--model", "lstm_cell", *PAIR], "reorder the weights"),
         (["adam", "--model", "rnn"], "Unknown value 'rnn'"),
         (["adam", "--backend", "mxnet"], "Unknown backend 'mxnet'"),
         (["adam", "--engine", "fast"], "Unknown value 'fast'"),

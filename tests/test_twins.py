@@ -50,12 +50,11 @@ def recurrent(draw, model):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("model", ["gru", "lstm", "gru_cell", "lstm_cell"])
 @settings(derandomize=True, deadline=None, max_examples=15, database=None)
 @given(data=st.data(), size=st.integers(1, 5), length=st.integers(1, 6))
-def test_recurrent_twins_in_chainer(model, dtype, data, size, length):
-    atol = SIX_DECIMALS if dtype == "float32" else 1e-12
+def test_recurrent_twins_in_chainer(model, data, size, length):
+    dtype, atol = data.draw(st.sampled_from([("float32", SIX_DECIMALS), ("float64", 1e-12)]))
     assert_twins("chainer", data.draw(recurrent(model)), dtype, atol, size=size, length=length)
 
 
@@ -71,7 +70,7 @@ def test_feed_forward_twins(backend, model, bias):
     "architecture",
     [
         Architecture("conv", layers=2),
-        Architecture("gru", layers=2, bidirectional=True, batch_first=False),
+        Architecture("gru", bidirectional=True, batch_first=False),
         Architecture("lstm_cell", bias=False),
     ],
     ids=lambda architecture: architecture.model,

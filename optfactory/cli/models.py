@@ -17,6 +17,8 @@ from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.testing import MODELS, Architecture
 
+_BYTES = {"int8": 1, "bfloat16": 2, "float32": 4, "float64": 8}
+
 
 def read_model(reference: str) -> list[ParameterInfo]:
     """List the parameters of a twin, of a safetensors file, or of `module:object`."""
@@ -91,13 +93,12 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     """Counters are left out: their size is each backend's choice, and slight."""
     if (shape := info.canonical_shape) is None:
         return 0
-    spec = group.optimizer
-    slots = formula_for(spec.rule, spec.options, group.follows & recipe.schedules.keys()).slots(
-        dtype
-    )
-    slots |= ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {}
-    shapes = [
-        slot.shape(shape) if slot.shape else shape for slot in slots.values() if not slot.scalar
-    ]
-    width = 8 if working_dtype(dtype) == "float64" else 4
-    return width * sum(math.prod(own) for own in shapes if own is not None)
+    spec, scheduled = group.optimizer, group.follows & recipe.schedules.keys()
+    formula = formula_for(spec.rule, spec.options, scheduled, state_dtype=recipe.state_dtype)
+    slots = formula.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
+    codes, total = formula.compact_slots(dtype), 0
+    for name, slot in slots.items():
+        own = slot.shape(shape) if slot.shape else shape
+        if own is not None and not slot.scalar:
+            total += math.prod(own) * _BYTES[codes.get(name, working_dtype(dtype))]
+    return total

@@ -139,6 +139,8 @@ class Twin(ABC):
         whole += ["tensor_norm"] if recipe.clip and recipe.clip.kind == "tensor_norm" else []
         if whole and _partition(own) != _partition(usual):
             return f"Its layers divide the weights into other tensors, which changes {whole[0]}."
+        if recipe.state_dtype != "float32" and _orders(own) != _orders(usual):
+            return "Its layers reorder the weights, which changes how state_dtype rounds."
         by_ndim = any(entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups)
         if by_ndim and _ndims(own) != _ndims(usual):
             return "Its layers keep biases in a matrix, which changes what ndim selects."
@@ -172,6 +174,10 @@ class Twin(ABC):
 
 def _partition(tensors: Iterable[Any]) -> set[frozenset[int]]:
     return {frozenset(places.flat) for places in tensors}
+
+
+def _orders(tensors: Iterable[Any]) -> set[tuple[int, ...]]:
+    return {tuple(places.flat) for places in tensors}
 
 
 def _ndims(tensors: Iterable[Any]) -> dict[int, int]:
