@@ -6,17 +6,28 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from optfactory.errors import ArgumentError
-from optfactory.options import Choice
+from optfactory.options import Choice, Count
 from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS, look_up
-from optfactory.recipe.dialects.common import Section, clip_by_norm, epoch_length, optimizer_from
-from optfactory.recipe.dialects.config import Config, Keys
+from optfactory.recipe.dialects.common import (
+    Section,
+    clip_by_norm,
+    epoch_length,
+    optimizer_from,
+    sequence,
+)
+from optfactory.recipe.dialects.config import Config, Keys, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.torch_schedulers import Schedules, read_scheduler
+from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
 _SCHEDULER = re.compile(r"(lr_?)?schedul(er|e)s?(_conf(ig)?|_cfg|_init)?", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"(?<![a-z])opt(im(i[zs]er)?)?s?(_conf(ig)?|_cfg|_init)?(?![a-z])", re.I)
 _RATE_SCHEDULER_PATH = re.compile(r"lr_?schedul|schedule_with|_schedule$|LR$|Plateau$|Anneal", re.I)
+_LOOP_SECTIONS = ("train", "training", "trainer")
+_LOOP_KEY = re.compile(
+    r"grad\w*_(clip|accum|norm)|(clip|accum\w*)_grad|^max_norm$|^(lr_)?warmup_|^param_groups$"
+)
+_SCHEDULER_SETTINGS = ("extras", "lr_scheduler_config", "scheduler_config")
 _PER_UPDATE_PATH = re.compile(r"OneCycleLR$|CyclicLR$|\.get_", re.IGNORECASE)
 
 
@@ -53,6 +64,8 @@ def _nodes(data: Any, marker: str, keys: Keys = ()) -> Iterator[_Node]:
         return
     if marker in data and (node := _Node(keys, str(data[marker]))).role:
         yield node
+        if node.path.endswith("SequentialLR"):
+            return
     for key, child in data.items():
         yield from _nodes(child, marker, (*keys, str(key)))
 
@@ -87,8 +100,28 @@ def _convert(marker: str, config: Config, run: RunLength) -> Section:
             marker, "Cannot tell which optimizer this scheduler is for. Each can have one."
         )
     if not any("schedules" in recipe for recipe in recipes.values()):
-        config.refuse_if_on("scheduler", "lr_scheduler", why=f"This scheduler has no {marker}.")
+        for section in (config, _open(config, optimizers[0].keys[:-1])):
+            for key in ("scheduler", "lr_scheduler"):
+                if marker not in keys_of(section.data.get(key)):
+                    section.refuse_if_on(key, why=f"This scheduler has no {marker}.")
+    if marker != "_component_":
+        _flag_the_programs_keys(config)
     return {"optimizers": recipes} if len(recipes) > 1 else recipes.popitem()[1]
+
+
+def _flag_the_programs_keys(config: Config) -> None:
+    """Only the program knows what it does with keys of its own, but these sound like ours."""
+    for section in (config, *_sections(config, _LOOP_SECTIONS)):
+        for key in list(section.unread()):
+            value = section.data.get(key)
+            if (value and _LOOP_KEY.search(key)) or (key == "use_scheduler" and not value):
+                section.caution(
+                    key, "Only your program knows what this does, so it is not in the recipe."
+                )
+
+
+def _sections(config: Config, keys: Keys) -> list[Config]:
+    return [config.section(key) for key in keys if isinstance(config.data.get(key), Mapping)]
 
 
 def _open(config: Config, keys: Keys) -> Config:
@@ -116,9 +149,7 @@ def _schedules(
     config: Config, node: _Node, marker: str, optimizer: Section, run: RunLength
 ) -> Schedules:
     section = _open(config, node.keys)
-    reader = look_up(section, marker, SCHEDULERS)
-    args = _arguments(section, marker)
-    args.ignore("optimizer", why="the scheduler gets the recipe's optimizer")
+    reader, args = _scheduler(section, marker)
     args.ignore("monitor", why="give that metric to report_metric")
     period = 1
     if marker != "_component_" and reader is not SCHEDULERS["reducelronplateau"]:
@@ -127,11 +158,34 @@ def _schedules(
     return read_scheduler(reader, args, optimizer, run, period)
 
 
+def _scheduler(section: Config, marker: str) -> tuple[Reader, Config]:
+    chain = partial(_sequential, marker)
+    table = SCHEDULERS | {"sequentiallr": chain, "torch.optim.lr_scheduler.sequentiallr": chain}
+    reader, args = look_up(section, marker, table), _arguments(section, marker)
+    args.ignore("optimizer", why="the scheduler gets the recipe's optimizer")
+    return reader, args
+
+
+def _sequential(marker: str, args: Config, optimizer: Section, run: RunLength) -> Schedules:
+    listed, starts = args.section("schedulers"), [0, *args.values("milestones", Count(0, low=1))]
+    if len(starts) != len(listed.data) or starts != sorted(set(starts)):
+        raise args.refusal("milestones", "Expected rising steps, one fewer than the schedulers.")
+    phases = []
+    for key, start, end in zip(listed.data, starts, [*starts[1:], None], strict=True):
+        own = dict(optimizer)
+        schedules = read_scheduler(*_scheduler(listed.section(str(key)), marker), own, run)
+        if own != optimizer or list(schedules) != ["lr"]:
+            raise listed.refusal(str(key), "A scheduler that sets its own rates cannot be a phase.")
+        phases.append(schedules["lr"] | {"steps": end and end - start})
+    return {"lr": sequence(*phases)}
+
+
 def _period(config: Config, node: _Node, marker: str, run: RunLength) -> int:
     """Updates per step. Lightning's `interval` may be in the scheduler's mapping, or beside it."""
     section, parent = _open(config, node.keys), _open(config, node.keys[:-1])
     places = [(section, "interval"), (parent, "interval")]
     places += [(parent, f"{prefix}scheduler_interval") for prefix in ("", "lr_")]
+    places += [(beside, "interval") for beside in _sections(parent, _SCHEDULER_SETTINGS)]
     holder, key = next(((at, key) for at, key in places if key in at), places[0])
     # LightningCLI sets up its own top-level scheduler, and steps it after each epoch.
     automatic = marker == "class_path" and node.keys in (("lr_scheduler",), ("fit", "lr_scheduler"))

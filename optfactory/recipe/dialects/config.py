@@ -93,7 +93,7 @@ class Config:
         """Return the mapping under a key. One that is absent or null is empty."""
         value, path = self._follow(key)
         self._opened.add(self.name(key))
-        if isinstance(value, list):
+        if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))
         with self.at(key):
             return Config({} if value is None else as_mapping(value), path, self.root)

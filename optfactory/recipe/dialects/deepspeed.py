@@ -103,7 +103,7 @@ def _warmup(params: Config, optimizer: Section, run: RunLength) -> Schedules:
 
 
 def _total(params: Config, run: RunLength, ramp: Section) -> int:
-    if run.total_steps and params.data.get("total_num_steps") in (None, "auto"):
+    if run.total_steps and "total_num_steps" not in params:
         params.defaulted("total_num_steps", run.total_steps)
         return max(run.total_steps, int(ramp["warmup_steps"]))
     return int(max(params.count("total_num_steps", low=1), ramp["warmup_steps"]))

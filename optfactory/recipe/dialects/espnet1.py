@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import Choice, spelled
-from optfactory.recipe.dialects.common import Section, optimizer_of, sequence
+from optfactory.recipe.dialects.common import Section, optimizer_of, sequence, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET1, TIMM
+from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET2, TIMM
 from optfactory.recipe.schedules.spec import RunLength
 
 _LM_KEYS = {"gradclip", "batchsize", "schedulers", "maxlen", "epoch", "layer", "unit"}
@@ -24,9 +24,10 @@ _SPEECH_KEYS = (
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
-    if keys & ESPNET1:
-        return "optimizer" not in keys
-    return isinstance(data.get("opt"), str) and not keys & TIMM
+    if keys & ESPNET1 or "accum-grad" in data or "grad-clip" in data:
+        return "optimizer" not in keys and not keys & ESPNET2
+    known = words(data, "opt") in ("adadelta", "adam", "noam", "sgd")
+    return known and not keys & {"momentum", *TIMM}
 
 
 def _convert(config: Config, run: RunLength) -> Section:
@@ -108,14 +109,17 @@ def _decay_when_worse(config: Config, name: str, task: str) -> Section:
 
 
 def _noam(config: Config, task: str, module: str, chainer: bool) -> Section:
-    if "noam-adim" in config:
-        lr, size = config.number("noam-lr", 10.0), config.count("noam-adim", low=1)
-        warmup = config.count("optimizer-warmup-steps", 25000, low=1)
+    transducer = "transducer" in module or "noam-adim" in config
+    rate, length = "transformer-lr", "transformer-warmup-steps"
+    if transducer:
+        # A transducer has its own spellings, and still takes the Transformer's.
+        rate = _last_of(config, "noam-lr", rate)
+        length = _last_of(config, "optimizer-warmup-steps", length)
+    lr = config.number(rate, 1.0 if task == "tts" else 10.0)
+    warmup = config.count(length, 4000 if task == "tts" else 25000, low=1)
+    if transducer:
+        size = config.count("noam-adim", low=1)
     else:
-        lr = config.number("transformer-lr", 1.0 if task == "tts" else 10.0)
-        warmup = config.count("transformer-warmup-steps", 4000 if task == "tts" else 25000, low=1)
-        if "transducer" in module and "adim" not in config:
-            raise config.refusal("noam-adim", "A transducer's Noam schedule needs this key.")
         size = config.count("adim", 384 if task == "tts" else 320, low=1)
     schedule = {"name": "noam", "model_size": size, "warmup_steps": warmup}
     return {
@@ -123,6 +127,13 @@ def _noam(config: Config, task: str, module: str, chainer: bool) -> Section:
         # Chainer's extension sets the first rate twice.
         "schedule": sequence(schedule | {"steps": 1}, schedule) if chainer else schedule,
     }
+
+
+def _last_of(config: Config, usual: str, other: str) -> str:
+    """Of two spellings of one option, the later in the file wins."""
+    written = [spelled(key) for key in config.data]
+    stated = [key for key in (usual, other) if key in config]
+    return max(stated, key=lambda key: written.index(spelled(key)), default=usual)
 
 
 def _language_model(config: Config, chainer: bool) -> Section:

@@ -20,7 +20,7 @@ from optfactory.recipe.dialects.common import (
 )
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE
+from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET2, HUGGINGFACE
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
@@ -37,7 +37,7 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if keys & ESPNET2:
         return True
-    if keys & {"opt", "optimizer", "learning_rate", *HUGGINGFACE}:
+    if keys & {"opt", "optimizer", "learning_rate", *ESPNET1, *HUGGINGFACE}:
         return False
     named = words(data, "optim") in _OPTIMIZERS or words(data, "scheduler") in _SCHEDULERS
     return named or not {"max_epoch", "accum_grad", "grad_clip"}.isdisjoint(data)
@@ -55,11 +55,14 @@ def _convert(config: Config, run: RunLength) -> Section:
     # Only the trainer of several optimizers takes a limit of 0 or less to mean no clipping.
     limit = config.number("grad_clip", 5.0, low=-float("inf") if adversarial else 0, above=True)
     order = config.number("grad_clip_type", 2.0, above=True, infinite=True)
-    shared = {
+    shared: Section = {
         "clip": clip_by_norm(limit, p=order),
         "accumulate": config.count("accum_grad", 1, low=1),
         "nonfinite": "skip",
     }
+    if run.steps_per_epoch is None and config.is_on("num_iters_per_epoch"):
+        updates, spare = divmod(config.count("num_iters_per_epoch"), shared["accumulate"])
+        run = RunLength(run.total_steps, None if spare else updates)
     recipes = {f"optim{n}": _optimizer_and_schedules(config, n, run) | shared for n in suffixes}
     frozen = _frozen(config)
     if adversarial:

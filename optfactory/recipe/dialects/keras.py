@@ -1,5 +1,6 @@
 """A Keras optimizer's config: from `serialize`, from `get_config`, or in a saved model's."""
 
+import re
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -35,7 +36,7 @@ def _convert(config: Config, run: RunLength) -> Section:
     if "class_name" in config:
         name, args = config.pick("class_name", _OPTIMIZERS), config.section("config")
     else:
-        name, args = config.pick("name", _OPTIMIZERS), config
+        name, args = _from_label(config), config
     args.ignore("name", why="only a label")
     args.ignore(*_EXECUTION_KEYS, why="does not change the update")
     args.refuse_if_on("use_ema", why="Keras overwrites the weights with their average.")
@@ -45,6 +46,16 @@ def _convert(config: Config, run: RunLength) -> Section:
     recipe = {"clip": _clip(args), "accumulate": accumulate, "schedule": schedule}
     optimizer = optimizer_from(args, name, "keras", stated=rate)
     return recipe | {"optimizer": optimizer, "nonfinite": "skip" if scaled else "allow"}
+
+
+def _from_label(config: Config) -> str:
+    """`get_config` omits the class, but Keras names an optimizer after it: `rm_sprop_1`."""
+    name = re.sub(r"_|\d+$", "", str(config.value("name")).lower())
+    if name not in _OPTIMIZERS:
+        raise config.refusal(
+            "name", f"This names none of {', '.join(_OPTIMIZERS)}. Use keras.optimizers.serialize."
+        )
+    return name
 
 
 def _clip(args: Config) -> Section | None:

@@ -4,6 +4,8 @@ ESPNET1 = frozenset(
     "eps_decay transformer_lr transformer_warmup_steps noam_adim gradclip schedulers model_module "
     "maxlen_in sortagrad mtlalpha etype batchsize".split()
 )
+# Other tools have these too, but not beside `opt`.
+ESPNET1_BESIDE_OPT = frozenset("accum_grad grad_clip grad_noise adim criterion eps epoch".split())
 TIMM = frozenset(
     "sched sched_on_updates opt_eps opt_betas opt_kwargs warmup_epochs warmup_lr warmup_prefix "
     "cooldown_epochs decay_epochs decay_milestones lr_base lr_cycle_limit clip_grad clip_mode "

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import Choice, Number, spelled
-from optfactory.recipe.dialects.common import Section, optimizer_from, without_decay
+from optfactory.recipe.dialects.common import Section, optimizer_from, without_decay, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET1, TIMM
+from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET1_BESIDE_OPT, TIMM
 from optfactory.recipe.dialects.timm_schedulers import read_schedule
 from optfactory.recipe.schedules.spec import RunLength
 
@@ -34,8 +34,8 @@ _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
-    if isinstance(data.get("opt"), str):
-        return bool(keys & TIMM) or not keys & ESPNET1
+    if name := words(data, "opt"):
+        return bool(keys & TIMM) or not (name == "noam" or keys & (ESPNET1 | ESPNET1_BESIDE_OPT))
     return "optimizer" not in keys and bool(keys & {"sched", "lr_base", "cooldown_epochs"})
 
 

@@ -7,7 +7,8 @@ from optfactory.options import Count
 from optfactory.recipe.dialects.common import Section, epoch_length, factor, held, sequence
 from optfactory.recipe.dialects.config import Config
 from optfactory.recipe.dialects.torch_schedulers import lowest_plateau, stretched
-from optfactory.recipe.schedules.spec import RunLength
+from optfactory.recipe.schedules.spec import RunLength, parse_schedule
+from optfactory.rules.namespace import NUMBERS
 
 _KEYS = (
     "sched_on_updates epochs warmup_epochs warmup_lr warmup_prefix min_lr cooldown_epochs "
@@ -95,7 +96,13 @@ def _poly(config: Config, clock: _Clock, lr: float) -> Section:
 
 def _tanh(config: Config, clock: _Clock, lr: float) -> Section:
     config.require("lr_cycle_limit", 1)
-    return _after_warmup(config, clock, {"name": "tanh", **_span(config, clock)})
+    curve = {"name": "tanh", **_span(config, clock)}
+    schedule = _after_warmup(config, clock, curve)
+    if clock.warmup and not config.flag("warmup_prefix"):
+        # Only this warm-up aims at the curve, not at the base rate.
+        target = parse_schedule(curve, RunLength()).at(NUMBERS, clock.warmup, lr)
+        schedule["phases"][0]["start_value"] = target
+    return schedule
 
 
 def _step(config: Config, clock: _Clock, lr: float) -> Section:

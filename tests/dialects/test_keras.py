@@ -1,0 +1,69 @@
+"""Recipes read from a Keras optimizer's config, against that optimizer."""
+
+import json
+import os
+
+import jax
+import numpy as np
+import pytest
+from dialects.toy import UPDATES, load
+
+import optfactory as of
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+import keras  # noqa: E402
+from keras import optimizers  # noqa: E402
+from keras.optimizers import schedules  # noqa: E402
+
+START = {"kernel": np.cos(np.arange(6.0)).reshape(2, 3), "bias": np.sin(np.arange(3.0))}
+NAMES = "SGD Adam AdamW Adamax Nadam RMSprop Adagrad Adadelta Lion Lamb".split()
+SCHEDULES = [
+    schedules.ExponentialDecay(0.1, 5, 0.5),
+    schedules.ExponentialDecay(0.1, 5, 0.5, staircase=True),
+    schedules.InverseTimeDecay(0.1, 5, 0.5),
+    schedules.InverseTimeDecay(0.1, 5, 0.5, staircase=True),
+    schedules.PiecewiseConstantDecay([0, 10], [0.1, 0.2, 0.01]),
+    schedules.PolynomialDecay(0.1, 15, power=2.0),
+    schedules.CosineDecay(0.1, 15, alpha=0.1, warmup_steps=4),
+    schedules.CosineDecay(0.01, 15, alpha=0.1, warmup_target=0.1, warmup_steps=4),
+    schedules.CosineDecayRestarts(0.1, 4, m_mul=0.5, alpha=0.2),
+]
+CASES = [
+    *((name, {}) for name in NAMES),
+    ("Adam", {"learning_rate": 0.05, "weight_decay": 0.1, "amsgrad": True, "clipnorm": 1.0}),
+    ("SGD", {"momentum": 0.9, "nesterov": True, "global_clipnorm": 1.0}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "clipvalue": 0.5}),
+    *(("SGD", {"learning_rate": schedule}) for schedule in SCHEDULES),
+    ("Adam", {"gradient_accumulation_steps": 2}),
+    ("SGD", {"learning_rate": SCHEDULES[1], "gradient_accumulation_steps": 3}),
+]
+
+
+def gradient(weights, batch):
+    return np.float32(weights - np.cos(batch + np.arange(weights.size)).reshape(weights.shape))
+
+
+@pytest.mark.parametrize(("name", "arguments"), CASES)
+def test_numpy_trains_as_keras_does(name, arguments):
+    theirs = getattr(optimizers, name)(**arguments)
+    recipe = load(json.loads(json.dumps(optimizers.serialize(theirs))))
+    assert load(theirs.get_config()) == recipe
+    variables = [keras.Variable(np.float32(array)) for array in START.values()]
+    weights = {key: np.float32(array) for key, array in START.items()}
+    ours = of.build(recipe, weights, engine="array")
+    for batch in range(UPDATES):
+        grads = [gradient(variable.numpy(), batch) for variable in variables]
+        with jax.disable_jit():  # Or each of Keras's conditions is compiled on each call.
+            theirs.apply([keras.ops.convert_to_tensor(grad) for grad in grads], variables)
+        ours.step({key: gradient(array, batch) for key, array in weights.items()})
+        for variable, array in zip(variables, weights.values(), strict=True):
+            np.testing.assert_allclose(array, variable.numpy(), rtol=1e-5, atol=2e-6)
+
+
+def test_reads_the_optimizer_of_a_saved_model():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    inner = optimizers.Adam(0.25)
+    model.compile(optimizers.LossScaleOptimizer(inner), "mse")
+    recipe = load(keras.saving.serialize_keras_object(model))
+    assert recipe.optimizer == load(inner.get_config()).optimizer
+    assert recipe.nonfinite == "skip"
