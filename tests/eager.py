@@ -2,11 +2,9 @@
 
 import numpy as np
 import torch
+from arrays import chainer
 
 import optfactory as of
-import optfactory.backends.chainer  # noqa: F401  Makes Chainer importable.
-
-import chainer  # isort: skip
 
 BACKENDS = ["pytorch", "chainer", "numpy"]
 ENGINES = ["fused", "array"]
@@ -52,18 +50,3 @@ def _chain(params):
         with owner.init_scope():
             setattr(owner, name.split(".")[-1], param)
     return root
-
-
-def draw(shapes, seed, dtype="float64", scale=1.0):
-    rng = np.random.default_rng(seed)
-    return {k: np.asarray(rng.standard_normal(s) * scale, dtype) for k, s in shapes.items()}
-
-
-def assert_close(actual, expected, rtol=1e-10, atol=1e-12):
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        np.testing.assert_allclose(actual[name], expected[name], rtol, atol, err_msg=name)
-
-
-def assert_same(actual, expected):
-    assert_close(actual, expected, 0, 0)

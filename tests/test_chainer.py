@@ -2,7 +2,7 @@ import copy
 
 import numpy as np
 import pytest
-from eager import assert_close, assert_same, chainer
+from arrays import assert_close, assert_same, chainer
 
 import optfactory as of
 

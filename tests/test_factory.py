@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from eager import chainer
+from arrays import chainer
 
 import optfactory as of
 
@@ -157,7 +157,7 @@ def python(code):
 
 def test_importing_and_listing_load_no_framework_or_plugin():
     loaded = python(
-        "import sys, optfactory as of; of.list_optimizers(); of.list_backends(); print(*sys.modules)"
+        "import sys, optfactory as o; o.list_optimizers(); o.list_backends(); print(*sys.modules)"
     ).stdout.split()
     assert not {"numpy", "numba", "torch", "chainer", "jax", "keras"} & set(loaded)
     assert not [name for name in loaded if name.startswith(("optfactory.rules", "optfactory_"))]

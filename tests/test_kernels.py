@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from eager import BACKENDS, Driver, assert_same, draw
+from arrays import assert_same, draw
+from eager import BACKENDS, Driver
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule

@@ -155,9 +155,9 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(tmp_path):
 
 
 WORDS = st.sampled_from(
-    "name optimizer optimizers schedule schedules groups clip lr betas match regex kind phases steps "
-    "sequence cosine step adam sgd muon torch.SGD convention keras total_steps milestones multi_step "
-    "norm p layers layer_decay frozen accumulate nonfinite 10% fused capturable".split()
+    """name optimizer optimizers schedule schedules groups clip lr betas match regex kind phases
+    steps sequence cosine step adam sgd muon torch.SGD convention keras total_steps milestones
+    multi_step norm p layers layer_decay frozen accumulate nonfinite 10% fused capturable""".split()
 )
 VALUES = st.recursive(
     WORDS | st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3),

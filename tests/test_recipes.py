@@ -6,7 +6,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from eager import BACKENDS, ENGINES, Driver, assert_close, assert_same, draw
+from arrays import assert_close, assert_same, draw
+from eager import BACKENDS, ENGINES, Driver
 
 import optfactory as of
 

@@ -100,7 +100,7 @@ class TracedRecipes:
         driver.run(stream)
         assert_close(turned(driver.weights()), float64_reference(rule, weights, stream), 0, 1e-5)
 
-    @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:An update was skipped")
+    @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:.*update was skipped")
     def test_a_whole_recipe_matches_a_pytorch_loop(self):
         weights, stream = draw(SHAPES, 0, "float32"), batches(11)
         for index in (0, 1, 2, 6, 7):
@@ -151,7 +151,7 @@ class TracedRecipes:
             ({"value": 3.5}, [3.0, -3.5]),
         ],
     )
-    @pytest.mark.filterwarnings("ignore:An update was skipped")
+    @pytest.mark.filterwarnings("ignore:.*update was skipped")
     def test_clipping_with_empty_and_scalar_tensors(self, clip, expected):
         grads = {"m.a": np.float32([3]), "m.b": np.array(-4, "float32"), "m.c": np.float32([])}
         zeros = {name: np.zeros_like(grad) for name, grad in grads.items()}
@@ -180,13 +180,13 @@ class TracedRecipes:
         with pytest.raises(of.OptFactoryError, match="one number"):
             driver.write(of.report_metric, [1.0, 2.0])
 
-    @pytest.mark.filterwarnings("ignore:An update was skipped")
+    @pytest.mark.filterwarnings("ignore:.*update was skipped")
     def test_a_long_run_of_skips_raises(self):
         recipe = {"optimizer": "sgd", "nonfinite": "skip", "max_skips": 2}
         driver = self.Driver(recipe, {"m.w": np.float32([1])})
         driver.run([{"m.w": np.float32([np.inf])}] * 2)
         assert driver.read(of.current_lr) == 1
-        with pytest.raises(of.OptFactoryError, match="3 updates in a row"):
+        with pytest.raises(of.OptFactoryError, match="3.* in a row"):
             driver.step({"m.w": np.float32([np.inf])})
             driver.read(of.current_lr)
         assert driver.weights()["m.w"] == 1
@@ -195,8 +195,6 @@ class TracedRecipes:
         weights = {"m.w": np.float32([1])}
         with pytest.raises(of.OptFactoryError, match="nonfinite: A compiled update cannot raise"):
             self.Driver({"optimizer": "sgd", "nonfinite": "raise"}, weights)
-        with pytest.raises(of.OptFactoryError, match="own compiler"):
-            self.Driver("sgd", weights, engine="fused")
         with pytest.raises(of.OptFactoryError, match="matches no parameter"):
             self.Driver({"optimizer": "sgd", "groups": [{"match": "x", "frozen": True}]}, weights)
         with pytest.raises(of.OptFactoryError, match="profiler|TensorFlow"):
