@@ -222,6 +222,19 @@ def test_a_layer_frozen_after_building_is_left_out():
     assert list(run_of(optimizer).snapshot(None).slots) == ["dense_1.kernel", "dense_1.bias"]
 
 
+def test_only_pytorch_runs_the_fused_engine():
+    variables = [keras.Variable(np.ones(2, "float32"), name="w")]
+    if PLATFORM != "torch":
+        with pytest.raises(of.OptFactoryError, match="own compiler"):
+            of.build("sgd", variables, engine="fused")
+        return
+    optimizer = of.build("sgd", variables, engine="fused", lr=0.25)
+    assert of.engine_report(optimizer)["w"][0] == "cpu"
+    grads = [keras.ops.ones(2)]
+    (moved,), _ = optimizer.stateless_apply(optimizer.variables, grads, variables)
+    assert (moved[0], variables[0].numpy()[0]) == (0.75, 1)
+
+
 def test_misuse_is_named():
     with pytest.raises(of.OptFactoryError, match="Expected a Keras model or its variables"):
         of.build("adam", [np.ones(2)], backend="keras")

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.backends.jax.parameters import describe, parameter_tree
 from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
+from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.errors import ArgumentError, StateError, TargetError
 from optfactory.observing import Observer
@@ -52,7 +52,7 @@ class JaxRun(TracedRun):
         self._sharded = {name for name, x in zip(names, leaves, strict=True) if _is_sharded(x)}
         self._bound: dict[Any, TracedUpdate] = {}
         self._traced = False
-        self._compiled = jax.jit(self._step, static_argnums=3, inline=True)
+        self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
         super().__init__(recipe, self._bind(target))
 
     def _bind(self, tree: Any) -> TracedUpdate:
@@ -165,7 +165,7 @@ class JaxRun(TracedRun):
         own = _own_state(state)
         if self.recipe.accumulate == 1:
             return params, state
-        increments, new, seen = self._step(None, own, params, self.measures, flush=True)
+        increments, new, seen = self._compiled(None, own, params, self.measures, True)
         if self.observers:
             jax.debug.callback(self.notify, *seen)
         return optax.apply_updates(params, increments), _replaced(state, new)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from optfactory.backends.keras.parameters import find_variables
+from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.keras.run import KerasRun
 from optfactory.engines.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, TargetError, at
@@ -17,8 +18,9 @@ from optfactory.recipe.parameters import ParameterInfo
 
 def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
     """Build the optimizer for a model, which need not be built yet, or for a list of variables."""
-    check_traceable(recipe, engine)
+    check_traceable(recipe, "auto" if PLATFORM.in_place else engine)
     optimizer = RecipeOptimizer(recipe, target)
+    optimizer.optfactory_run.engine = engine
     if getattr(target, "built", True):
         variables = find_variables(target)[0]
         if not variables:
@@ -46,7 +48,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         name = name or recipe.optimizer.name.rpartition(":")[2]
         super().__init__(learning_rate=recipe.lr_at(0), name=name)
         # The recipe decays the weights, and the attribute shows its value.
-        del self.__dict__["weight_decay"]
+        self.__dict__.pop("weight_decay", None)
         self.optfactory_run = KerasRun(self, recipe, target, infos)
 
     def build(self, variables: Sequence[Any]) -> None:
@@ -81,7 +83,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.optfactory_run.step(placed, learning_rate)
 
     def _apply_weight_decay(self, variables: Any) -> None:
-        """The rule has done it."""
+        if not self._option("weight_decay"):
+            super()._apply_weight_decay(variables)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ArgumentError("Give the recipe a group instead: {match: '*.bias', weight_decay: 0}.")

@@ -28,6 +28,7 @@ class Platform:
     updating: Callable[[], AbstractContextManager[Any]] = nullcontext
     call_host: Callable[..., Any] | None = lambda function, *arrays: function(*arrays)
     forget_compiled: Callable[[], None] = lambda: None
+    in_place: bool = False
 
 
 def _jax() -> Platform:
@@ -57,7 +58,7 @@ def _torch() -> Platform:
         permute_dims=torch.permute,
         take=lambda x, indices: x.index_select(0, indices),
     )
-    return Platform(functions, dense, updating=torch.no_grad)
+    return Platform(functions, dense, updating=torch.no_grad, in_place=True)
 
 
 def _tensorflow() -> Platform:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
@@ -19,6 +20,7 @@ LACKS = {
     **traced.LACKS,
     "observers on TensorFlow": "Keras on TensorFlow cannot call observers from a compiled step.",
     "tf.distribute": "The update does not sum gradients over a strategy's replicas.",
+    "engine: fused": "Only Keras on PyTorch has it. JAX and TensorFlow fuse the update themselves.",
 }
 
 
@@ -36,7 +38,9 @@ class KerasRun(TracedRun):
         self.observers = []
         self.variables: list[Any] = []
         self.state: dict[str, Any] = {}
+        self.engine = "auto"
         self._traced = False
+        self._in_place: Any = None
 
     def plan(self, variables: Sequence[Any]) -> TracedUpdate:
         """Bind the recipe to variables, named by the target, by the saved list, or by path."""
@@ -70,6 +74,11 @@ class KerasRun(TracedRun):
             self.state[key] = self.optimizer.add_variable(
                 spec.shape, initializer, spec.dtype, name=name, **layout
             )
+        if PLATFORM.in_place:
+            from optfactory.backends.keras.in_place import InPlaceRun
+
+            self._in_place = InPlaceRun(self.update, self.engine)
+            self._in_place.observers = self.observers
 
     def step(self, grads: Sequence[Any], lr: Any, flush: bool = False) -> None:
         """Take one micro-batch, with a gradient or None for each variable."""
@@ -77,6 +86,14 @@ class KerasRun(TracedRun):
             arrays, params = self._arrays(), [_value(variable) for variable in self.variables]
             grads = [None if grad is None else PLATFORM.dense(grad) for grad in grads]
             numbers = {**self.numbers, "lr": _value(lr)}
+            if (
+                self._in_place
+                and not in_stateless_scope()
+                and all(p.is_contiguous() for p in params)
+            ):
+                self._in_place.take(grads, params, arrays, numbers, flush)
+                self._show(self._in_place.scheduled().get("lr"))
+                return
             step = self.update(grads, params, arrays, numbers, measure=self.measures, flush=flush)
             astype = PLATFORM.functions.astype
             for variable, param, change in zip(
@@ -119,7 +136,10 @@ class KerasRun(TracedRun):
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
         self.optimizer.build_on_target()
-        return super().engine_report()
+        if not self._in_place:
+            return super().engine_report()
+        self._in_place.bind([variable.value for variable in self.variables], self._arrays())
+        return dict(self._in_place.engine_report())
 
     def flush(self, state: Any, params: Any) -> None:
         if self.state and self.recipe.accumulate > 1:
@@ -139,9 +159,12 @@ class KerasRun(TracedRun):
         for key, array in arrays.items():
             self.state[key].assign(array)
         self.numbers |= {name: value for name, value in hyperparams.items() if name != "lr"}
-        lr, variable = {**hyperparams, **scheduled}.get("lr"), self.optimizer.learning_rate
+        self._show({**hyperparams, **scheduled}.get("lr"))
+
+    def _show(self, lr: Any) -> None:
+        variable = self.optimizer.learning_rate
         if lr is not None and isinstance(variable, keras.Variable):
-            variable.assign(keras.ops.cast(lr, variable.dtype))
+            variable.assign(lr if isinstance(lr, float) else keras.ops.cast(lr, variable.dtype))
 
 
 def _value(variable: Any) -> Any:

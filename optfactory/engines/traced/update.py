@@ -89,11 +89,15 @@ class TracedUpdate:
         `hyperparams` replaces options of the main optimizer, with scalar arrays or numbers; the
         recipe's schedules win over it. `measure` asks for the gradient norm in any case.
         """
+        self.check_gradients(grads)
+        return _Pass(self, state).run(grads, params, hyperparams, measure, flush)
+
+    def check_gradients(self, grads: Sequence[Array | None]) -> None:
+        """Refuse a gradient that would broadcast against its parameter."""
         for info, grad in zip(self.infos, grads, strict=True):
             if grad is not None and tuple(grad.shape) != info.shape:
                 shapes = f"shape {tuple(grad.shape)}, not {info.shape}"
                 raise TargetError(f"The gradient of {info.name!r} has {shapes}.")
-        return _Pass(self, state).run(grads, params, hyperparams, measure, flush)
 
     def scheduled(self, state: Mapping[str, Array]) -> dict[str, Array]:
         """The scheduled options' values for the next update."""

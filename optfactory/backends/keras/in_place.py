@@ -1,0 +1,120 @@
+"""Keras on PyTorch compiles nothing, so there the eager engines update its variables in place.
+
+The variables stay as the traced engine lays them out, so a saved model loads on any framework.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from optfactory.backends.eager import EagerRun
+from optfactory.backends.keras.platform import PLATFORM
+from optfactory.backends.pytorch.tensors import TorchTensors
+from optfactory.engines.traced import TracedUpdate, as_float
+from optfactory.engines.work import Settings, Work
+from optfactory.recipe.parameters import ParameterInfo
+
+
+class InPlaceRun(EagerRun):
+    """Sees the slots through views. Counters are copied to the host for the length of a step."""
+
+    library = TorchTensors()
+
+    def __init__(self, update: TracedUpdate, engine: str) -> None:
+        super().__init__(update.recipe, engine)
+        self._layout = update
+        self._addresses: list[int] = []
+        self._works: list[Work] = []
+        self._lr = self._first_lr = float(self.recipe.optimizer.options["lr"])
+        self._scalars = {
+            f"{batch.key}:{name}": torch.from_numpy(np.zeros(len(batch.positions)))
+            for batch in update.batches
+            for name, slot in batch.slots.items()
+            if slot.scalar
+        }
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def take(
+        self,
+        grads: Sequence[Any],
+        params: Sequence[Any],
+        arrays: Mapping[str, Any],
+        numbers: Mapping[str, Any],
+        flush: bool,
+    ) -> None:
+        """Do what `TracedUpdate` does, to these tensors themselves."""
+        self._layout.check_gradients(grads)
+        self.bind(params, arrays)
+        self.progress = {name: arrays[name].item() for name in self._layout.progress}
+        self._lr = as_float(torch.as_tensor(numbers["lr"]).detach().cpu())
+        main = {**numbers, "lr": self._lr, **self.scheduled()}
+        for key, vector in self._scalars.items():
+            vector.copy_(arrays[key])
+        for index, batch in enumerate(self._layout.batches):
+            work, options = self._works[index], batch.group.options(main, self._first_lr)
+            settings = work.settings.revised([options[name] for name in work.settings.options])
+            own = [self._turned(grads[position], position) for position in batch.positions]
+            self._works[index] = work._replace(settings=settings, grads=own)
+        self._norm = None
+        try:
+            self.flush(None, None) if flush else self.step(self._works)
+        finally:
+            self._works = [work._replace(grads=[]) for work in self._works]
+            for key, vector in self._scalars.items():
+                arrays[key].copy_(vector)
+            measured = {} if self._norm is None else {"grad_norm": self._norm}
+            for key, value in (self.progress | measured).items():
+                arrays[key].copy_(torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+    def bind(self, params: Sequence[Any], arrays: Mapping[str, Any]) -> None:
+        """Make the views, unless every tensor is still where it was."""
+        addresses = [tensor.data_ptr() for tensor in (*params, *arrays.values())]
+        if addresses == self._addresses:
+            return
+        self._addresses, self._works = addresses, []
+        for batch in self._layout.batches:
+            states: dict[int, dict[str, Any]] = {position: {} for position in batch.positions}
+            for name, slot in batch.slots.items():
+                if slot.scalar:
+                    for position, seat in zip(
+                        states, self._scalars[f"{batch.key}:{name}"], strict=True
+                    ):
+                        states[position][name] = seat
+                for block in batch.blocks:
+                    if (array := arrays.get(f"{block.key}:{name}")) is not None:
+                        parts = block.split(PLATFORM.functions, array.detach(), block.starts)
+                        for position, part in zip(block.positions, parts, strict=True):
+                            states[position][name] = (
+                                part if slot.shape else self._turned(part, position)
+                            )
+            spec = batch.group.optimizer
+            names = [self._layout.infos[position].name for position in states]
+            own = [self._turned(params[position].detach(), position) for position in states]
+            settings = Settings(spec.rule, spec.options, self.recipe)
+            self._works.append(Work(settings, names, own, [], list(states.values())))
+
+    def _turned(self, tensor: Any, position: int) -> Any:
+        """The tensor in PyTorch's layout, for a rule that can tell the difference."""
+        axes, group = self._layout.infos[position].axes, self._layout.groups[position]
+        if tensor is None or not axes or not group:
+            return tensor
+        rule = group.optimizer.rule
+        return tensor if rule.elementwise or rule.norms_only else tensor.permute(axes)
+
+    def works(self) -> list[Work]:
+        return self._works
+
+    def infos(self) -> list[ParameterInfo]:
+        pairs = zip(self._layout.infos, self._layout.groups, strict=True)
+        return [info for info, group in pairs if group]
+
+    def current_lr(self, state: Any) -> float:
+        return self.scheduled().get("lr", self._lr)
+
+    def show(self, scheduled: Mapping[str, float]) -> None:
+        """`KerasRun` writes the rate's variable."""
+
+    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+        """`KerasRun` restores state."""
