@@ -3,12 +3,15 @@
 As a script: `state_models.py BACKEND FOLDER` resumes every run that was saved in the folder.
 """
 
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import optfactory as of
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
 
 SHAPES = {"a.weight": (4, 3), "a.bias": (4,), "b.weight": (4, 4), "b.bias": (4,)}
 RECIPE = {
@@ -125,7 +128,25 @@ class Jax(Model):
         return {name: np.array(self.params[name[0]][self.native(name)[2:]]).T for name in SHAPES}
 
 
-MODELS = {"numpy": NumPy, "pytorch": PyTorch, "chainer": Chainer, "jax": Jax}
+class Keras(Model):
+    leaves = {"weight": "kernel", "bias": "bias"}
+
+    def __init__(self, recipe, weights):
+        import keras
+
+        layers = [keras.layers.Dense(4, name=name) for name in "ab"]
+        self.model = keras.Sequential([keras.Input([3]), *layers])
+        self.model.set_weights([weights[name].T for name in SHAPES])
+        self.opt = of.build(recipe, self.model)
+
+    def step(self, grads):
+        self.opt.apply([grads[name].T for name in SHAPES], self.model.trainable_variables)
+
+    def weights(self):
+        return {name: x.T for name, x in zip(SHAPES, self.model.get_weights(), strict=True)}
+
+
+MODELS = {"numpy": NumPy, "pytorch": PyTorch, "chainer": Chainer, "jax": Jax, "keras": Keras}
 
 
 if __name__ == "__main__":

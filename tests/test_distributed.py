@@ -121,7 +121,7 @@ def test_a_pipeline_stage_refuses_global_clipping(results):
 
 
 def test_int8_state_is_refused_for_shards(results):
-    assert all("cannot follow the shards" in message for message in results("int8_state"))
+    assert all("could not reshard" in message for message in results("int8_state"))
 
 
 @pytest.mark.parametrize("flatten", [False, True])

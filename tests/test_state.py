@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import state_models
 import torch
-from state_models import MODELS, RECIPE, SHAPES, STEPS, Chainer, Jax, NumPy, PyTorch, draw
+from state_models import MODELS, RECIPE, SHAPES, STEPS, Chainer, Jax, Keras, NumPy, PyTorch, draw
 
 import optfactory as of
 from optfactory.errors import StateError
@@ -49,13 +49,12 @@ def test_a_new_process_resumes_bit_for_bit_from_any_step(backend, tmp_path):
 def test_a_run_passes_through_every_backend(name, path):
     recipe = RECIPE | {"optimizer": {"name": name, "lr": 0.05, "weight_decay": 0.1}}
     model = PyTorch(recipe, draw(0)).train(range(3))
-    for kind, steps in [(Jax, [3, 4]), (Chainer, [5]), (NumPy, [6]), (PyTorch, [7, 8, 9])]:
+    stages = [(Jax, [3, 4]), (Chainer, [5]), (NumPy, [6]), (Keras, [7, 8]), (PyTorch, [9])]
+    for kind, steps in stages:
         model.save(path)
         following = kind(recipe, model.weights())
         model = following.load(path, rename=renaming(model, following)).train(steps)
-    # Muon orthogonalises in bfloat16, where frameworks round differently.
-    tolerance = 2e-3 if name == "muon" else 2e-6
-    assert_same(model.weights(), PyTorch(recipe, draw(0)).train(range(10)).weights(), tolerance)
+    assert_same(model.weights(), PyTorch(recipe, draw(0)).train(range(10)).weights(), 2e-6)
 
 
 @pytest.mark.parametrize("name", of.list_optimizers())
@@ -218,6 +217,18 @@ def test_any_layout_shape_and_dtype(dtype, path):
     opt.step()
     resumed.step()
     assert all(map(torch.equal, params, others))
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_compact_state_resumes_bit_for_bit_and_can_be_widened(state_dtype, path):
+    recipe = RECIPE | {"state_dtype": state_dtype}
+    source = PyTorch(recipe, draw(0)).train(range(5))
+    source.save(path)
+    model = PyTorch(recipe, source.weights()).load(path)
+    wide = NumPy(RECIPE, source.weights()).load(path, new_recipe=True).train([5])
+    # An update uses its new moments before they are rounded.
+    assert_same(wide.weights(), source.train([5]).weights(), 1e-6)
+    assert_same(model.train(range(5, 10)).weights(), source.train(range(6, 10)).weights())
 
 
 def test_a_new_recipe_keeps_the_state_and_brings_its_own_values(path):

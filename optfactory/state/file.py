@@ -61,7 +61,7 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
 
 @contextmanager
 def _replacing(path: str) -> Iterator[str]:
-    """Yield a new file's name, and move that file to `path` once it is on the disk."""
+    """Yield a new file's name, and move that file to `path` once it is complete."""
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise StateError("This is not a regular file, so it cannot be replaced by one.")
@@ -72,8 +72,9 @@ def _replacing(path: str) -> Iterator[str]:
     try:
         mode = stat.S_IMODE(os.stat(path if os.path.exists(path) else draft).st_mode)
         yield draft
-        with open(draft, "rb+") as written:
-            os.fsync(written.fileno())
+        if os.path.exists(path):  # A power cut must not leave unwritten blocks in its place.
+            with open(draft, "rb+") as written:
+                os.fsync(written.fileno())
         os.chmod(draft, mode)
         os.replace(draft, path)
     finally:

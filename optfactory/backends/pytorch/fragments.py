@@ -40,11 +40,6 @@ def check_parameter(recipe: Recipe, formula: Formula, name: str, param: Any) -> 
                 f"The parameter {name!r} is a DTensor, and a checkpoint could not reshard the "
                 "blocks of its int8 state. Use state_dtype='bfloat16'."
             )
-        if recipe.state_dtype == "int8":
-            raise TargetError(
-                f"int8 state is kept in blocks, which cannot follow the shards of {name!r}. "
-                "Use state_dtype='bfloat16'."
-            )
     elif library := cut_by(param):
         needs = {
             "clipping by norm or checking for NaN": pipeline.checks_gradients(recipe),
