@@ -6,6 +6,7 @@ import typer
 
 from optfactory import registry
 from optfactory.cli.arguments import AsJson
+from optfactory.cli.compare import choose_keras_backend
 from optfactory.cli.output import note, print_json, say
 from optfactory.errors import ArgumentError, unknown
 
@@ -30,6 +31,7 @@ def check(
     """Run the conformance suite on an optimizer or a backend."""
     from optfactory.testing.conformance import ConformanceError
 
+    choose_keras_backend()
     results = []
     for each in _checks(name, backend or None, optimizer or None):
         try:

@@ -62,7 +62,7 @@ def compare(
         raise ArgumentError(f"There are several recipes: {', '.join(recipes)}. Pass --name.")
     (recipe,) = recipes.values()
     architecture = Architecture.sample(model, bias=bias)
-    _choose_keras_backend()
+    choose_keras_backend()
     comparison = compare_twins(
         recipe,
         architecture,
@@ -83,7 +83,7 @@ def compare(
         raise typer.Exit(1)
 
 
-def _choose_keras_backend() -> None:
+def choose_keras_backend() -> None:
     """Keras asks for TensorFlow unless told otherwise, and fails to import without it."""
     usable = [
         package for package in ("tensorflow", "jax", "torch") if PathFinder.find_spec(package)

@@ -6,6 +6,7 @@ import typer
 
 from optfactory import registry
 from optfactory.cli.arguments import AsJson
+from optfactory.cli.compare import choose_keras_backend
 from optfactory.cli.output import print_json, print_table, say
 
 
@@ -17,6 +18,7 @@ def plugins(
     as_json: AsJson = False,
 ) -> None:
     """Show what each distribution provides, and what is wrong."""
+    choose_keras_backend()
     if catalog is not None:
         return _list_catalog(catalog, as_json)
     from contextlib import redirect_stdout

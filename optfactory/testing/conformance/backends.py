@@ -10,7 +10,7 @@ import numpy as np
 from optfactory import control, registry
 from optfactory.errors import NonFiniteError, OptFactoryError
 from optfactory.testing.conformance import trials
-from optfactory.testing.conformance.rules import agreement_check
+from optfactory.testing.conformance.rules import agreement_check, usable_rules
 from optfactory.testing.conformance.trials import Check, ConformanceError, Spec
 from optfactory.testing.twins.twin import Twin
 
@@ -39,8 +39,9 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def backend_checks(backend: str, rules: Iterable[str] | None = None) -> list[Check]:
-    """Return the checks of a backend: every recipe feature, and these rules or else all."""
+    """Return the checks of a backend: every recipe feature, and these rules or else all that load."""
     backend = registry.backend_name(backend)
+    rules = usable_rules() if rules is None else rules
     features = {name: partial(_agrees, {**_SGD, **extra}) for name, extra in _SECTIONS.items()}
     return [
         *(

@@ -1,6 +1,7 @@
 """What every rule must do."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -33,13 +34,22 @@ def usable_backends() -> tuple[list[str], dict[str, str]]:
     return usable, unusable
 
 
+def usable_rules() -> Iterator[str]:
+    """The installed rules, but for broken ones: those say nothing about a backend."""
+    for name in registry.names("optimizers"):
+        with suppress(OptFactoryError):
+            if lookup.find_rule(name):
+                yield name
+
+
 def rule_checks(name: str, backends: Iterable[str] | None = None) -> list[Check]:
     """Return the checks of a rule, on these backends or else on every one that imports."""
     rule = declared_rule(name)
+    each = partial(_each_variant, name, rule)
     chosen = usable_backends()[0] if backends is None else map(registry.backend_name, backends)
     return [
-        Check(f"{name} traces, with each switch and convention", partial(_traces, name, rule)),
-        Check(f"{name} stays finite on a zero gradient", partial(_stays_finite, name, rule)),
+        Check(f"{name} traces, with each switch and convention", partial(each, _traces)),
+        Check(f"{name} stays finite on a zero gradient", partial(each, _stays_finite)),
         Check(f"{name} descends a quadratic", partial(_descends, name)),
         *(agreement_check(name, backend) for backend in chosen),
     ]
@@ -54,9 +64,9 @@ def declared_rule(name: str) -> Rule:
 
 def agreement_check(name: str, backend: str) -> Check:
     """The check that a rule agrees with float64, and resumes, on each of a backend's engines."""
+    rule = declared_rule(name)
 
     def run() -> None:
-        rule = declared_rule(name)
         for engine in trials.engines(backend, rule.elementwise):
             trials.expect_agreement(backend, _busy(name, rule), engine)
 
@@ -85,39 +95,41 @@ def _variants(name: str, rule: Rule) -> Iterator[tuple[str, Spec]]:
         yield f"convention={convention}", spec
 
 
-def _traces(name: str, rule: Rule) -> None:
+def _each_variant(name: str, rule: Rule, run: Callable[[Spec], None]) -> None:
+    for variant, spec in _variants(name, rule):
+        with at(source=variant):
+            Check(variant, partial(run, spec))()
+
+
+def _traces(spec: Spec) -> None:
     """Run the rule as JAX would, with no value to look at, but in NumPy and so without JAX."""
     architecture = Architecture.sample("conv")
-    for variant, spec in _variants(name, rule):
-        recipe, twin = load_recipe(spec, allow_imports=True), make_twin("numpy", architecture)
-        expected = trials.reference(spec, architecture)
-        params = list(twin.model.values())
-        infos = registry.find("backends", "numpy").describe(twin.model)
-        update = TracedUpdate(recipe, infos, ["float32"] * len(params), _NUMPY)
-        state = {key: np.full(s.shape, s.initial, s.dtype) for key, s in update.specs.items()}
-        numbers = {key: np.array(value, "float32") for key, value in adjustable(recipe).items()}
-        for index in range(trials.STEPS):
-            grads = list(trials.gradients(expected, index).values())
-            increments, state, *_ = update(grads, params, state, numbers)
-            params = [param + change for param, change in zip(params, increments, strict=True)]
-        twin.load(dict(zip(twin.model, params, strict=True)))
-        trials.expect_close(twin, trials.train(expected), variant)
+    recipe, twin = load_recipe(spec, allow_imports=True), make_twin("numpy", architecture)
+    expected, params = trials.reference(spec, architecture), list(twin.model.values())
+    infos = registry.find("backends", "numpy").describe(twin.model)
+    update = TracedUpdate(recipe, infos, ["float32"] * len(params), _NUMPY)
+    state = {key: np.full(s.shape, s.initial, s.dtype) for key, s in update.specs.items()}
+    numbers = {key: np.array(value, "float32") for key, value in adjustable(recipe).items()}
+    for index in range(trials.STEPS):
+        grads = list(trials.gradients(expected, index).values())
+        increments, state, *_ = update(grads, params, state, numbers)
+        params = [param + change for param, change in zip(params, increments, strict=True)]
+    twin.load(dict(zip(twin.model, params, strict=True)))
+    trials.expect_close(twin, trials.train(expected), "traced")
 
 
-def _stays_finite(name: str, rule: Rule) -> None:
+def _stays_finite(spec: Spec) -> None:
     architecture = Architecture.sample("mlp")
     zeros = {key: np.zeros(shape) for key, shape in architecture.shapes().items()}
-    for variant, spec in _variants(name, rule):
-        for weights in (architecture.draw_weights(), zeros):
-            twin = trials.start("numpy", spec, "array", architecture)
-            twin.load(weights)
-            for _ in range(3):
-                twin.step(zeros)
-            # A last, ordinary step shows a NaN that so far is only in the state.
-            for key, array in trials.train(twin, [0]).weights().items():
-                if not np.isfinite(array).all():
-                    with at(variant):
-                        raise ConformanceError(f"Zero gradients made {key} NaN or infinite.")
+    for weights in (architecture.draw_weights(), zeros):
+        twin = trials.start("numpy", spec, "array", architecture)
+        twin.load(weights)
+        for _ in range(3):
+            twin.step(zeros)
+        # A last, ordinary step shows a NaN that so far is only in the state.
+        for key, array in trials.train(twin, [0]).weights().items():
+            if not np.isfinite(array).all():
+                raise ConformanceError(f"Zero gradients made {key} NaN or infinite.")
 
 
 def _descends(name: str) -> None:

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx import optimizers
 
 from optfactory.engines.traced import as_float, check_traceable
-from optfactory.errors import ArgumentError, StateError, at
+from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.run import MlxRun
 
@@ -14,8 +14,8 @@ from optfactory_mlx.run import MlxRun
 class Optimizer(optimizers.Optimizer):
     """Use it as any of MLX's own. `state` is complete from the start, ready for `mx.compile`.
 
-    The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. Their
-    numbers live in `state`, so a new value also reaches a step that is already compiled.
+    The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. A new
+    value for a number also reaches a step that is already compiled.
     """
 
     optfactory_run: MlxRun
@@ -37,11 +37,7 @@ class Optimizer(optimizers.Optimizer):
 
     @state.setter
     def state(self, state: dict[str, mx.array]) -> None:
-        own = self.state
-        for key in own.keys() | state.keys():
-            if getattr(own.get(key), "shape", None) != getattr(state.get(key), "shape", None):
-                raise StateError(f"The state does not fit this optimizer: {key!r} differs.")
-        own.update(state)
+        self.optfactory_run.replace_state(state)
 
     def __getattr__(self, name: str) -> Any:
         if run := self.__dict__.get("optfactory_run"):
@@ -49,8 +45,8 @@ class Optimizer(optimizers.Optimizer):
             if name == "betas" and rule.betas:
                 return [getattr(self, beta) for beta in rule.betas]
             if option := rule.spellings.get(name):
-                key = run.number_keys.get(option)
-                return as_float(run.state[key]) if key else run.recipe.optimizer.options[option]
+                value = run.state.get(run.number_keys.get(option))
+                return run.recipe.optimizer.options[option] if value is None else as_float(value)
         raise AttributeError(f"The optimizer has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:

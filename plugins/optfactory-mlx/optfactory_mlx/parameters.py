@@ -8,7 +8,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, is_norm_name
+from optfactory.recipe.parameters import ParameterInfo, is_norm_name, norm_trait
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _KINDS: tuple[tuple[Any, str], ...] = (
@@ -50,7 +50,8 @@ def describe(target: Any) -> list[ParameterInfo]:
         layer = layers.get(owner)
         kind = None if layer is None else _kind(layer)
         axes = _conv_axes(layer, leaf.ndim) if kind == "conv" and leaf.ndim > 2 else None
-        infos.append(ParameterInfo(name, tuple(leaf.shape), kind, axes))
+        traits = (norm_trait(type(layer).__name__),) if kind == "norm" else None
+        infos.append(ParameterInfo(name, tuple(leaf.shape), kind, axes, traits=traits))
     return infos
 
 

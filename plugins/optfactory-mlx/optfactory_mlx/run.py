@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from optfactory.engines import traced
 from optfactory.engines.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
-from optfactory.errors import ArgumentError, TargetError
+from optfactory.errors import ArgumentError, StateError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import describe, leaves, trainable
 
@@ -32,7 +32,11 @@ _FUNCTIONS = ArrayFunctions(
 
 
 class MlxRun(TracedRun):
-    """Keeps all that changes in `state`, a flat dict of arrays that `mx.compile` can capture."""
+    """Keeps all that changes in `state`, a flat dict of arrays that `mx.compile` can capture.
+
+    A number such as `beta1` is a constant of the compiled kernels until it is changed. Then it
+    joins `state`, and the new entry makes MLX trace each compiled step again.
+    """
 
     def __init__(self, recipe: Recipe, target: Any, engine: str) -> None:
         params = leaves(target)
@@ -41,14 +45,18 @@ class MlxRun(TracedRun):
         self.target, self.engine = target, engine
         self._dtypes = {name: param.dtype for name, param in params.items()}
         dtypes = [dtype_name(param) for param in params.values()]
-        super().__init__(recipe, TracedUpdate(recipe, describe(target), dtypes, _FUNCTIONS))
-        specs, numbers = self.update.specs, traced.adjustable(recipe)
+        # MLX fuses each tensor's update into one kernel, which packing would only add to.
+        apart = range(len(params))
+        update = TracedUpdate(recipe, describe(target), dtypes, _FUNCTIONS, apart=apart)
+        super().__init__(recipe, update)
+        specs, self._numbers = self.update.specs, traced.adjustable(recipe)
         # `step` and `learning_rate` are MLX's names. A dot would nest under `tree_unflatten`.
         self._array_keys = {key: key.replace(".", "_") for key in specs} | {"updates": "step"}
-        self.number_keys = {name: f"option:{name}" for name in numbers} | {"lr": "learning_rate"}
+        self.number_keys = {name: f"option:{name}" for name in self._numbers}
+        self.number_keys["lr"] = "learning_rate"
         self.state: dict[str, mx.array] = {}
         arrays = {key: mx.full(s.shape, s.initial, _dtype(s.dtype)) for key, s in specs.items()}
-        self.write(None, arrays, numbers)
+        self.write(None, arrays, self._numbers)
         self._step = self._pure_step if engine == "array" else mx.compile(self._pure_step)
 
     def step(self, gradients: Any, parameters: Any, flush: bool = False) -> Any:
@@ -95,10 +103,10 @@ class MlxRun(TracedRun):
         seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
         return tree_map_with_path(moved, params), self._joined(step.state, {}), seen
 
-    def _split(self, state: Any) -> tuple[dict[str, mx.array], dict[str, mx.array]]:
+    def _split(self, state: Any) -> tuple[dict[str, mx.array], dict[str, Any]]:
         return (
             {key: state[stored] for key, stored in self._array_keys.items()},
-            {name: state[stored] for name, stored in self.number_keys.items()},
+            {name: state.get(key, self._numbers[name]) for name, key in self.number_keys.items()},
         )
 
     def _joined(self, arrays: Mapping[str, Any], numbers: Mapping[str, Any]) -> dict[str, mx.array]:
@@ -110,12 +118,40 @@ class MlxRun(TracedRun):
         }
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
-        return self.update, *self._split(self.state)
+        arrays, numbers = self._split(self.state)
+        for key in self.update.counts:
+            arrays[key] = mx.broadcast_to(arrays[key], self.update.specs[key].shape)
+        return self.update, arrays, numbers
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
         old = self._split(self.state)[0] if self.state else {}
         new = {key: mx.array(x, _dtype(self.update.specs[key].dtype)) for key, x in arrays.items()}
-        self.state.update(self._joined(old | new, hyperparams))
+        for key in new.keys() & self.update.counts:
+            # Picking a tensor's own count out of a vector costs MLX as much as a small update.
+            if mx.all(new[key] == new[key][0]):
+                new[key] = new[key][0]
+        changed = {
+            name: value
+            for name, value in hyperparams.items()
+            if name == "lr"
+            or self.number_keys[name] in self.state
+            or isinstance(value, mx.array)
+            or value != self._numbers[name]
+        }
+        self.state.update(self._joined(old | new, changed))
+
+    def replace_state(self, state: Mapping[str, mx.array]) -> None:
+        """Take over the `state` of an equal optimizer, or raise with nothing changed."""
+        shapes = {
+            stored: [self.update.specs[key].shape] for key, stored in self._array_keys.items()
+        }
+        for key in (*self.update.counts, *self.number_keys.values()):
+            shapes.setdefault(key, []).append(())
+        for key in {*self._array_keys.values(), *state}:
+            if getattr(state.get(key), "shape", None) not in shapes.get(key, ()):
+                raise StateError(f"The state does not fit this optimizer: {key!r} differs.")
+        self.write(None, {}, self._numbers)
+        self.state.update(state)
 
     def flush(self, state: Any, params: Any) -> None:
         """Update the module, or the dict `params`, in place."""

@@ -1,0 +1,208 @@
+import copy
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx import nn, optimizers
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from optfactory_mlx import describe
+
+import optfactory as of
+from optfactory.testing import make_twin
+from optfactory.testing.conformance import backend_checks
+
+RECIPE = {
+    "optimizer": {"name": "adamw", "lr": 0.05},
+    "schedule": {"name": "linear", "warmup_steps": 2, "total_steps": 6},
+    "clip": {"norm": 1.0},
+    "accumulate": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def unfused():
+    """Trace as `mx.compile` does only where a test asks: on Linux each kernel costs a g++ run."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+def make_model():
+    mx.random.seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+
+
+def flat(tree):
+    return np.concatenate([np.array(x.astype(mx.float32)).ravel() for _, x in tree_flatten(tree)])
+
+
+def stepper(model, opt, compiled=False):
+    def step(x):
+        _, grads = nn.value_and_grad(model, lambda: (model(x) ** 2).sum())()
+        opt.update(model, grads)
+
+    state = [model.state, opt.state]
+    return mx.compile(step, state, state) if compiled else step
+
+
+def train(model, opt, steps, compiled=False):
+    step = stepper(model, opt, compiled)
+    for index in steps:
+        step(mx.random.normal((5, 3), key=mx.random.key(index)))
+    return flat(model.parameters())
+
+
+@pytest.mark.parametrize("check", backend_checks("mlx"), ids=str)
+def test_conformance(check):
+    check()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("AdamW", {"betas": [0.8, 0.9]}),
+        ("RMSprop", {"alpha": 0.9}),
+        ("Lion", {}),
+    ],
+)
+def test_its_convention_takes_the_steps_of_mlx(name, options):
+    ours, theirs = make_model(), make_model()
+    opt = of.build(name, ours, convention="mlx", learning_rate=0.01, **options)
+    assert isinstance(opt, optimizers.Optimizer)
+    wanted = train(theirs, getattr(optimizers, name)(0.01, **options), range(5))
+    np.testing.assert_allclose(train(ours, opt, range(5)), wanted, atol=1e-6)
+    assert opt.step.item() == 5
+
+
+def test_a_whole_recipe_runs_under_compile():
+    eager, model = make_model(), make_model()
+    wanted = train(eager, of.build(RECIPE, eager), range(8))
+    mx.enable_compile()
+    opt = of.build(RECIPE, model)
+    np.testing.assert_allclose(train(model, opt, range(8), compiled=True), wanted, atol=1e-6)
+    assert of.current_lr(opt) == pytest.approx(of.load_recipe(RECIPE).lr_at(4))
+    assert opt.learning_rate.item() == pytest.approx(of.current_lr(opt))
+
+    before = flat(model.parameters())
+    step = stepper(model, opt, compiled=True)
+    step(mx.full((5, 3), mx.nan)), step(mx.ones((5, 3)))
+    assert (flat(model.parameters()) == before).all()
+    of.add_observer(opt, "count")
+    with pytest.raises(of.OptFactoryError, match="cannot call observers"):
+        stepper(model, opt, compiled=True)(mx.ones((5, 3)))
+
+
+def test_new_numbers_reach_a_compiled_step():
+    mx.enable_compile()
+    params, grads = {"w": mx.array([1.0])}, {"w": mx.array([2.0])}
+    opt = of.build("sgd", params, lr=0.1)
+    state = [params, opt.state]
+    step = mx.compile(partial(opt.update, params), state, state)
+    step(grads)
+    opt.learning_rate = 0.2
+    step(grads)
+    assert params["w"].item() == pytest.approx(0.4)
+    opt.weight_decay = 0.5
+    step(grads)
+    assert params["w"].item() == pytest.approx(0.4 - 0.2 * (2 + 0.5 * 0.4))
+
+
+def test_options_are_checked_attributes():
+    opt = of.build("adam", make_model(), lr=0.5)
+    assert (opt.learning_rate.item(), opt.betas, opt.eps) == (0.5, [0.9, 0.999], 1e-8)
+    opt.betas = (0.5, 0.6)
+    assert (opt.beta1, opt.beta2) == (0.5, 0.6)
+    for name, value, message in [("eps", -1, ">= 0"), ("amsgrad", True, "Build it again")]:
+        with pytest.raises(of.OptFactoryError, match=message):
+            setattr(opt, name, value)
+    with pytest.raises(of.OptFactoryError, match="schedule sets it"):
+        of.build(RECIPE, make_model()).learning_rate = 0.1
+
+
+def test_resumes_from_its_own_files_and_from_a_copy(tmp_path):
+    model = make_model()
+    opt = of.build(RECIPE, model)
+    opt.beta1 = 0.5
+    train(model, opt, range(3))
+    mx.save_safetensors(tmp_path / "opt.safetensors", dict(tree_flatten(opt.state)))
+    copies, loaded = copy.deepcopy((model, opt)), copy.deepcopy(model)
+    fresh = of.build(RECIPE, loaded)
+    fresh.state = tree_unflatten(list(mx.load(tmp_path / "opt.safetensors").items()))
+    wanted = train(model, opt, range(3, 8))
+    assert (train(loaded, fresh, range(3, 8)) == wanted).all()
+    assert (train(*copies, range(3, 8)) == wanted).all()
+    with pytest.raises(of.OptFactoryError, match="does not fit"):
+        fresh.state = of.build("sgd", model).state
+
+
+def test_state_moves_to_numpy_with_the_convolutions_transposed(tmp_path):
+    ours, other = make_twin("mlx", "conv"), make_twin("numpy", "conv")
+    batch = ours.architecture.draw_batch()
+    gradients = ours.gradients(*batch)[1]
+    for name, wanted in other.gradients(*batch)[1].items():
+        np.testing.assert_allclose(gradients[name], wanted, atol=1e-6)
+    ours.build("adam"), other.build("adam", engine="array")
+    ours.step(ours.weights())
+    of.save_state(ours.optimizer, tmp_path / "state")
+    of.load_state(other.optimizer, tmp_path / "state")
+    other.load(ours.weights())
+    ours.step(gradients), other.step(gradients)
+    for name, wanted in other.weights().items():
+        np.testing.assert_allclose(ours.weights()[name], wanted, atol=1e-6)
+
+
+def test_a_parameter_without_a_gradient_waits_for_its_own_first_step():
+    params = {"a": mx.array(1.0), "step": mx.ones(2)}
+    opt = of.build("adamw", params, lr=0.1, weight_decay=0.1)
+    opt.update(params, {"a": mx.array(3.0)})
+    opt.update(params, {"a": mx.array(3.0), "step": None})
+    assert params["step"].tolist() == [1, 1]
+    opt.update(params, {"a": mx.array(3.0), "step": mx.full(2, 3.0)})
+    assert params["step"].tolist() == pytest.approx([0.89, 0.89]) and params["a"].shape == ()
+
+
+def test_bfloat16_weights_decay():
+    params = {"w": mx.ones(4, mx.bfloat16)}
+    opt = of.build("adamw", params, lr=1e-2, weight_decay=0.01)
+    for _ in range(100):
+        params = opt.apply_gradients(tree_map(mx.zeros_like, params), params)
+    assert params["w"].dtype == mx.bfloat16
+    assert flat(params) == pytest.approx(0.990, abs=0.002)
+
+
+def test_frozen_layers_stay_and_unfreezing_is_an_error():
+    model = make_model()
+    model.layers[0].freeze()
+    before = flat(model.layers[0].parameters())
+    opt = of.build("adamw", model)
+    train(model, opt, range(2))
+    assert (flat(model.layers[0].parameters()) == before).all()
+    model.unfreeze()
+    with pytest.raises(of.OptFactoryError, match="layers.0.* was added, unfrozen or cast"):
+        train(model, opt, range(1))
+
+
+def test_flush_updates_the_module():
+    model, whole = make_model(), make_model()
+    opt = of.build({"optimizer": "adam", "accumulate": 4}, model)
+    train(model, opt, range(1))
+    of.flush(opt)
+    assert (flat(model.parameters()) == train(whole, of.build("adam", whole), range(1))).all()
+
+
+def test_describes_layers():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.RMSNorm(4), nn.Conv1d(4, 6, 3, bias=False))
+    assert [(info.name, info.kind, info.canonical_shape) for info in describe(model)] == [
+        ("layers.0.weight", "embedding", (5, 4)),
+        ("layers.1.weight", "norm", (4,)),
+        ("layers.2.weight", "conv", (6, 4, 3)),
+    ]
+    assert describe(model)[1].kinds == ("norm", "rms_norm")
+
+
+@pytest.mark.parametrize("target", [{}, {"w": np.ones(2)}, mx.ones(2), {"w": mx.arange(3)}])
+def test_a_wrong_target_is_refused(target):
+    with pytest.raises(of.OptFactoryError):
+        of.build("adam", target, backend="mlx")

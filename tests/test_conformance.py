@@ -1,0 +1,157 @@
+import json
+import os
+from dataclasses import replace
+from importlib.metadata import distribution
+
+import pytest
+from typer.testing import CliRunner
+
+import optfactory as of
+from optfactory import registry
+from optfactory.backends import numpy as numpy_backend
+from optfactory.cli import app
+from optfactory.rules import Rule, Slot, Switch, learning_rate
+from optfactory.testing.conformance import ConformanceError, backend_checks, rule_checks
+from optfactory.testing.twins.numpy import NumPyTwin
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+
+def built_in(kind):
+    return sorted(distribution("optfactory").entry_points.select(group=f"optfactory.{kind}").names)
+
+
+RULES = built_in("optimizers")
+CHECKS = [check for name in RULES for check in rule_checks(name, backends=())]
+CHECKS += [check for name in built_in("backends") for check in backend_checks(name, RULES)]
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=str)
+def test_built_ins_conform(check):
+    check()
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", dict(registry._loaded))
+
+
+def failures(checks):
+    found = {}
+    for check in checks:
+        try:
+            check()
+        except ConformanceError as error:
+            found[check.name] = str(error)
+    return found
+
+
+def plant_rule(update, **declared):
+    options = {"lr": learning_rate(0.1), "careful": Switch(False)}
+    of.register("planted", Rule(update=update, options=options, **declared))
+
+
+def rule_failures(update, **declared):
+    plant_rule(update, **declared)
+    return failures(rule_checks("planted", ["numpy"]))
+
+
+def backend_failures(build, **declared):
+    of.register("planted", replace(numpy_backend.backend, build=build, **declared))
+    of.register("planted", type("PlantedTwin", (NumPyTwin,), {"backend": "planted"}))
+    return failures(backend_checks("planted", ["sgd"]))
+
+
+def test_a_sound_rule_passes():
+    assert not rule_failures(lambda xp, grad, param, state, h: (-h.lr * grad, {}))
+
+
+def test_catches_a_branch_on_a_value():
+    def update(xp, grad, param, state, h):
+        return -h.lr * (grad if h.t > 2 else grad / 2), {}
+
+    assert "xp.where" in rule_failures(update)["planted traces, with each switch and convention"]
+
+
+def test_catches_a_branch_that_hides_behind_a_switch():
+    def update(xp, grad, param, state, h):
+        return -(min(h.lr, 1.0) if h.careful else h.lr) * grad, {}
+
+    (message,) = rule_failures(update).values()
+    assert "careful=True" in message and "xp.where" in message
+
+
+def test_catches_state_kept_outside_the_slots():
+    calls = []
+
+    def update(xp, grad, param, state, h):
+        calls.append(None)
+        return -h.lr * grad / len(calls), {}
+
+    assert "not saved" in rule_failures(update)["planted agrees with float64 and resumes on numpy"]
+
+
+def test_catches_a_missing_epsilon():
+    def update(xp, grad, param, state, h):
+        total = state.total + grad**2
+        return -h.lr * grad / xp.sqrt(total), {"total": total}
+
+    found = rule_failures(update, state={"total": Slot()})
+    assert list(found) == ["planted stays finite on a zero gradient"]
+
+
+def test_catches_a_wrong_sign():
+    found = rule_failures(lambda xp, grad, param, state, h: (h.lr * grad, {}))
+    assert list(found) == ["planted descends a quadratic"]
+
+
+def test_catches_a_backend_that_drops_weight_decay():
+    def build(recipe, target, engine):
+        optimizer = recipe.optimizer.with_options({"weight_decay": 0.0})
+        return numpy_backend.backend.build(replace(recipe, optimizer=optimizer), target, engine)
+
+    found = backend_failures(build)
+    assert "away from the float64" in found["sgd agrees with float64 and resumes on planted"]
+
+
+def test_catches_a_backend_that_ignores_clipping_or_claims_to_lack_what_it_accepts():
+    def build(recipe, target, engine):
+        return numpy_backend.backend.build(replace(recipe, clip=None), target, engine)
+
+    found = backend_failures(build, lacks={"flush": "Not yet."})
+    assert {"planted supports clip: norm", "planted supports clip: value"} <= found.keys()
+    assert "does not refuse" in found["planted supports flush"]
+    assert "planted supports groups" not in found
+
+
+def test_catches_a_backend_that_does_not_save_its_state():
+    def build(recipe, target, engine):
+        opt = numpy_backend.backend.build(recipe, target, engine)
+        opt.optfactory_run.restore = lambda snapshot, state: None
+        return opt
+
+    assert "not saved" in backend_failures(build)["sgd agrees with float64 and resumes on planted"]
+
+
+def test_the_command_says_what_failed():
+    plant_rule(lambda xp, grad, param, state, h: (h.lr * grad, {}))
+    result = CliRunner().invoke(app, ["check", "planted", "--backend", "numpy"])
+    assert result.exit_code == 1 and "FAILED  planted descends a quadratic" in result.stdout
+    result = CliRunner().invoke(app, ["check", "NumPy", "--optimizer", "sgd", "--json"])
+    assert result.exit_code == 0 and all(row["passed"] for row in json.loads(result.stdout))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("adamm", "Did you mean 'adam'"),
+        ("torch.SGD", "no rule to check"),
+        ("adam --backend jaxx", "Did you mean 'jax'"),
+        ("numpy --optimizer sdg", "Unknown optimizer 'sdg'"),
+        ("numpy --backend jax", "--optimizer"),
+    ],
+)
+def test_the_command_refuses_bad_input(arguments, message):
+    result = CliRunner().invoke(app, ["check", *arguments.split()])
+    assert result.exit_code == 2 and message in result.stderr
