@@ -23,9 +23,9 @@ from optfactory.options import Number
 from optfactory.rules import Rule
 
 
-def formula(name, **options):
-    spec = optfactory.load_recipe({"optimizer": {"name": name, **options}}).optimizer
-    return formula_for(spec.rule, spec.options)
+def formula(name, state_dtype="float32"):
+    spec = optfactory.load_recipe({"optimizer": {"name": name}}).optimizer
+    return formula_for(spec.rule, spec.options, state_dtype=state_dtype)
 
 
 def test_in_the_interpreter():
@@ -58,6 +58,12 @@ def test_every_rule_compiles_with_wide_loads_and_exact_arithmetic(name):
 @pytest.mark.parametrize(("dtype", "floats"), [("bfloat16", "fp32"), ("float64", "fp64")])
 def test_other_dtypes_compile(dtype, floats):
     assert "st.global" in ptx(update_kernel(formula("adamw"), dtype, dtype), floats)
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_compact_state_compiles(state_dtype):
+    kernel = update_kernel(formula("adamw", state_dtype), "bfloat16", "bfloat16")
+    assert "st.global.v4" in ptx(kernel, "fp32")
 
 
 @pytest.mark.parametrize("p", [2.0, 3.0, float("inf")])

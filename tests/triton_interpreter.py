@@ -135,6 +135,18 @@ def test_sixteen_bit_weights_lose_no_update(device, dtype):
     assert exact.tolist() == [1 - 10 * 2**-13] * 5
 
 
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_compact_state_equals_the_array_engine(device, dtype, state_dtype):
+    weights, grads = problem([(), (0,), (1300,)], 4, dtype=dtype)
+    recipe = {"optimizer": {"name": "adam"}, "state_dtype": state_dtype}
+    arrays = {str(index): w.copy() for index, w in enumerate(weights)}
+    optimizer = optfactory.build(recipe, arrays, engine="array")
+    for each in grads:
+        optimizer.step(dict(zip(arrays, each, strict=True)))
+    assert error(run(recipe, weights, grads, device), [*arrays.values()], weights) < 1e-4
+
+
 def _odd_update(xp, grad, param, state, h):
     gate = xp.where((h.t > 1) & (grad > 0) | (param < 0), xp.cos(grad), -xp.floor(3 * grad))
     size = xp.log(1 + xp.exp(xp.minimum(grad, 0.5))) / (1 + abs(state.rate))

@@ -61,7 +61,9 @@ class NumpyArrays(Library):
 
     def from_numpy(self, values: Any, like: Array) -> Array:
         on_host = like is None or self.device(like) == "cpu" or not np.ndim(values)
-        return np.require(values, requirements="AW") if on_host else np.array(values, like=like)
+        return (
+            np.require(values, requirements=["A", "W"]) if on_host else np.array(values, like=like)
+        )
 
     def add_to(self, arrays: Sequence[Array], operand: Array) -> None:
         np.add(arrays[0], operand, out=arrays[0], casting="unsafe")
@@ -78,6 +80,9 @@ class NumpyArrays(Library):
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.view(dtype)
+
+    def copysign(self, sizes: Array, signs: Array) -> Array:
+        return np.copysign(sizes, signs)
 
     def row_max(self, matrix: Array) -> Array:
         return matrix.max(axis=1, keepdims=True)

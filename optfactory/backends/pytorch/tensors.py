@@ -53,7 +53,7 @@ class TorchTensors(Library):
         return array.detach().cpu().numpy()
 
     def from_numpy(self, values: Any, like: Tensor) -> Tensor:
-        return torch.from_numpy(np.require(values, requirements="CAW"))
+        return torch.from_numpy(np.require(values, requirements=["C", "A", "W"]))
 
     def batch_size(self, device: str) -> int:
         # On a CPU, temporaries that stay in the cache matter more than the number of calls.
@@ -66,7 +66,8 @@ class TorchTensors(Library):
         if isinstance(operand, Tensor):
             arrays[0].add_(operand)
         else:
-            torch._foreach_add_(list(arrays), getattr(operand, "tensors", operand))
+            addend = list(operand.tensors) if isinstance(operand, Batch) else operand
+            torch._foreach_add_(list(arrays), addend)
 
     def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
         if isinstance(operand, Tensor):
@@ -116,7 +117,8 @@ class TorchTensors(Library):
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
         # torch.compile's own check. It compares class, dtype, device, dispatch keys, sizes and
         # strides in one call, in a quarter of the time that asking each tensor takes.
-        same = torch._C._dynamo.guards.TensorGuards(
+        guards: Any = torch._C._dynamo.guards
+        same = guards.TensorGuards(
             *arrays,
             dynamic_dims_sizes=[list(array.shape) for array in arrays],
             dynamic_dims_strides=[list(array.stride()) for array in arrays],

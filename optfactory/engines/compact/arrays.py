@@ -52,9 +52,11 @@ class Blocks:
             magnitude=lambda level: value(xp.astype(xp.astype(level, "float32"), "int32")),
             binade=lambda x: value(pattern(x) & BINADE),
             truncated=lambda x: value(pattern(x) & BFLOAT16),
+            copysign=library.copysign,
+            larger=xp.maximum,
+            smaller=xp.minimum,
             block_max=block_max,
             block_min=lambda x: -block_max(-x),
-            block_any=lambda test: library.row_max(test & inside),
         )
 
     def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:

@@ -13,7 +13,7 @@ precision, and none that is tiny beside its neighbours becomes zero under a divi
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from optfactory.engines.formula import Formula, range_names
+from optfactory.engines.formula import Formula, range_names, working_dtype
 from optfactory.rules import Array, Namespace
 
 OCTAVE = 2.0**23
@@ -36,10 +36,25 @@ class Bits(NamedTuple):
     """The inverse of `level`."""
     binade: Callable[[Array], Array]
     truncated: Callable[[Array], Array]
+    copysign: Callable[[Array, Array], Array]
+    larger: Callable[[Array, Array], Array]
+    """This and the rest are faster for taking no NaN."""
+    smaller: Callable[[Array, Array], Array]
     block_max: Callable[[Array], Array]
-    """This and the next two take values that are not NaN, and give one result for each block."""
     block_min: Callable[[Array], Array]
-    block_any: Callable[[Array], Array]
+
+
+def slot_kinds(formula: Formula, dtype: str) -> list[str]:
+    """For each slot in turn: `counter`, `range`, or the dtype that its values are stored in."""
+    compact = formula.compact_slots(dtype)
+    return [
+        "counter"
+        if slot.scalar
+        else "range"
+        if slot.shape
+        else compact.get(name, working_dtype(dtype))
+        for name, slot in formula.slots(dtype).items()
+    ]
 
 
 def dither(xp: Namespace, lane: Array, t: Array) -> Array:
@@ -55,48 +70,44 @@ def to_bfloat16(bits: Bits, x: Array, chance: Array) -> Array:
     return bits.truncated(x + bits.binade(x) * (chance * 2.0**-7))
 
 
-def _grid(xp: Namespace, signed: Array) -> tuple[Array, Array]:
+def _grid(xp: Namespace, sign: Array) -> tuple[Array, Array]:
     """A block's number of steps, and its code for zero. With no sign, there are more steps."""
-    return xp.where(signed, 126.0, 254.0), xp.where(signed, 0.0, -128.0)
+    zero = xp.where(sign < 0, 0.0 * sign, -128.0)
+    return 126 - zero, zero
 
 
 def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array) -> Array:
     """The values. `top` is negated in a block that holds a negative one."""
-    steps, zero = _grid(xp, top < 0)
+    steps, zero = _grid(xp, top)
     top, rank = xp.abs(top), codes - zero
-    # A step that is a little long, and the minimum, make the largest value come back exactly.
+    # A step that is a little long, and the limit, make the largest value come back exactly.
     step = (top - bottom) / steps * (1 + 2.0**-20)
-    size = bits.magnitude(xp.minimum(top, bottom + (xp.abs(rank) - 1) * step))
-    return xp.where(rank > 0, size, xp.where(rank < 0, -size, 0.0))
+    size = bits.magnitude(bits.smaller(bottom + (xp.abs(rank) - 1) * step, top))
+    return xp.where(rank == 0, 0.0, bits.copysign(size, rank))
 
 
 def to_int8(
-    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array = None
+    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array
 ) -> tuple[Array, Array, Array]:
-    """The codes, top and bottom. Values that came from `from_int8` are kept exactly."""
-    level = bits.level(x)
-    if last_top is not None:
-        level = _within_reach(xp, level, last_top)
-    kept = xp.where(x < 0, -level, level)
-    top, signed = bits.block_max(level), bits.block_any(kept < 0)
-    bottom = xp.minimum(top, bits.block_min(xp.where(level > 0, level, 2.0**31)))
-    steps, zero = _grid(xp, signed)
-    density = steps / xp.maximum(top - bottom, 1.0)
-    rank = xp.floor((xp.abs(kept) - bottom) * density + (chance + 1))
-    # Not `kept < 0`, which a kernel would carry over from its first walk instead of redoing.
-    codes = xp.where(kept > 0, rank, xp.where(kept <= -1, -rank, 0.0)) + zero
-    return codes, xp.where(signed, -top, top), bottom
+    """The codes, top and bottom. With a `last_top` of 0, what `from_int8` gave is kept exactly.
 
-
-def _within_reach(xp: Namespace, level: Array, last_top: Array) -> Array:
-    """Keep a value that decays for ever from stretching its block's grid.
-
-    Among signed values, as in a momentum, one below 2^-24 of the largest is dropped. Among
-    others, which may be divisors, one is held up at 2^-48 of it.
+    A value that decays for ever must not stretch its block's grid. So among signed values, as in
+    a momentum, one below 2^-24 of the last top is dropped. Among others, which may be divisors,
+    one is held up at 2^-48 of it.
     """
-    top = xp.where(xp.abs(last_top) < _INFINITE_LEVEL, last_top, 0.0)
-    dropped = xp.maximum(-top - 24 * OCTAVE, 0.0)
-    return xp.where(level > dropped, xp.maximum(level, top - 48 * OCTAVE), 0.0)
+    last_top = xp.where(xp.abs(last_top) < _INFINITE_LEVEL, last_top, 0.0)
+    level = bits.level(x)
+    alive = level > bits.larger(-last_top - 24 * OCTAVE, 0.0)
+    level = bits.larger(level, last_top - 48 * OCTAVE)
+    size = xp.where(alive, level, 0.0)
+    kept = bits.copysign(size, x)
+    top, least = bits.block_max(size), bits.block_min(kept)
+    bottom = bits.smaller(top, bits.block_min(xp.where(alive, level, 2.0**31)))
+    steps, zero = _grid(xp, least)
+    density = steps / bits.larger(top - bottom, 1.0)
+    rank = xp.floor((xp.abs(kept) - bottom) * density + (chance + 1))
+    codes = xp.where(kept == 0, 0.0, bits.copysign(rank, kept)) + zero
+    return codes, xp.where(least < 0, -top, top), bottom
 
 
 def apply(

@@ -66,7 +66,8 @@ def encoded(
     else:
         floats = library.conform(held, param, work, False)
     if code == "int8":
-        results = list(codes.to_int8(library.xp, blocks.bits, blocks.join([floats]), 0.5))
+        no_top = blocks.join([arrays[range_names(key)[0]]], 1)
+        results = list(codes.to_int8(library.xp, blocks.bits, blocks.join([floats]), 0.5, no_top))
     else:
         results = [codes.to_bfloat16(blocks.bits, blocks.join([floats]), 0.5)]
     for array, values in zip(arrays.values(), results, strict=True):

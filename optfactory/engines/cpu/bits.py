@@ -5,7 +5,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL
@@ -38,16 +37,14 @@ def _masked(mask: int) -> Any:
     return _on_float32(lambda b, x: b.bitcast(b.and_(b.bitcast(x, _I32), _I32(mask)), _F32))
 
 
-def _extremum(name: str) -> Any:
-    """LLVM puts a running maximum in vectors only if it is promised that there is no NaN."""
-
+def _binary(name: str, *promises: str) -> Any:
     def typed(typing: Any, a: Any, b: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             kind = args[0].type
             function = builder.module.declare_intrinsic(
                 name, [kind], ir.FunctionType(kind, [kind, kind])
             )
-            return builder.call(function, args, fastmath=("nnan", "nsz"))
+            return builder.call(function, args, fastmath=promises)
 
         return a(a, a), emit
 
@@ -57,7 +54,9 @@ def _extremum(name: str) -> Any:
 level = _on_float32(_level)
 magnitude = _on_float32(lambda b, x: b.bitcast(b.fptosi(x, _I32), _F32))
 binade, truncated = _masked(BINADE), _masked(BFLOAT16)
-larger, smaller = _extremum("llvm.maxnum"), _extremum("llvm.minnum")
+copysign = _binary("llvm.copysign")
+# LLVM puts a running maximum in vectors only if it is promised that there is no NaN.
+larger, smaller = _binary("llvm.maxnum", "nnan", "nsz"), _binary("llvm.minnum", "nnan", "nsz")
 
 
 def code_accessors(code: str) -> tuple[Any, Any]:
@@ -96,17 +95,29 @@ def _lane(typing: Any, index: Any) -> Any:
     return types.float32(types.int64), emit
 
 
-def _scratch(typing: Any) -> Any:
+def _scratch(typing: Any, like: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, ir.DoubleType(), BLOCK)
+        with builder.goto_entry_block():
+            room = builder.alloca(args[0].type, BLOCK)
         room.align = 64
-        return builder.ptrtoint(room, ir.IntType(64))
+        return room
 
-    return types.int64(), emit
+    return types.CPointer(like)(like), emit
+
+
+def _use_widest_vectors(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # llvmlite's own `add` knows only the attributes that have no value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), emit
 
 
 lane = intrinsic(_lane)
 """The position of an index in its block."""
 
 scratch = intrinsic(_scratch)
-"""The address of room on the stack for one block of values."""
+"""A pointer to room on the stack for one block of values like this one."""
+
+use_widest_vectors = intrinsic(_use_widest_vectors)
+"""Let this kernel use AVX-512 where there is some. The codes are limited by arithmetic."""

@@ -15,9 +15,8 @@ from optfactory.engines.table import CHUNKS, FIRST_SLOT, PARAM
 from optfactory.engines.trace import Symbol, trace
 
 _REDUCTIONS = {
-    "block_max": ("work(-inf)", "larger({0}, {1})"),
-    "block_min": ("work(inf)", "smaller({0}, {1})"),
-    "block_any": ("False", "{0} | {1}"),
+    "block_max": ("work(-inf)", "larger"),
+    "block_min": ("work(inf)", "smaller"),
 }
 
 # As in `source`: Numba's cache must see a change in what the kernel imports.
@@ -45,17 +44,16 @@ class _Printer:
     """Sorts a program's symbols by how often, and in which walk, they are computed."""
 
     def __init__(self, formula: Formula, dtype: str) -> None:
-        self.program, compact = trace(formula, dtype), formula.compact_slots(dtype)
-        self.kinds = [
-            "counter" if slot.scalar else "range" if slot.shape else compact[name]
-            for name, slot in formula.slots(dtype).items()
-        ]
+        self.program, self.kinds = trace(formula, dtype), codes.slot_kinds(formula, dtype)
         self.per_block: set[str] = set()
+        self.per_lane: set[str] = set()
         self.late: set[str] = set()
         for symbol in self.program.symbols:
             varying = {arg.name for arg in _operands(symbol) if not arg.scalar}
             if symbol.op in _REDUCTIONS or varying & self.late:
                 self.late.add(symbol.name)
+            if symbol.op == "lane" or (varying and varying <= self.per_lane):
+                self.per_lane.add(symbol.name)
             is_range = symbol.op == "slot" and self.kinds[symbol.args[0]] == "range"
             if is_range or symbol.op in _REDUCTIONS or (varying and varying <= self.per_block):
                 self.per_block.add(symbol.name)
@@ -74,7 +72,7 @@ class _Printer:
         elif symbol.op == "lane":
             value = "work(lane(i))"
         elif symbol.op in codes.Bits._fields:
-            value = f"{symbol.op}({symbol.args[0].name})"
+            value = f"{symbol.op}({', '.join(arg.name for arg in symbol.args)})"
         else:
             value = source._expression(symbol)
         return f"{symbol.name} = {value}"
@@ -87,11 +85,11 @@ class _Printer:
             if self.kinds[index] in kinds
         }
 
-    def needed(self, wanted: Iterable[Symbol], known: Iterable[Symbol] = ()) -> list[Symbol]:
+    def needed(self, wanted: Iterable[Symbol], known: set[str]) -> list[Symbol]:
         """The symbols of one walk, in order. It looks no further back than those `known`."""
-        names, ends = {symbol.name for symbol in wanted}, {symbol.name for symbol in known}
+        names = {symbol.name for symbol in wanted}
         for symbol in reversed(self.per_value):
-            if symbol.name in names - ends:
+            if symbol.name in names - known:
                 names |= {arg.name for arg in _operands(symbol)}
         return [symbol for symbol in self.per_value if symbol.name in names]
 
@@ -100,40 +98,54 @@ class _Printer:
         symbols, param = self.program.symbols, self.program.param
         assert param is not None
         early = self.results("bfloat16") | {f"store_param(param, i, {param.name})": param}
-        reductions = [s for s in symbols if s.op in _REDUCTIONS]
-        first = self.needed([*early.values(), *(total.args[0] for total in reductions)])
-        update = [*map(self.assign, first), *early]
         if "int8" not in self.kinds:
+            update = [*map(self.assign, self.needed(early.values(), set())), *early]
             return ["for i in range(start, stop):", *_indented(update)]
-        second = self.needed(self.results("int8").values(), first)
-        carried = sorted({s.name for s in first} & {s.name for s in second})
-        update += [f"store_slot(room_{name}, j, {name})" for name in carried]
-        for total in reductions:
-            step = _REDUCTIONS[total.op][1]
-            update.append(f"{total.name} = {step.format(total.name, total.args[0].name)}")
-        encode = [f"{name} = load_slot(room_{name}, j)" for name in carried]
-        encode += [self.assign(s) for s in second if s.name not in carried]
+        totals = [symbol for symbol in symbols if symbol.op in _REDUCTIONS]
+        first = self.needed([*early.values(), *(t.args[0] for t in totals)], self.per_lane)
+        known = self.per_lane | {symbol.name for symbol in first}
+        second = self.needed(self.results("int8").values(), known)
+        # What depends on the position alone is computed once, and what both walks use is kept.
+        kept = {s.name for s in second} & known | {s.name for s in first} & self.per_lane
+
+        def keep(names: set[str]) -> list[str]:
+            return [f"kept_{name}[j] = {name}" for name in sorted(names)]
+
+        def compute(walk: list[Symbol], ready: set[str]) -> list[str]:
+            return [
+                f"{s.name} = kept_{s.name}[j]" if s.name in ready else self.assign(s) for s in walk
+            ]
+
+        update = [*compute(first, self.per_lane), *early, *keep(kept - self.per_lane)]
+        update += [f"{t.name} = {_REDUCTIONS[t.op][1]}({t.name}, {t.args[0].name})" for t in totals]
         per_block = [s for s in symbols if s.name in self.per_block and s.op not in _REDUCTIONS]
         loop = [f"for j in range(min({BLOCK}, stop - first)):", "    i = first + j"]
         block = [
             f"block = first // {BLOCK}",
             *(self.assign(s) for s in per_block if s.name not in self.late),
-            *(f"{total.name} = {_REDUCTIONS[total.op][0]}" for total in reductions),
+            *(f"{total.name} = {_REDUCTIONS[total.op][0]}" for total in totals),
             *loop,
             *_indented(update),
             *(self.assign(s) for s in per_block if s.name in self.late),
             *loop,
-            *_indented([*encode, *self.results("int8")]),
+            *_indented([*compute(second, known), *self.results("int8")]),
             *self.results("range"),
         ]
-        rooms = [f"room_{name} = scratch()" for name in carried]
-        return [*rooms, f"for first in range(start, stop, {BLOCK}):", *_indented(block)]
+        lanes = [self.assign(s) for s in symbols if s.name in self.per_lane]
+        return [
+            *(f"kept_{name} = scratch(work(0))" for name in sorted(kept)),
+            f"for j in range({BLOCK}):",
+            *_indented(["i = j", *lanes, *keep(kept & self.per_lane)]),
+            f"for first in range(start, stop, {BLOCK}):",
+            *_indented(block),
+        ]
 
 
 def update_source(formula: Formula, dtype: str, grad_dtype: str) -> str:
     """The kernel that applies a formula. It takes the arguments of `source.update_source`'s."""
     printer = _Printer(formula, dtype)
     body = [
+        "use_widest_vectors()",
         f"param = rows[row, {PARAM}]",
         *(f"slot{index} = rows[row, {FIRST_SLOT + index}]" for index in range(len(printer.kinds))),
         *(printer.assign(symbol) for symbol in printer.program.symbols if symbol.scalar),

@@ -28,8 +28,7 @@ OPTIONS = {"enable_fp_fusion": False}
 
 @cache
 def update_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
-    counters = [slot.scalar for slot in formula.slots(dtype).values()]
-    return load_module(update_source(trace(formula, dtype), counters, dtype, grad_dtype)).kernel
+    return load_module(update_source(formula, dtype, grad_dtype)).kernel
 
 
 @cache

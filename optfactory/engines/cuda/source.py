@@ -6,13 +6,16 @@ Only positions and numbers reach the source: no name that a user or plugin chose
 import math
 from collections.abc import Callable
 
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL, slot_kinds
 from optfactory.engines.cuda.scalars import uploaded
-from optfactory.engines.formula import working_dtype
+from optfactory.engines.formula import BLOCK, Formula, working_dtype
 from optfactory.engines.table import ABSENT, FIRST_SLOT, PARAM
-from optfactory.engines.trace import INFIX, TESTS, Program, Symbol
+from optfactory.engines.trace import INFIX, TESTS, Symbol, trace
 
 TILE = 1024
-"""How many values one instance of a kernel holds at a time."""
+"""How many values one instance of a kernel holds at a time, as rows of one block each."""
+
+_SHAPE = TILE // BLOCK, BLOCK
 
 _OPERATIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
@@ -25,6 +28,20 @@ _OPERATIONS = {
     "isfinite": "tl.abs({0}) < float('inf')",
     "sign": "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, {0}))",
     "where": "tl.where({0}, {1}, {2})",
+}
+_PATTERN = "{0}.to(tl.float32).to(tl.int32, bitcast=True)"
+_VALUE = ".to(tl.float32, bitcast=True).to(tl.{work})"
+_BITS = {
+    "lane": f"(i % {BLOCK}).to(tl.{{work}})",
+    "level": f"tl.minimum({_PATTERN} & 0x7FFFFFFF, {NAN_LEVEL}).to(tl.float32).to(tl.{{work}})",
+    "magnitude": "{0}.to(tl.float32).to(tl.int32)" + _VALUE,
+    "binade": f"({_PATTERN} & {BINADE}){_VALUE}",
+    "truncated": f"({_PATTERN} & {BFLOAT16}){_VALUE}",
+    "copysign": "tl.where({1} < 0, -tl.abs({0}), tl.abs({0}))",
+    "larger": "tl.maximum({0}, {1})",
+    "smaller": "tl.minimum({0}, {1})",
+    "block_max": "tl.max(tl.where({inside}, {0}, -float('inf')), 1, keep_dims=True)",
+    "block_min": "tl.min(tl.where({inside}, {0}, float('inf')), 1, keep_dims=True)",
 }
 # In float32, Triton's plain forms of these two are approximations.
 _ROUNDED_RIGHT = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
@@ -62,7 +79,7 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
     """
 
     def loop(first: str, last: str, whole: bool) -> list[str]:
-        lines = [f"i = tl.arange(0, {TILE})"]
+        lines = []
         for name, dtype in dtypes.items():
             pointer = f"{name}_at.to(tl.pointer_type(tl.{dtype})) + offset"
             lines.append(f"{name} = " + (f"tl.multiple_of({pointer}, 16)" if whole else pointer))
@@ -71,41 +88,60 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
 
     aligned = f"({' | '.join(f'{name}_at' for name in dtypes)}) % 16 == 0"
     return [
+        f"block = tl.arange(0, {TILE // BLOCK})[:, None]",
+        f"i = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
         f"middle = tl.where({aligned}, stop - (stop - start) % {TILE}, start)",
         *loop("start", "middle", True),
         *loop("middle", "stop", False),
     ]
 
 
-def update_source(program: Program, counters: list[bool], dtype: str, grad_dtype: str) -> str:
-    """The kernel that applies a program.
+def update_source(formula: Formula, dtype: str, grad_dtype: str) -> str:
+    """The kernel that applies a formula.
 
     `grads` has each row's gradient and its case. `floats` has each case's `uploaded` scalars.
     """
-    work, scalars = working_dtype(dtype), uploaded(program)
-    operations = _OPERATIONS | (_ROUNDED_RIGHT if work == "float32" else {})
-    slots = [index for index, counter in enumerate(counters) if not counter]
-    columns = {"param": PARAM, **{f"slot{index}": FIRST_SLOT + index for index in slots}}
-    dtypes = {"grad": grad_dtype, "param": dtype, **{f"slot{index}": work for index in slots}}
-
-    def expression(symbol: Symbol, mask: str) -> str:
-        if symbol.op in operations:
-            return operations[symbol.op].format(*(arg.name for arg in symbol.args))
-        array = f"slot{symbol.args[0]}" if symbol.op == "slot" else symbol.op
-        return f"tl.load({array} + i, {mask}).to(tl.{work})"
+    program, work = trace(formula, dtype), working_dtype(dtype)
+    operations = _OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
+    kinds = {f"slot{index}": kind for index, kind in enumerate(slot_kinds(formula, dtype))}
+    columns = {"param": PARAM} | {name: FIRST_SLOT + index for index, name in enumerate(kinds)}
+    dtypes = {"grad": grad_dtype, "param": dtype}
+    dtypes |= {name: kind for name, kind in kinds.items() if kind not in ("counter", "range")}
+    results = {f"slot{index}": new for index, new in program.slots.items()}
+    results |= {} if program.param is None else {"param": program.param}
 
     def tile(mask: str) -> list[str]:
-        lines = [f"{s.name} = {expression(s, mask)}" for s in program.symbols if not s.scalar]
-        results = {f"slot{index}": new for index, new in program.slots.items() if index in slots}
-        results |= {} if program.param is None else {"param": program.param}
-        return lines + [f"tl.store({a} + i, {new.name}, {mask})" for a, new in results.items()]
+        def place(array: str) -> tuple[str, str]:
+            """A tile's addresses, and their mask."""
+            if array in dtypes:
+                return f"{array} + i", mask
+            ranges = f"{array}_at.to(tl.pointer_type(tl.float32)) + offset // {BLOCK} + block"
+            return ranges, f"block * {BLOCK} < stop - offset"
 
-    width = FIRST_SLOT + len(counters)
+        lines = []
+        for symbol in (symbol for symbol in program.symbols if not symbol.scalar):
+            if symbol.op in operations:
+                names = [arg.name for arg in symbol.args if isinstance(arg, Symbol)]
+                inside = "True" if mask == "None" else mask
+                value = operations[symbol.op].format(*names, work=work, inside=inside)
+            else:
+                array = f"slot{symbol.args[0]}" if symbol.op == "slot" else symbol.op
+                value = "tl.load({}, {}).to(tl.{})".format(*place(array), work)
+            lines.append(f"{symbol.name} = {value}")
+        if "range" in kinds.values():  # Many threads read each range, and one writes it.
+            lines.append("tl.debug_barrier()")
+        for array, new in results.items():
+            if kinds.get(array) != "counter":
+                value = f"{new.name}.to(tl.float32)" if kinds.get(array) == "bfloat16" else new.name
+                lines.append("tl.store({0}, {2}, {1})".format(*place(array), value))
+        return lines
+
+    scalars, width = uploaded(program), FIRST_SLOT + len(kinds)
     ahead = [f"{name}_at = tl.load(rows + {width} * row + {at})" for name, at in columns.items()]
     ahead.append(f"case = floats + {len(scalars)} * tl.load(grads + 2 * row + 1)")
     for position, symbol in enumerate(scalars):
         value = f"tl.load(case + {position})"
-        truth = f"tl.full(({TILE},), {value}, tl.{work}) != 0"
+        truth = f"tl.full({_SHAPE}, {value}, tl.{work}) != 0"
         ahead.append(f"{symbol.name} = {truth if symbol.op in TESTS else value}")
     return _kernel(ahead + _loops(dtypes, tile))
 
@@ -127,7 +163,7 @@ def norm_source(p: float, grad_dtype: str) -> str:
 
     return _kernel(
         [
-            f"total = tl.zeros(({TILE},), tl.{dtype})",
+            f"total = tl.zeros({_SHAPE}, tl.{dtype})",
             *_loops({"grad": grad_dtype}, tile),
             f"tl.store(floats + chunk, {result})",
         ]
