@@ -26,7 +26,7 @@ class TargetError(OptFactoryError, TypeError):
     """The model, its parameters or their gradients cannot be optimized as given."""
 
 
-class PluginError(OptFactoryError, ImportError):
+class PluginError(OptFactoryError, ImportError):  # type: ignore[misc]
     """A plugin or framework is missing, broken or in conflict."""
 
 

@@ -36,9 +36,14 @@ def folder() -> Path:
             OptFactoryWarning,
             stacklevel=2,
         )
-        path, owner = Path(tempfile.mkdtemp(prefix="optfactory-")), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+        path = Path(tempfile.mkdtemp(prefix="optfactory-"))
+        atexit.register(_remove, path, os.getpid())
     return path
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must leave its parent's folder alone.
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def load_module(source: str) -> ModuleType:

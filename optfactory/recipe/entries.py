@@ -86,7 +86,9 @@ class GroupEntry:
 
     def to_dict(self) -> dict[str, Any]:
         own = {**self.selectors, **self.effects, **self.options}
-        plain = {key: list(v) if isinstance(v, tuple) else v for key, v in own.items()}
+        plain: dict[str, Any] = {
+            key: list(v) if isinstance(v, tuple) else v for key, v in own.items()
+        }
         if self.optimizer:
             plain["optimizer"] = self.optimizer.to_dict()
             if self.inherits_lr:

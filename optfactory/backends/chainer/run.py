@@ -1,7 +1,6 @@
 """A link's parameters and update rules, as the eager pipeline needs them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -111,15 +110,13 @@ class ChainerRun(GroupedRun):
         self.notice_new_arrays()
         arrays = [param._data[0] for param in self.params]
         states = list(map(_STATE, self.rules))
-        columns = arrays, grads or [None] * len(arrays), states
+        columns: list[Any] = [arrays, grads or [None] * len(arrays), states]
         works = []
         for settings, names, own in zip(
             self.settings(), self._names, self.groups.values(), strict=True
         ):
             whole = len(own) == len(arrays)
-            works.append(
-                Work(settings, names, *(c if whole else [c[i] for i in own] for c in columns))
-            )
+            works.append(Work(settings, names, *(columns if whole else _picked(columns, own))))
         if any(map(_OVERRIDES, self.rules)):
             return [
                 split
@@ -134,8 +131,8 @@ class ChainerRun(GroupedRun):
         works = []
         for key in dict.fromkeys(keys):
             settings = Settings(work.settings.rule, work.settings.options | dict(key), self.recipe)
-            mask = [other == key for other in keys]
-            works.append(Work(settings, *(list(compress(column, mask)) for column in work[1:])))
+            rows = [row for row, other in enumerate(keys) if other == key]
+            works.append(Work(settings, *_picked(work[1:], rows)))
         return works
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
@@ -176,3 +173,7 @@ class ChainerRun(GroupedRun):
         runner.take(works)
         runner.apply(works, 1 / (param._loss_scale or 1.0))
         rule._hookable.call_hooks("post", (rule, param))
+
+
+def _picked(columns: Sequence[Sequence[Any]], positions: Sequence[int]) -> list[Any]:
+    return [[column[position] for position in positions] for column in columns]

@@ -65,6 +65,7 @@ def make_group(recipe: Recipe, group: Group, given: Mapping[Any, Any]) -> dict[s
     options = group.options({}, base_lr) | own
     if "lr" in own:
         options["lr"] *= group.lr_scale
+    factor: float | None
     if "lr" in group.follows - own.keys():
         factor = group.lr_scale
     else:

@@ -70,7 +70,7 @@ class Optimizer(torch.optim.Optimizer):
             or self._optimizer_step_post_hooks
             or base._global_optimizer_pre_hooks
             or base._global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         ):
             return _watched_step(self) if closure is None else _watched_step(self, closure)
         return _step(self, closure)

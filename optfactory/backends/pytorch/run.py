@@ -63,7 +63,8 @@ class TorchRun(EagerRun):
         self._check_new(params, infos)
         assigned = iter(assign_groups(self._recipe_for_new_groups(), infos))
         main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
-        groups, frozen, states = [], [], {}
+        groups, frozen = [], []
+        states: dict[torch.Tensor, dict[str, Any]] = {}
         for index, own in enumerate(given):
             chosen = [next(assigned) for _ in own.params]
             frozen += [param for param, group in zip(own.params, chosen, strict=True) if not group]
@@ -125,7 +126,7 @@ class TorchRun(EagerRun):
         return readers
 
     def works(self) -> list[Work]:
-        works = []
+        works: list[Work] = []
         scheduled, state = self.scheduled(), self.state.__getitem__
         for reader, group in zip(self.readers(), self.param_groups, strict=True):
             settings = reader.read(group)

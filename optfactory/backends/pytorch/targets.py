@@ -119,7 +119,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _shape(param: torch.Tensor) -> tuple[int, ...] | None:
-    return None if isinstance(param, nn.parameter.UninitializedTensorMixin) else tuple(param.shape)
+    return None if nn.parameter.is_lazy(param) else tuple(param.shape)
 
 
 def _kind(module: nn.Module) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.runtime import rtsys
+from numba.core.runtime.nrt import rtsys
 
 from optfactory.engines.cache import load_module
 

@@ -94,7 +94,8 @@ def update_source(program: Program, counters: list[bool], dtype: str, grad_dtype
     """The kernel that applies a program. `floats` holds each row's factor on its gradient."""
     ahead = [f"param = rows[row, {PARAM}]"]
     ahead += [f"slot{index} = rows[row, {FIRST_SLOT + index}]" for index in range(len(counters))]
-    loop, last = [], []
+    loop: list[str] = []
+    last = []
     for symbol in program.symbols:
         (ahead if symbol.scalar else loop).append(f"{symbol.name} = {_expression(symbol)}")
     if program.param is not None:
@@ -121,7 +122,7 @@ def norm_source(p: float, grad_dtype: str) -> str:
     if math.isinf(p):  # As integers, sizes keep their order and NaN is the largest.
         total, step = "0", f"max(total, float64({size}).view(int64))"
     else:
-        power = {1: size, 2: f"{size} ** 2"}.get(p, f"{size} ** numbers[0, 0]")
+        power = {1.0: size, 2.0: f"{size} ** 2"}.get(p, f"{size} ** numbers[0, 0]")
         total, step = "0.0", f"total + {power}"
     body = [
         f"total = {total}",
