@@ -85,6 +85,11 @@ def test_an_error_names_the_key(config, message):
         ({"optimizer": {"type": "Adam"}}, "deepspeed"),
         ({"optimizer": {"class_name": "Adam", "config": {}}}, "keras"),
         (ADAM, "hydra"),
+        ({"learning_rate": 1, "max_epoch": 2, "model": {"optimizer": ADAM}}, "hydra"),
+        (
+            {"optimizer": ADAM, "net": {"_target_": "my.SimCLR"}, "kl": {"_target_": "my.Anneal"}},
+            "hydra",
+        ),
     ],
 )
 def test_a_short_config_is_recognised(config, dialect):

@@ -22,7 +22,7 @@ from optfactory.recipe.schedules.spec import RunLength
 
 _SCHEDULER = re.compile(r"(lr_?)?schedul(er|e)s?(_conf(ig)?|_cfg|_init)?", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"(?<![a-z])opt(im(i[zs]er)?)?s?(_conf(ig)?|_cfg|_init)?(?![a-z])", re.I)
-_RATE_SCHEDULER_PATH = re.compile(r"lr_?schedul|schedule_with|_schedule$|LR$|Plateau$|Anneal", re.I)
+_RATE_SCHEDULER_PATH = re.compile(r"(?i:lr_?schedul)|schedule_with|[a-z]LR$|CosineAnnealing")
 _LOOP_SECTIONS = ("train", "training", "trainer")
 _LOOP_KEY = re.compile(
     r"grad\w*_(clip|accum|norm)|(clip|accum\w*)_grad|^max_norm$|^(lr_)?warmup_|^param_groups$"

@@ -16,7 +16,7 @@ from optfactory.recipe.dialects.common import (
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
-from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE
+from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, names_classes
 from optfactory.recipe.dialects.torch_schedulers import plateau, read_scheduler
 from optfactory.recipe.files import read_value
 from optfactory.recipe.schedules.spec import RunLength
@@ -51,6 +51,8 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if keys & HUGGINGFACE:
         return True
+    if names_classes(data):
+        return False
     # Without these, `learning_rate` is another tool's or a Keras optimizer's.
     others = {"optimizer", "opt", "clipnorm", "use_ema", "beta_1", "epsilon", "nesterov", *ESPNET2}
     own = {"learning_rate", "max_grad_norm", "warmup_ratio"}

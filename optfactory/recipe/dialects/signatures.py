@@ -1,5 +1,8 @@
 """Keys that give a tool away, where two tools share others (`opt`, `optim`)."""
 
+from collections.abc import Mapping
+from typing import Any
+
 ESPNET1 = frozenset(
     "eps_decay transformer_lr transformer_warmup_steps noam_adim gradclip schedulers model_module "
     "maxlen_in sortagrad mtlalpha etype batchsize".split()
@@ -19,3 +22,11 @@ HUGGINGFACE = frozenset(
     "lr_scheduler_type lr_scheduler_kwargs adam_beta1 adam_beta2 adam_epsilon num_train_epochs "
     "per_device_train_batch_size".split()
 )
+
+
+def names_classes(data: Any) -> bool:
+    """Whether a config has class paths. A key such as `learning_rate` is then its own."""
+    if not isinstance(data, Mapping):
+        return False
+    marked = not {"_target_", "class_path", "_component_"}.isdisjoint(data)
+    return marked or any(map(names_classes, data.values()))
