@@ -39,15 +39,12 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def backend_checks(backend: str, rules: Iterable[str] | None = None) -> list[Check]:
-    """Return the checks of a backend: every recipe feature, and these rules or else all that load."""
+    """Return the checks of a backend: each recipe feature, and these rules or all that load."""
     backend = registry.backend_name(backend)
     rules = usable_rules() if rules is None else rules
     features = {name: partial(_agrees, {**_SGD, **extra}) for name, extra in _SECTIONS.items()}
     return [
-        *(
-            agreement_check(r, backend)
-            for r in (registry.names("optimizers") if rules is None else rules)
-        ),
+        *(agreement_check(rule, backend) for rule in rules),
         *(
             Check(f"{backend} supports {name}", partial(_feature, backend, name, run))
             for name, run in (features | _SCENES).items()
