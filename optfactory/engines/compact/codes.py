@@ -20,7 +20,7 @@ OCTAVE = 2.0**23
 """The difference in level that doubles a value."""
 
 NAN_LEVEL = 0x7FC00000
-_INFINITE_LEVEL = 255 * OCTAVE
+_HIGHEST_FLOOR = (127 - 30) * OCTAVE
 BINADE, BFLOAT16 = -(1 << 23), -(1 << 16)
 """Masks that keep a float32's sign and exponent, and those with 7 bits of its fraction."""
 
@@ -93,12 +93,11 @@ def to_int8(
 
     A value that decays for ever must not stretch its block's grid. So among signed values, as in
     a momentum, one below 2^-24 of the last top is dropped. Among others, which may be divisors,
-    one is held up at 2^-48 of it.
+    one is held up at 2^-48 of it, but never above 2^-30, so that a spike lifts no neighbour.
     """
-    last_top = xp.where(xp.abs(last_top) < _INFINITE_LEVEL, last_top, 0.0)
     level = bits.level(x)
     alive = level > bits.larger(-last_top - 24 * OCTAVE, 0.0)
-    level = bits.larger(level, last_top - 48 * OCTAVE)
+    level = bits.larger(level, bits.smaller(last_top - 48 * OCTAVE, _HIGHEST_FLOOR))
     size = xp.where(alive, level, 0.0)
     kept = bits.copysign(size, x)
     top, least = bits.block_max(size), bits.block_min(kept)
