@@ -84,6 +84,7 @@ def test_an_error_names_the_key(config, message):
         ({"opt": "sgd", "lr": 0.1, "momentum": 0.9}, "timm"),
         ({"optimizer": {"type": "Adam"}}, "deepspeed"),
         ({"optimizer": {"class_name": "Adam", "config": {}}}, "keras"),
+        ({"optimizer": {"type": "Adam", "comment": ""}, "train_batch_size": 8}, "deepspeed"),
         (ADAM, "hydra"),
         ({"learning_rate": 1, "max_epoch": 2, "model": {"optimizer": ADAM}}, "hydra"),
         (

@@ -17,6 +17,8 @@ _OPTIMIZERS = "adam adamw lion adagrad sgd rmsprop adadelta adamax nadam radam".
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys, optimizer = keys_of(data), keys_of(data.get("optimizer"))
+    if optimizer & {"type", "params"} and keys & {"train_batch_size", *_OWN_KEYS}:
+        return True
     if "optimizer" in keys:
         return optimizer <= {"type", "params", "legacy_fusion"} and "type" in optimizer
     return bool(keys & _OWN_KEYS)
@@ -52,6 +54,7 @@ def _convert(config: Config, run: RunLength) -> Section:
 def _optimizer(section: Config) -> Section:
     name = section.pick("type", {name: name for name in _OPTIMIZERS})
     params = section.section("params")
+    section.ignore(*section.unread(), why="DeepSpeed reads only type and params here")
     if name == "lion":
         return optimizer_from(params, name, None, lr=1e-3, beta2=0.999)
     if name not in ("adam", "adamw"):
