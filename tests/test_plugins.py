@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import importlib_metadata
@@ -120,9 +119,10 @@ def test_other_faults_are_explained(answers):
 
 
 def test_a_frozen_application_is_told_how_to_include_metadata(tmp_path):
-    shutil.copytree(Path(of.__file__).parent, tmp_path / "optfactory")
-    for dependency in (importlib_metadata, import_module("zipp")):
-        shutil.copytree(dependency.__path__[0], tmp_path / dependency.__name__)
+    (tmp_path / "optfactory").symlink_to(Path(of.__file__).parent)
+    for path in Path(importlib_metadata.__file__).parents[1].iterdir():
+        if not path.name.endswith("-info") and path.name != "optfactory":
+            (tmp_path / path.name).symlink_to(path)
     code = "import optfactory; optfactory.list_optimizers()"
     error = python([], "-S", "-c", code, cwd=tmp_path).stderr
     assert "metadata is missing" in error and "--copy-metadata optfactory" in error

@@ -139,7 +139,7 @@ class CatalogBuilder(OptimizerFactoryInterface):
             with suppress(ParserError):
                 parser.add_argument(
                     f"--{name.replace('_', '-')}",
-                    type=float if name == "lr" or isinstance(default, float) else None,
+                    type=float if name == "lr" or isinstance(default, float) else str,
                     default=default,
                     **bare,
                 )

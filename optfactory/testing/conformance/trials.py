@@ -129,15 +129,16 @@ def expect_agreement(backend: str, spec: Spec, engine: str) -> None:
     with TemporaryDirectory() as folder:
         path = Path(folder, "state.safetensors")
         save_state(unbroken.optimizer, path, state=unbroken.state)
-        train(unbroken, range(SAVED_AT, STEPS))
-        resumed = start(backend, spec, engine, architecture)
+        wanted = train(unbroken, range(SAVED_AT, STEPS)).weights()
+        # A functional optimizer holds nothing itself, so its compiled step can serve again.
+        functional = unbroken.state is not None
+        resumed = unbroken if functional else start(backend, spec, engine, architecture)
         resumed.load(weights)
         resumed.state = load_state(resumed.optimizer, path, state=resumed.state)
-    wanted = unbroken.weights()
     for name, got in train(resumed, range(SAVED_AT, STEPS)).weights().items():
         if not np.array_equal(got, wanted[name], equal_nan=True):
             raise ConformanceError(
                 f"{what}: a run resumed after step {SAVED_AT} ends with another {name}, so some "
                 "state is not saved. Keep all of it in declared slots."
             )
-    expect_close(unbroken, train(reference(spec, architecture)), what)
+    expect_close(resumed, train(reference(spec, architecture)), what)

@@ -7,14 +7,20 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
-from optfactory.engines import traced
-from optfactory.engines.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
+from optfactory.engines.traced import LACKS as TRACED_LACKS
+from optfactory.engines.traced import (
+    ArrayFunctions,
+    TracedRun,
+    TracedUpdate,
+    adjustable,
+    dtype_name,
+)
 from optfactory.errors import ArgumentError, StateError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import describe, leaves, trainable
 
 LACKS = {
-    **traced.LACKS,
+    **TRACED_LACKS,
     "observers under mx.compile": "A step under mx.compile cannot call observers. Remove them.",
 }
 
@@ -49,7 +55,7 @@ class MlxRun(TracedRun):
         apart = range(len(params))
         update = TracedUpdate(recipe, describe(target), dtypes, _FUNCTIONS, apart=apart)
         super().__init__(recipe, update)
-        specs, self._numbers = self.update.specs, traced.adjustable(recipe)
+        specs, self._numbers = self.update.specs, adjustable(recipe)
         # `step` and `learning_rate` are MLX's names. A dot would nest under `tree_unflatten`.
         self._array_keys = {key: key.replace(".", "_") for key in specs} | {"updates": "step"}
         self.number_keys = {name: f"option:{name}" for name in self._numbers}
