@@ -25,7 +25,7 @@ class State(NamedTuple):
 
 
 # Keys of `shared`. What the last update left in `hyperparams` shows what was written since.
-_LEFT = "left:"
+LEFT = "left:"
 CONFLICT = "schedule_overwritten"
 
 
@@ -49,7 +49,7 @@ def assemble(
             absent = [optax.MaskedNode()] * len(update.infos)
             leaves.setdefault(spec.slot, absent)[spec.position] = arrays[key]
     numbers = {**numbers, **update.scheduled(arrays)}
-    shared |= {_LEFT + name: own(numbers[name]) for name in ("lr", *update.recipe.schedules)}
+    shared |= {LEFT + name: own(numbers[name]) for name in ("lr", *update.recipe.schedules)}
     hyperparams = {name: own(x) for name, x in {"learning_rate": numbers["lr"], **numbers}.items()}
     return State(hyperparams, {n: treedef.unflatten(x) for n, x in leaves.items()}, shared)
 
@@ -70,10 +70,10 @@ def disassemble(
         raise StateError("This state was not made by this transformation's init, for this tree.")
     numbers = _numbers(state.hyperparams, [*names, "learning_rate"], update.wide)
     alias = numbers.pop("learning_rate")
-    numbers["lr"] = jnp.where(alias != shared[_LEFT + "lr"], alias, numbers["lr"])
+    numbers["lr"] = jnp.where(alias != shared[LEFT + "lr"], alias, numbers["lr"])
     arrays[CONFLICT] = shared[CONFLICT]
     for name in update.recipe.schedules:
-        arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[_LEFT + name])
+        arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
     return arrays, numbers
 
 

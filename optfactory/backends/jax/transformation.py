@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optfactory.backends.jax.parameters import describe, parameter_tree
-from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
+from optfactory.backends.jax.state import CONFLICT, LEFT, State, assemble, disassemble
 from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.errors import ArgumentError, StateError, TargetError
@@ -140,7 +140,7 @@ class JaxRun(TracedRun):
         hyperparams, shared = state.hyperparams, state.shared
         for name, value in hyperparams.items():
             own = "lr" if name == "learning_rate" else name
-            if own in self.recipe.schedules and value != shared[f"left:{own}"]:
+            if own in self.recipe.schedules and value != shared[LEFT + own]:
                 raise self._conflict()
             if without_params and self._is_idle_decay(own) and value:
                 raise TargetError(f"{name} needs the parameters, so pass them to update.")

@@ -18,6 +18,7 @@ from optfactory.errors import (
     NonFiniteError,
     OptFactoryWarning,
     at,
+    shown,
 )
 from optfactory.observing import Observer, Time, Update
 from optfactory.recipe.model import Recipe
@@ -115,10 +116,12 @@ class TracedRun(Run):
     def report_metric(self, metric: Any, state: Any) -> Any:
         update, arrays, _ = self.read(state)
         try:
-            metric = update.functions.reshape(update.functions.asarray(metric, update.wide), ())
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(f"A metric is one number: {error}") from None
-        changed = update.after_metric(arrays, metric)
+            value = update.functions.asarray(metric, update.wide)
+        except (TypeError, ValueError, RuntimeError):
+            value = None
+        if value is None or math.prod(value.shape) != 1:
+            raise ArgumentError(f"A metric is one number, not {shown(metric)}.")
+        changed = update.after_metric(arrays, update.functions.reshape(value, ()))
         return self.write(state, {name: changed[name] for name in update.progress}, {})
 
     def engine_report(self) -> dict[str, tuple[str, str]]:

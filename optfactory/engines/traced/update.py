@@ -291,7 +291,7 @@ class _Pass:
         return self.operand(block, block.join(self.functions, parts))
 
     def operand(self, block: Block | None, array: Array) -> Operand:
-        pick = block and partial(block.pick, self.functions, self.starts[block.key])
+        pick = partial(block.pick, self.functions, self.starts[block.key]) if block else None
         return Operand(self.trace, array, pick)
 
     def read(self, block: Block | None, key: str) -> Operand:
