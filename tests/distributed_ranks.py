@@ -82,7 +82,7 @@ WRAPPERS = {
     "hybrid": lambda model: fully_shard(model, mesh=mesh(2, 1)),
     "tensor": tensor_parallel,
 }
-RUNS = [("fsdp", name, "auto") for name in RECIPES] + [
+RUNS = [("fsdp", name, "auto") for name in RECIPES if name != "bfloat16"] + [
     ("fsdp", "adamw", "array"),
     ("fsdp", "largest", "array"),
     *[

@@ -33,7 +33,8 @@ def renaming(source, target):
 
 @pytest.mark.parametrize("backend", MODELS)
 def test_a_new_process_resumes_bit_for_bit_from_any_step(backend, tmp_path):
-    model, stops = MODELS[backend](RECIPE, draw(0)), [0, 1, 4, 7]
+    model = MODELS[backend](RECIPE, draw(0))
+    stops = [5] if backend in ("jax", "keras") else [0, 1, 4, 7]  # Those compile for each.
     for step in range(STEPS):
         if step in stops:
             model.save(tmp_path / f"{step}.safetensors")

@@ -78,6 +78,18 @@ def test_float16_with_a_loss_scaler_that_overflows_at_first(losses, recipe_clips
     np.testing.assert_allclose(found, expected, 2**-11)
 
 
+def test_a_metric_is_reported_through_lightnings_wrapper(tmp_path):
+    class Stalled(Classifier):
+        def on_train_epoch_end(self):
+            of.report_metric(self.optimizers(), 1.0)
+
+    plateau = {"name": "plateau", "patience": 0, "factor": 0.5}
+    trainer = fit(
+        Stalled(RECIPE | {"schedule": plateau}), 3, tmp_path, limit_train_batches=1, **QUIET
+    )
+    assert of.current_lr(trainer.optimizers[0]) == 0.01 / 4
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_resuming_gives_the_unbroken_run(losses, tmp_path, accumulate):
     """An epoch has 29 batches, so the checkpoint falls inside a window of 2."""
