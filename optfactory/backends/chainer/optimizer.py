@@ -27,7 +27,7 @@ class _MainHyperparameter(Hyperparameter):
 
     def __init__(self, run: ChainerRun) -> None:
         super().__init__(run.recipe.optimizer, run.options)
-        vars(self)["_run"] = run
+        self.__dict__["_run"] = run
 
     def __setattr__(self, spelling: str, value: Any) -> None:
         self._run.set_option(spelling, value)

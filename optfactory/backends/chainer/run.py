@@ -65,7 +65,7 @@ class ChainerRun(GroupedRun):
         ):
             for position in own:
                 rule, array = self.rules[position], self.params[position].array
-                vars(rule.hyperparam).update(_spec=group.optimizer, _inherited=shown)
+                rule.hyperparam.__dict__.update(_spec=group.optimizer, _inherited=shown)
                 if array is not None and rule.enabled:
                     self.allocate(settings, rule.name, array, rule.state)
 

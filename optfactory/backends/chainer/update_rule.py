@@ -26,7 +26,7 @@ class Hyperparameter(chainer.optimizer.Hyperparameter):  # type: ignore[misc]
     """One parameter's overrides, under any spelling. The rest is read from its group."""
 
     def __init__(self, spec: OptimizerSpec, inherited: dict[str, Any]) -> None:
-        vars(self).update(_spec=spec, _inherited=inherited, overrides={})
+        self.__dict__.update(_spec=spec, _inherited=inherited, overrides={})
 
     def __getattr__(self, spelling: str) -> Any:
         name = None if spelling.startswith("_") else self._spec.rule.spellings.get(spelling)
