@@ -23,7 +23,9 @@ def built_in(kind):
 
 RULES = built_in("optimizers")
 CHECKS = [check for name in RULES for check in rule_checks(name, backends=())]
-CHECKS += [check for name in built_in("backends") for check in backend_checks(name, RULES)]
+for backend in built_in("backends"):
+    # Keras shares JAX's engine and is slow to drive, so it gets one rule of each sort.
+    CHECKS += backend_checks(backend, ["adam", "muon"] if backend == "keras" else RULES)
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=str)

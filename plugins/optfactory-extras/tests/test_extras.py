@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import optax
@@ -8,7 +10,10 @@ import torch
 import optfactory as of
 from optfactory.testing.conformance import rule_checks
 
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
 RULES = ("ademamix", "adan", "adopt")
+BACKENDS = ("numpy", "pytorch", "chainer", "jax", "keras")
 RANDOM = np.random.default_rng(0)
 START = RANDOM.normal(size=(4, 6))
 # Each row has its own scale, down to that of eps.
@@ -42,7 +47,9 @@ def with_optax(make, **options):
         return np.asarray(weight) - START
 
 
-@pytest.mark.parametrize("check", [c for name in RULES for c in rule_checks(name)], ids=str)
+@pytest.mark.parametrize(
+    "check", [c for name in RULES for c in rule_checks(name, BACKENDS)], ids=str
+)
 def test_conformance(check):
     check()
 

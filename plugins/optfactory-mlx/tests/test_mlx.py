@@ -1,5 +1,7 @@
 import copy
+import os
 from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -25,7 +27,7 @@ def unfused():
     """Trace as `mx.compile` does only where a test asks: on Linux each kernel costs a g++ run."""
     mx.disable_compile()
     yield
-    mx.enable_compile()
+    mx.disable_compile() if "MLX_DISABLE_COMPILE" in os.environ else mx.enable_compile()
 
 
 def make_model():
@@ -190,6 +192,11 @@ def test_flush_updates_the_module():
     train(model, opt, range(1))
     of.flush(opt)
     assert (flat(model.parameters()) == train(whole, of.build("adam", whole), range(1))).all()
+
+
+def test_the_readme_example_runs():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    exec(readme.partition("```python")[2].partition("```")[0], {})
 
 
 def test_describes_layers():
