@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optfactory.backends.traced import ArrayFunctions
 from optfactory.engines.formula import SIXTEEN_BIT
-from optfactory.engines.traced import ArrayFunctions
 
 
 def _astype(x: jax.Array, dtype: str) -> jax.Array:

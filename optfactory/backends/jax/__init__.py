@@ -4,8 +4,8 @@ from optfactory.backends.declaration import Backend
 from optfactory.backends.jax.parameters import describe
 from optfactory.backends.jax.state import State
 from optfactory.backends.jax.transformation import build
+from optfactory.backends.traced import LACKS
 from optfactory.builder import PortableBuilders
-from optfactory.engines.traced import LACKS
 
 __all__ = ["OPTIMIZER_FACTORY_DICT", "State", "backend"]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.engines.traced import TracedUpdate
+from optfactory.backends.traced import TracedUpdate
 from optfactory.errors import ArgumentError, StateError, at, unknown
 
 

@@ -11,7 +11,7 @@ import optax
 from optfactory.backends.jax.parameters import describe, parameter_tree
 from optfactory.backends.jax.state import CONFLICT, LEFT, State, assemble, disassemble
 from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
-from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable, check_traceable
+from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.errors import ArgumentError, StateError, TargetError
 from optfactory.observing import Observer
 from optfactory.recipe.groups import assign_groups

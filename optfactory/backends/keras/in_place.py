@@ -12,7 +12,7 @@ import torch
 from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.tensors import TorchTensors
-from optfactory.engines.traced import TracedUpdate, as_float
+from optfactory.backends.traced import TracedUpdate, as_float
 from optfactory.engines.work import Settings, Work
 from optfactory.recipe.parameters import ParameterInfo
 

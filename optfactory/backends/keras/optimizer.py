@@ -9,7 +9,7 @@ import keras
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.keras.run import KerasRun
-from optfactory.engines.traced import as_float, check_traceable
+from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from optfactory.engines.traced import ArrayFunctions
+from optfactory.backends.traced import ArrayFunctions
 from optfactory.errors import TargetError
 
 _OPS = ArrayFunctions(

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
+from optfactory.backends import traced
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
-from optfactory.engines import traced
+from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable
 from optfactory.engines.formula import working_dtype
-from optfactory.engines.traced import TracedRun, TracedUpdate, adjustable
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optfactory import lookup, registry
-from optfactory.engines.traced import ArrayFunctions, TracedUpdate, adjustable
+from optfactory.backends.traced import ArrayFunctions, TracedUpdate, adjustable
 from optfactory.errors import ArgumentError, OptFactoryError, at
 from optfactory.options import Choice, Switch
 from optfactory.recipe.loading import load_recipe

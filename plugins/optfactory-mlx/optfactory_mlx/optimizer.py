@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import optimizers
 
-from optfactory.engines.traced import as_float, check_traceable
+from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.run import MlxRun

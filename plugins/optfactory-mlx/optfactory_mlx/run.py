@@ -7,8 +7,8 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
-from optfactory.engines.traced import LACKS as TRACED_LACKS
-from optfactory.engines.traced import (
+from optfactory.backends.traced import LACKS as TRACED_LACKS
+from optfactory.backends.traced import (
     ArrayFunctions,
     TracedRun,
     TracedUpdate,

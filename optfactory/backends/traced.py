@@ -1,7 +1,9 @@
-"""What every traced backend's `Run` shares: refusals, checks, and snapshots."""
+"""All that a backend needs when its framework traces or compiles the update.
 
-import math
-import warnings
+A backend wraps its array functions in `ArrayFunctions`, makes a `TracedUpdate`, allocates the
+arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` does the rest.
+"""
+
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
-from optfactory.engines.traced.layout import Batch
-from optfactory.engines.traced.operands import ArrayFunctions
-from optfactory.engines.traced.update import TracedUpdate
+from optfactory.engines.traced.layout import Batch, StateSpec
+from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
+from optfactory.engines.traced.update import Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
     EngineError,
@@ -23,6 +25,19 @@ from optfactory.errors import (
 from optfactory.observing import Observer, Time, Update
 from optfactory.recipe.model import Recipe
 from optfactory.rules import Array
+
+__all__ = [
+    "LACKS",
+    "ArrayFunctions",
+    "StateSpec",
+    "Step",
+    "TracedRun",
+    "TracedUpdate",
+    "adjustable",
+    "as_float",
+    "check_traceable",
+    "dtype_name",
+]
 
 LACKS = {
     "nonfinite: raise": "A compiled update cannot raise. Use nonfinite: skip.",
