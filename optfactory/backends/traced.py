@@ -4,6 +4,8 @@ A backend wraps its array functions in `ArrayFunctions`, makes a `TracedUpdate`,
 arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` does the rest.
 """
 
+import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
