@@ -14,6 +14,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 
 RULES = ("ademamix", "adan", "adopt")
 BACKENDS = ("numpy", "pytorch", "chainer", "jax", "keras")
+CHECKS = [check for name in RULES for check in rule_checks(name, BACKENDS)]
 RANDOM = np.random.default_rng(0)
 START = RANDOM.normal(size=(4, 6))
 # Each row has its own scale, down to that of eps.
@@ -47,9 +48,7 @@ def with_optax(make, **options):
         return np.asarray(weight) - START
 
 
-@pytest.mark.parametrize(
-    "check", [c for name in RULES for c in rule_checks(name, BACKENDS)], ids=str
-)
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_conformance(check):
     check()
 

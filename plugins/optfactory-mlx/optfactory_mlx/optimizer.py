@@ -11,7 +11,7 @@ from optfactory.recipe.model import Recipe
 from optfactory_mlx.run import MlxRun
 
 
-class Optimizer(optimizers.Optimizer):
+class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
     """Use it as any of MLX's own. `state` is complete from the start, ready for `mx.compile`.
 
     The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. A new

@@ -12,7 +12,7 @@ from optfactory.testing.twins.architecture import KERNEL, Arrays
 from optfactory_mlx.parameters import leaves
 
 
-class _Model(nn.Module):
+class _Model(nn.Module):  # type: ignore[misc]
     def __init__(self, a: Architecture) -> None:
         super().__init__()
         self.body = [
@@ -23,7 +23,7 @@ class _Model(nn.Module):
         ]
         self.head = nn.Linear(a.widths[-1], a.outputs, a.bias)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array) -> Any:
         x = x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
         for layer in self.body:
             x = mx.tanh(layer(x))
@@ -61,7 +61,7 @@ class MlxTwin(Twin):
         return {"logits": np.array(self.model(mx.array(inputs)))}
 
     def differentiate_native(self, inputs: Any, labels: Any) -> tuple[Any, Arrays]:
-        def loss() -> mx.array:
+        def loss() -> Any:
             logits = self.model(mx.array(inputs))
             return nn.losses.cross_entropy(logits, mx.array(labels), reduction="mean")
 

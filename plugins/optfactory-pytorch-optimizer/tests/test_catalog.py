@@ -7,7 +7,11 @@ from optfactory_pytorch_optimizer import catalog
 
 import optfactory as of
 
-NEEDED = {"SaRA": {"threshold": 1.0}, "BSAM": {"num_data": 8}, "Ranger21": {"num_iterations": 100}}
+NEEDED = {
+    "SaRA": {"threshold": 1.0, "lr": 0.01},
+    "BSAM": {"num_data": 8},
+    "Ranger21": {"num_iterations": 100},
+}
 REFUSED = {
     "AdaLOMO": "fused_backward",
     "LOMO": "fused_backward",
