@@ -70,7 +70,8 @@ class RuleBuilder(OptimizerFactoryInterface):
         # Short aliases, such as `alpha`, are left out: in a whole program's arguments they are
         # as likely to be the model's.
         own = (*cls.rule.options, "learning_rate", *["betas"] * bool(cls.rule.betas))
-        given = {name: value for name in own if (value := getattr(args, name, None)) is not None}
+        found = args if isinstance(args, Mapping) else {k: getattr(args, k, None) for k in own}
+        given = {name: value for name in own if (value := found.get(name)) is not None}
         for alias, names in {"learning_rate": ("lr",), "betas": cls.rule.betas}.items():
             for name in names:
                 if alias in given and given.get(name) == cls.rule.options[name].default:

@@ -1,7 +1,7 @@
 """`build` and `dynamic_import_optimizer`: from a name or recipe to a framework's optimizer."""
 
 import os
-from collections.abc import Iterator, Mapping, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import replace
 from typing import Any
 
@@ -98,7 +98,7 @@ def _listed(target: Any) -> Any:
     """Turn generators of parameters into lists, so that looking at them uses nothing up."""
     if isinstance(target, dict) and isinstance(target.get("params"), Iterator):
         return target | {"params": list(target["params"])}
-    if isinstance(target, Iterator) or type(target) in (list, tuple):
+    if isinstance(target, Iterator | ItemsView) or type(target) in (list, tuple):
         items = [_listed(item) if isinstance(item, dict) else item for item in target]
         return tuple(items) if isinstance(target, tuple) else items
     return target

@@ -180,3 +180,21 @@ def test_chainers_own_strided_backward_works_on_current_numpy():
     x = chainer.Variable(np.ones(4, "float32"))
     F.sum(F.as_strided(x, (2, 2), (1, 1), 0)).backward()
     assert x.grad.tolist() == [1, 2, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["eta", "weight_decay_rate"])
+def test_writing_another_formulas_hyperparameter_names_the_convention(name):
+    with pytest.raises(of.OptFactoryError, match="convention='chainer'"):
+        setattr(of.build("adam", model()), name, 0.5)
+    opt = of.build("adam", model(), convention="chainer")
+    setattr(opt, name, 0.5)
+    assert getattr(opt.hyperparam, name) == 0.5
+
+
+def test_a_loss_scale_may_be_a_numpy_number():
+    link = L.Bias(shape=(2,))
+    opt = of.build("sgd", link)
+    link.cleargrads()
+    F.sum(link(np.ones((1, 2), "float32"))).backward(loss_scale=np.float32(8))
+    opt.update()
+    assert link.b.array.tolist() == [-1, -1]

@@ -175,3 +175,13 @@ def test_a_missing_framework_is_named_and_chainer_leaves_numpy_as_it_was():
     ).stdout
     assert "Install" in output
     assert "'torch'" in output
+
+
+def test_from_args_reads_a_mapping():
+    builder = of.dynamic_import_optimizer("adam", "numpy")
+    assert builder.from_args({"w": np.zeros(2)}, {"lr": 0.5, "epochs": 3}).lr == 0.5
+
+
+def test_the_items_of_named_parameters_are_a_target():
+    opt = of.build("adam", dict(torch.nn.Linear(3, 1).named_parameters()).items())
+    assert opt.param_groups[0]["param_names"] == ["weight", "bias"]

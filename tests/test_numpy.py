@@ -66,3 +66,54 @@ def test_an_array_made_read_only_is_refused_with_nothing_changed(engine):
     with pytest.raises(of.OptFactoryError, match="'b' is read-only"):
         opt.step(grads)
     assert params["a"][0] == params["b"][0] == -1
+
+
+class Foreign:
+    """Another library's array."""
+
+    def __init__(self, values):
+        self.values, self.shape = values, values.shape
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+@pytest.mark.parametrize("engine", ["fused", "array"])
+@pytest.mark.parametrize("as_param", [np.asarray, lambda values: values.view(np.matrix)])
+@pytest.mark.parametrize("as_grad", [lambda values: values.view(np.matrix), Foreign])
+def test_other_kinds_of_array_give_the_plain_result(engine, as_param, as_grad):
+    params = {"w": as_param(np.zeros((2, 2)))}
+    opt = of.build({"optimizer": "adam", "clip": 100}, params, engine=engine)
+    opt.step({"w": as_grad(np.array([[1.0, 2.0], [-2.0, 4.0]]))})
+    assert of.grad_norm(opt) == 5
+    np.testing.assert_allclose(params["w"], [[-1e-3, -1e-3], [1e-3, -1e-3]], rtol=1e-7)
+
+
+@pytest.mark.parametrize("engine", ["fused", "array"])
+def test_read_only_state_is_copied_and_never_written(engine):
+    params, memory = {"w": np.zeros(2)}, bytes(16)
+    opt = of.build("adam", params, engine=engine)
+    opt.step({"w": np.ones(2)})
+    state = opt.state["w"]
+    state.update(exp_avg=np.frombuffer(memory), exp_avg_sq=np.zeros(2), step=state["step"] * 0)
+    opt.step({"w": np.ones(2)})
+    assert not any(memory)
+    np.testing.assert_allclose(params["w"], -2e-3, rtol=1e-7)
+
+
+@pytest.mark.parametrize("engine", ["fused", "array"])
+def test_a_parameter_that_became_a_scalar_changes_nothing(engine):
+    params = {"a": np.zeros(2), "b": np.zeros(())}
+    opt = of.build("adam", params, engine=engine)
+    params["b"] = params["b"] + 1
+    with pytest.raises(of.OptFactoryError, match="0-d array"):
+        opt.step({"a": np.ones(2), "b": np.ones(())})
+    assert not params["a"].any()
+
+
+@pytest.mark.parametrize("share", [np.ones(2), np.ones(3), 1.0])
+def test_tied_gradients_are_not_broadcast(share):
+    weight = np.zeros((2, 2))
+    with pytest.raises(of.OptFactoryError, match="one shape"):
+        of.build("sgd", {"a": weight, "b": weight}).step({"a": np.ones((2, 2)), "b": share})
+    assert not weight.any()

@@ -178,3 +178,18 @@ def test_nothing_but_our_error_leaves_the_loader(section, path, value):
         assert str(error)
     else:
         assert repr(of.load_recipe(recipe.to_dict()).to_dict()) == repr(recipe.to_dict())
+
+
+def test_overrides_may_be_none_and_not_a_number():
+    recipe = {"optimizer": "adam"}
+    assert of.load_recipe(recipe, overrides=None) == of.load_recipe(recipe)
+    with pytest.raises(of.OptFactoryError, match="An override looks like"):
+        of.load_recipe(recipe, overrides=3)
+
+
+@pytest.mark.parametrize("text", ["accumulate: 0x{}", "? 0x{}\n: 1"])
+def test_a_number_too_long_to_print_is_refused(tmp_path, text):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("optimizer: adam\n" + text.format("f" * 5000))
+    with pytest.raises(of.OptFactoryError, match="600 digits"):
+        of.load_recipe(path)

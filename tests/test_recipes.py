@@ -8,6 +8,7 @@ import pytest
 import torch
 from arrays import assert_close, assert_same, draw
 from eager import BACKENDS, ENGINES, Driver
+from scipy.sparse import csr_matrix
 
 import optfactory as of
 
@@ -249,3 +250,22 @@ def test_plateau_equals_pytorchs(backend, mode, threshold_mode):
         peer.step(metric)
         assert of.current_lr(opt) == pytest.approx(peer.get_last_lr()[0])
     assert of.current_lr(opt) < 0.1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_schedule_that_leaves_its_range_is_refused(backend):
+    schedule = {"name": "linear", "final_value": 1.0, "total_steps": 1}
+    recipe = {"optimizer": "adam", "schedules": {"beta1": schedule}}
+    driver = Driver(backend, recipe, {"w": np.zeros(2)})
+    driver.step({"w": np.ones(2)})
+    before = driver.weights()
+    with pytest.raises(of.OptFactoryError, match=r"beta1.*< 1"):
+        driver.step({"w": np.ones(2)})
+    assert_same(driver.weights(), before)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_scipy_sparse_gradient_gives_the_dense_result(engine):
+    driver = Driver("numpy", "sgd", {"w": np.zeros((4, 1))}, engine=engine)
+    driver.step({"w": csr_matrix((np.ones(3), ([1, 1, 3], [0, 0, 0])))})
+    assert driver.weights()["w"].ravel().tolist() == [0, -2, 0, -1]

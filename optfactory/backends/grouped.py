@@ -7,7 +7,7 @@ from statistics import mode
 from typing import Any
 
 from optfactory.backends.eager import EagerRun
-from optfactory.engines.work import Settings
+from optfactory.engines.work import Settings, checked_value
 from optfactory.errors import OptFactoryError, OptFactoryWarning, unknown
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
@@ -59,6 +59,9 @@ class GroupedRun(EagerRun):
         for name, expected in self.scheduled().items():
             self.check_owner(name, self.options[name], expected)
         if self._settled[0] != self.options:
+            for name in self.recipe.schedules:
+                if name != "lr":  # A schedule does not know the range of what it drives.
+                    checked_value(self.recipe.optimizer.rule, name, self.options[name])
             base_lr = self.recipe.optimizer.options["lr"]
             settings = [
                 Settings(group.optimizer.rule, group.options(self.options, base_lr), self.recipe)

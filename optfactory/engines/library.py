@@ -66,6 +66,10 @@ class Library(ABC):
             raise TargetError(f"The gradient of {name!r} is {self.dtype(grad)}, not real numbers.")
         return self.conform(grad, param, dtype, layout)
 
+    def writeable(self, array: Array) -> Array:
+        """The array itself or, if it is read-only, a copy in the same layout."""
+        return array
+
     # The array engine.
 
     def batch_size(self, device: str) -> int:

@@ -60,7 +60,7 @@ def fitted_state(
         else:
             held = as_floats(library, name, param, state, key)
             fitted[key] = library.conform(held, param, working_dtype(dtype), fusable)
-    return fitted
+    return {key: library.writeable(array) for key, array in fitted.items()}
 
 
 def overlapping(library: Library, arrays: Sequence[Array]) -> set[int]:

@@ -16,6 +16,14 @@ Scale: TypeAlias = float | NDArray[np.float64]
 """The factor on every gradient, or on each."""
 
 
+def checked_value(rule: Rule, name: str, value: Any) -> Any:
+    """Check a value that has changed between steps."""
+    # A scheduler can round to just below zero at its end.
+    rounded = isinstance(value, float) and -1e-12 < value < 0
+    with at(name):
+        return rule.options[name].check(0.0 if rounded else value)
+
+
 class Settings:
     """One group's checked option values. Users can change them, so each step revises them."""
 
@@ -37,10 +45,7 @@ class Settings:
         options = dict(self.options)
         for (name, old), new in zip(self.options.items(), values, strict=True):
             if new is not old and new != old:
-                # A framework's scheduler can round to just below zero at its end.
-                rounded = isinstance(new, float) and -1e-12 < new < 0
-                with at(name):
-                    options[name] = self.rule.options[name].check(0.0 if rounded else new)
+                options[name] = checked_value(self.rule, name, new)
         return Settings(self.rule, options, self._recipe)
 
 

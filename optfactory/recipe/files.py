@@ -71,10 +71,16 @@ def plain(data: Any) -> Any:
 def _copy(data: Any, depth: int, seen: Iterator[int]) -> Any:
     _check_size(depth, seen)
     if isinstance(data, Mapping):
-        return {key: _copy(_child(data, key), depth + 1, seen) for key in data}
+        return {_scalar(key): _copy(_child(data, key), depth + 1, seen) for key in data}
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         return [_copy(_child(data, index), depth + 1, seen) for index in range(len(data))]
-    return data
+    return _scalar(data)
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, int) and value.bit_length() > 2048:  # Python may refuse to print it.
+        raise ArgumentError("A number here has more than 600 digits.")
+    return value
 
 
 def _child(container: Any, key: Any) -> Any:

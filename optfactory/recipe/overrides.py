@@ -8,7 +8,7 @@ from optfactory.errors import ArgumentError, OptFactoryError, at, shown
 from optfactory.options import spelled
 from optfactory.recipe.files import MAX_DEPTH, plain, read_value
 
-Overrides: TypeAlias = Mapping[str, Any] | Iterable[str]
+Overrides: TypeAlias = Mapping[str, Any] | Iterable[str] | None
 
 
 def apply_overrides(data: Any, overrides: Overrides) -> Any:
@@ -25,7 +25,10 @@ def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     """Return each override's path and value."""
     if isinstance(overrides, Mapping):
         return list(plain(overrides).items())
-    return list(map(_split, [overrides] if isinstance(overrides, str) else overrides))
+    if overrides is None:  # As argparse gives for an option that was left out.
+        return []
+    several = isinstance(overrides, Iterable) and not isinstance(overrides, str)
+    return list(map(_split, overrides if several else [overrides]))
 
 
 def _split(override: Any) -> tuple[str, Any]:

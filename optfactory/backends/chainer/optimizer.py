@@ -52,6 +52,8 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         run = vars(self).get("optfactory_run")
         if run is not None and (run.option_name(spelling) or spelling == "betas"):
             run.set_option(spelling, value)
+        elif run is not None and spelling in run.foreign_spellings:
+            run.recipe.optimizer.normalise({spelling: value})  # Its error names the convention.
         else:
             super().__setattr__(spelling, value)
 
@@ -112,7 +114,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             and all(map(is_, map(_RULE, params), rules))
             and not (any(map(_PRE_HOOKS, rules)) or any(map(_POST_HOOKS, rules)))
         ):
-            run.step(run.works(grads), 1 / (scales.pop() or 1.0))
+            run.step(run.works(grads), 1 / float(scales.pop() or 1.0))
             return
         ours = [
             p.update_rule is rule and rule.enabled for p, rule in zip(params, rules, strict=True)

@@ -1,6 +1,7 @@
 """A link's parameters and update rules, as the eager pipeline needs them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +32,14 @@ class ChainerRun(GroupedRun):
         super().__init__(recipe, engine)
         self.params: list[Any] = []
         self.rules: list[UpdateRule] = []
+
+    @cached_property
+    def foreign_spellings(self) -> frozenset[str]:
+        """Hyperparameters that Chainer's users may expect, and this formula lacks."""
+        spec = self.recipe.optimizer
+        declared = spec.declared or spec.rule
+        native = declared.under("chainer") if "chainer" in declared.conventions else declared
+        return frozenset({*declared.spellings, *native.spellings} - spec.rule.spellings.keys())
 
     def set_up(self, link: Any) -> None:
         """Start afresh on this link."""
@@ -171,7 +180,7 @@ class ChainerRun(GroupedRun):
         grads = [param.grad if own is rule else None for own in self.rules]
         runner, works = Runner(self.library, self.engine), self.works(grads)
         runner.take(works)
-        runner.apply(works, 1 / (param._loss_scale or 1.0))
+        runner.apply(works, 1 / float(param._loss_scale or 1.0))
         rule._hookable.call_hooks("post", (rule, param))
 
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ import numpy as np
 from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
-
-_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 
 class NumpyArrays(Library):
@@ -33,7 +30,7 @@ class NumpyArrays(Library):
         return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cupy:{array.device.id}"
 
     def describe(self, arrays: Sequence[Array]) -> object:
-        return list(map(_SHAPE_AND_DTYPE, arrays))
+        return [(array.shape, array.dtype, _is_writeable(array)) for array in arrays]
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: float) -> Array:
         return np.full_like(like, value, dtype, shape=shape)
@@ -54,7 +51,14 @@ class NumpyArrays(Library):
 
     def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
         check_writeable(name, param)
-        return super().gradient(name, grad, param, dtype, layout)
+        return super().gradient(name, as_array(name, grad), param, dtype, layout)
+
+    def writeable(self, array: Array) -> Array:
+        return array if _is_writeable(array) else np.array(array)
+
+    def pack_one(self, arrays: Sequence[Array]) -> Array:
+        # A matrix takes `*` and `**` for matrix products.
+        return np.asarray(arrays[0]) if isinstance(arrays[0], np.matrix) else arrays[0]
 
     def to_numpy(self, array: Array) -> Any:
         return array if self.device(array) == "cpu" else array.get()
@@ -123,8 +127,28 @@ class NumpyArrays(Library):
 
 def check_writeable(name: str, param: Array) -> None:
     """Refuse a read-only parameter."""
-    if isinstance(param, np.ndarray) and not param.flags.writeable:
+    if isinstance(param, np.generic):
+        raise TargetError(f"{name!r} is now a scalar, which cannot change. Keep it a 0-d array.")
+    if not _is_writeable(param):
         raise TargetError(f"The array {name!r} is read-only, so it cannot be updated.")
+
+
+def as_array(name: str, grad: Any) -> Any:
+    """Make a sparse gradient, or another library's, a plain array. The rest passes through."""
+    if type(grad) is np.ndarray or not hasattr(grad, "shape"):
+        return grad
+    if hasattr(grad, "toarray"):
+        return grad.toarray()
+    if type(grad).__module__.startswith("cupy"):
+        return grad
+    try:
+        return np.asarray(grad)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TargetError(f"NumPy cannot read the gradient of {name!r}: {error}") from None
+
+
+def _is_writeable(array: Array) -> bool:
+    return bool(getattr(array.flags, "writeable", True))  # CuPy has no such flag.
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.grouped import GroupedRun
-from optfactory.backends.numpy.arrays import ARRAYS, check_writeable
+from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
 from optfactory.engines.work import Work
 from optfactory.errors import TargetError, shown, unknown
 from optfactory.recipe.model import Recipe
@@ -28,6 +28,18 @@ def describe(target: Any) -> list[ParameterInfo]:
     return merge_tied((array, ParameterInfo(name, array.shape)) for name, array in target.items())[
         1
     ]
+
+
+def _summed(name: str, total: Any, other: str, share: Any) -> Any:
+    """Add a tied parameter's gradients, which `+` alone would broadcast."""
+    if total is None:
+        return share
+    total, share = as_array(name, total), as_array(other, share)
+    if not hasattr(total, "shape") or total.shape != getattr(share, "shape", None):
+        raise TargetError(
+            f"{name!r} and {other!r} are tied, so their gradients must be arrays of one shape."
+        )
+    return total + share
 
 
 class NumpyRun(GroupedRun):
@@ -82,7 +94,7 @@ class Optimizer:
             grads = dict(grads)
             for other, name in run.tied.items():
                 if (share := grads.pop(other, None)) is not None:
-                    grads[name] = share if grads.get(name) is None else grads[name] + share
+                    grads[name] = _summed(name, grads.get(name), other, share)
         run.step(run.works(grads))
 
     def __getattr__(self, spelling: str) -> Any:
