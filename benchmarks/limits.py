@@ -109,7 +109,7 @@ def start():
         print_row(f"first step, {count} tensors, warm cache", f"{statistics.median(warm):.2f}")
     for label, code in {
         "`import numba`": "import numba",
-        "import and both listings": "import optfactory as o; o.list_optimizers(); o.list_backends()",
+        "import and listings": "import optfactory as o; o.list_optimizers(); o.list_backends()",
         "scanning entry points": "import importlib_metadata as m; m.entry_points(group='x')",
     }.items():
         print_row(

@@ -269,3 +269,10 @@ def test_a_scipy_sparse_gradient_gives_the_dense_result(engine):
     driver = Driver("numpy", "sgd", {"w": np.zeros((4, 1))}, engine=engine)
     driver.step({"w": csr_matrix((np.ones(3), ([1, 1, 3], [0, 0, 0])))})
     assert driver.weights()["w"].ravel().tolist() == [0, -2, 0, -1]
+
+
+def test_a_later_entrys_optimizer_wins_only_where_it_states_a_value():
+    groups = [{"lr": 0.5, "weight_decay": 1}, {"optimizer": {"name": "sgd", "weight_decay": 0}}]
+    recipe, params = of.load_recipe({"optimizer": "adam", "groups": groups}), {"w": np.ones(1)}
+    of.build(of.load_recipe(recipe.to_dict()), params).step({"w": np.ones(1)})
+    assert params["w"][0] == 0.5

@@ -47,6 +47,15 @@ class GroupedRun(EagerRun):
         """The canonical name of an option, if this is any spelling of one."""
         return self.recipe.optimizer.rule.spellings.get(spelling)
 
+    def get_option(self, spelling: str) -> Any:
+        """One of the main optimizer's values, for an optimizer's `__getattr__`."""
+        rule = self.recipe.optimizer.rule
+        if spelling == "betas" and rule.betas:
+            return tuple(self.options[name] for name in rule.betas)
+        if spelling not in rule.spellings:
+            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
+        return self.options[rule.spellings[spelling]]
+
     def set_option(self, spelling: str, value: Any) -> None:
         """Check and set one of the main optimizer's values."""
         rule = self.recipe.optimizer.rule

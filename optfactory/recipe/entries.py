@@ -76,13 +76,16 @@ EFFECTS: dict[str, Option] = {
 
 @dataclass(frozen=True)
 class GroupEntry:
-    """One entry. A parameter must pass all its selectors, and one of each selector's list."""
+    """One entry. A parameter must pass all its selectors, and one of each selector's list.
+
+    `stated` names the options that its `optimizer` section sets, and does not leave to defaults.
+    """
 
     selectors: Frozen[Any]
     effects: Frozen[Any]
     options: Frozen[Any]
     optimizer: OptimizerSpec | None = None
-    inherits_lr: bool = True
+    stated: frozenset[str] = frozenset()
 
     def to_dict(self) -> dict[str, Any]:
         own = {**self.selectors, **self.effects, **self.options}
@@ -90,9 +93,10 @@ class GroupEntry:
             key: list(v) if isinstance(v, tuple) else v for key, v in own.items()
         }
         if self.optimizer:
-            plain["optimizer"] = self.optimizer.to_dict()
-            if self.inherits_lr:
-                del plain["optimizer"]["lr"]
+            unstated = self.optimizer.options.keys() - self.stated
+            plain["optimizer"] = {
+                key: value for key, value in self.optimizer.to_dict().items() if key not in unstated
+            }
         return plain
 
 
@@ -139,7 +143,7 @@ def _parse_entry(section: Any, in_use: Sequence[OptimizerSpec], allow_imports: b
         Frozen(check_given(EFFECTS, effects)),
         Frozen(options),
         other,
-        "lr" not in stated,
+        frozenset(stated),
     )
 
 

@@ -93,7 +93,7 @@ class _Resolver:
         """The optimizer that these entries leave in charge, and what it takes from the main one."""
         for entry in [self._recipe.groups[index] for index in reversed(indices)]:
             if entry.optimizer:
-                return entry.optimizer, {"lr"} if entry.inherits_lr else set()
+                return entry.optimizer, {"lr"} - set(entry.stated)
         return self._recipe.optimizer, set(self._recipe.optimizer.options)
 
     def _combine(self, indices: tuple[int, ...], falls_back: bool, scale: float) -> Group | None:
@@ -101,7 +101,8 @@ class _Resolver:
         effects = {key: value for entry in entries.values() for key, value in entry.effects.items()}
         if effects.get("frozen"):
             return None
-        spec, follows = self._switch(indices)
+        switch, follows = self._switch(indices)
+        spec = switch
         values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
         if falls_back and spec.rule.fallback:
             shared = {
@@ -112,6 +113,8 @@ class _Resolver:
             follows = follows & values.keys()
         self._reached.update(indices)
         for index, entry in entries.items():
+            if entry.optimizer is switch:  # What it states wins over earlier entries.
+                values.update({name: switch.options[name] for name in entry.stated & values.keys()})
             for name in entry.options.keys() & spec.options.keys():
                 with at(index, name):
                     values[name] = spec.rule.options[name].check(entry.options[name])

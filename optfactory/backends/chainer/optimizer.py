@@ -43,10 +43,9 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         self.setup(link)
 
     def __getattr__(self, spelling: str) -> Any:
-        run = vars(self).get("optfactory_run")
-        if run is None or spelling.startswith("_") or (name := run.option_name(spelling)) is None:
-            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
-        return run.options[name]
+        if spelling.startswith("_") or spelling == "optfactory_run":  # Asked for while copying.
+            raise AttributeError(spelling)
+        return self.optfactory_run.get_option(spelling)
 
     def __setattr__(self, spelling: str, value: Any) -> None:
         run = vars(self).get("optfactory_run")

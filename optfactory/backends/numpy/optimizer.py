@@ -98,12 +98,9 @@ class Optimizer:
         run.step(run.works(grads))
 
     def __getattr__(self, spelling: str) -> Any:
-        run = vars(self).get("optfactory_run")
-        if run is not None and spelling == "betas" and run.recipe.optimizer.rule.betas:
-            return tuple(run.options[name] for name in run.recipe.optimizer.rule.betas)
-        if run is None or (name := run.option_name(spelling)) is None:
-            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
-        return run.options[name]
+        if spelling.startswith("_") or spelling == "optfactory_run":  # Asked for while copying.
+            raise AttributeError(spelling)
+        return self.optfactory_run.get_option(spelling)
 
     def __setattr__(self, spelling: str, value: Any) -> None:
         self.optfactory_run.set_option(spelling, value)
