@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
-from importlib_metadata import Distribution, EntryPoint, distributions
+from importlib_metadata import EntryPoint, distributions
 
 from optfactory.errors import ArgumentError, PluginError, shown, unknown
 
@@ -54,7 +54,7 @@ def _installed() -> tuple[Entry, ...]:
     return tuple(found)
 
 
-def _provided(distribution: Distribution) -> list[Entry]:
+def _provided(distribution: Any) -> list[Entry]:
     """A distribution's plugins. Its damaged metadata must not hide those of the others."""
     owner = "unknown"
     try:

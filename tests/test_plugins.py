@@ -162,7 +162,8 @@ def test_the_plugins_command_lists_a_catalog():
 
 
 @pytest.mark.parametrize("flags", [[], ["--backend"]])
-def test_a_generated_plugin_installs_and_passes(sites, tmp_path, flags):
+def test_a_generated_plugin_installs_and_passes(sites, tmp_path, flags, monkeypatch):
+    monkeypatch.delenv("PIP_BUILD_CONSTRAINT", raising=False)  # It needs an isolated build.
     done = python([], "-m", "optfactory", "new-plugin", "My-Own", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     package, site = tmp_path / "optfactory-my-own", tmp_path / "site"

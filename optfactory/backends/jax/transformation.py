@@ -131,7 +131,7 @@ class JaxRun(TracedRun):
         ]
         new_state = _restructured(assemble(update, treedef, step.state, numbers), like=state)
         seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
-        return treedef.unflatten(increments), new_state, seen
+        return jax.tree.unflatten(treedef, increments), new_state, seen
 
     def _is_idle_decay(self, name: str) -> bool:
         return "weight_decay" in name and not self._numbers[name]
@@ -220,7 +220,7 @@ def _placed(array: Any, like: Any) -> Any:
 
 def _restructured(new: State, like: State) -> State:
     """The new leaves in the old containers, as `scan` and Flax NNX require."""
-    restructured: State = jax.tree.structure(like).unflatten(jax.tree.leaves(new))
+    restructured: State = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(new))
     return restructured
 
 

@@ -64,7 +64,7 @@ class InPlaceRun(EagerRun):
             self._works = [work._replace(grads=[]) for work in self._works]
             for key, vector in self._scalars.items():
                 arrays[key].copy_(vector)
-            measured = {} if self._norm is None else {"grad_norm": self._norm}
+            measured: dict[str, float] = {} if self._norm is None else {"grad_norm": self._norm}
             for key, value in (self.progress | measured).items():
                 arrays[key].copy_(torch.tensor(value, dtype=torch.float64, device="cpu"))
 

@@ -104,7 +104,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _option(self, attribute: str) -> str | None:
         """The option that an attribute's name spells, if any."""
         run = self.__dict__.get("optfactory_run")
-        return run and run.recipe.optimizer.rule.spellings.get(attribute)  # type: ignore[no-any-return]
+        return run and run.recipe.optimizer.rule.spellings.get(attribute)
 
     def __getattr__(self, attribute: str) -> Any:
         option = self._option(attribute)
@@ -156,10 +156,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         cls, config: Mapping[str, Any], custom_objects: Any = None
     ) -> "RecipeOptimizer":
         config = keras.saving.deserialize_keras_object(dict(config), custom_objects)
-        infos = [
-            ParameterInfo(**{k: tuple(v) if isinstance(v, list) else v for k, v in info.items()})
-            for info in config["parameters"]
-        ]
+        infos = [ParameterInfo(**_with_tuples(info)) for info in config["parameters"]]
         recipe = load_recipe(config["recipe"])
         check_traceable(recipe, "auto")
         optimizer = cls(recipe, infos=infos, name=config["name"])
@@ -167,3 +164,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             if name not in recipe.schedules:
                 setattr(optimizer, name, value)
         return optimizer
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config passes through JSON, which turns tuples into lists."""
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}

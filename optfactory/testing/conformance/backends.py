@@ -122,7 +122,8 @@ def _reports(backend: str, engine: str) -> None:
         count, rates, norms = (control.add_observer(opt, n) for n in ("count", "lr", "grad_norm"))
         state = trials.train(twin, range(5)).state
         last = control.current_lr(opt, state=state), control.grad_norm(opt, state=state)
-        readings.append([count.count, *rates.values, *norms.values, *last])
+        reading: list[Any] = [count.count, *rates.values, *norms.values, *last]
+        readings.append(reading)
     got, wanted = readings
     if len(got) != len(wanted) or None in got or not np.allclose(got, wanted, rtol=1e-5):
         raise ConformanceError(f"Count, rates and norms are {got}, and should be {wanted}.")
