@@ -52,7 +52,7 @@ def plugin(monkeypatch):
 
 
 def test_the_example_recipe_agrees_on_every_backend():
-    report = compare(EXAMPLES / "digits.yaml", "--steps-per-epoch", 5, "--engine", "array")
+    report = compare(EXAMPLES / "digits.yaml", "--engine", "array")
     assert report["agree"]
     for name in ("chainer", "numpy", "jax", "keras"):
         assert verdicts(report)[name] == "agrees"

@@ -41,7 +41,8 @@ def compare(
     from optfactory.testing import Architecture, compare_twins
 
     loading = {
-        "steps_per_epoch": steps_per_epoch,
+        # The twins have no data set, so an epoch is a tenth of their run unless it is given.
+        "steps_per_epoch": steps_per_epoch or max((total_steps or steps) // 10, 1),
         "dialect": dialect,
         "allow_imports": allow_imports,
     }
