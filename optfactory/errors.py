@@ -61,10 +61,23 @@ def shown(value: object) -> str:
     """Return a `repr` that stays short whatever the value holds."""
     import reprlib
 
-    short = reprlib.Repr()
+    class Short(reprlib.Repr):
+        def repr_int(self, x: int, level: int) -> str:
+            bits = x.bit_length()
+            return f"a number of {bits} bits" if bits > 1024 else super().repr_int(x, level)
+
+    short = Short()
     short.maxstring = short.maxother = 80
     short.maxlevel = 2
     return short.repr(value)
+
+
+def as_text(value: object) -> str:
+    """Return `str(value)`, which can fail: Python refuses to print a huge number."""
+    try:
+        return str(value)
+    except ValueError:
+        return shown(value)
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> ArgumentError:
@@ -72,7 +85,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> ArgumentError:
     from difflib import get_close_matches
 
     by_lowered = {choice.lower(): choice for choice in sorted(choices)}
-    close = get_close_matches(str(name)[:100].lower(), by_lowered, n=1)
+    close = get_close_matches(as_text(name)[:100].lower(), by_lowered, n=1)
     hint = f" Did you mean {by_lowered[close[0]]!r}?" if close else ""
     listing = f" Choose from: {', '.join(by_lowered.values())}." if len(by_lowered) < 40 else ""
     return ArgumentError(f"Unknown {what} {shown(name)}.{hint}{listing if by_lowered else ''}")

@@ -8,7 +8,7 @@ from typing import Any
 from optfactory import lookup, registry
 from optfactory.backends import Backend
 from optfactory.builder import OptimizerFactoryInterface, rule_builder
-from optfactory.errors import ArgumentError, TargetError, at, shown
+from optfactory.errors import ArgumentError, TargetError, as_text, at, shown
 from optfactory.options import Choice, Frozen
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
@@ -50,7 +50,7 @@ def build(
     recipe = _as_recipe(spec, hyperparameters)
     if state_dtype is not None:
         with at("state_dtype"):
-            name = getattr(state_dtype, "__name__", str(state_dtype)).removeprefix("torch.")
+            name = getattr(state_dtype, "__name__", as_text(state_dtype)).removeprefix("torch.")
             recipe = replace(recipe, state_dtype=POLICY_OPTIONS["state_dtype"].check(name))
             if recipe.optimizer.declared is None and recipe.features():
                 raise ArgumentError(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-from optfactory.errors import ArgumentError, at, shown, unknown
+from optfactory.errors import ArgumentError, as_text, at, shown, unknown
 
 Value = TypeVar("Value")
 
@@ -110,7 +110,7 @@ class Switch(Option):
     """True or false. It is static: a rule may branch on it."""
 
     def check(self, value: Any) -> Any:
-        word = str(value).strip().lower() if isinstance(value, str) or _is_scalar(value) else ""
+        word = spelled(value) if isinstance(value, str) or _is_scalar(value) else ""
         if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
             raise ArgumentError(f"Expected true or false, got {shown(value)}.")
         return word in ("true", "yes", "on", "1")
@@ -196,7 +196,7 @@ def _as_float(value: Any) -> float:
 
 def spelled(key: Any) -> str:
     """Return a key in lower case with underscores, so `Weight-Decay` is `weight_decay`."""
-    return str(key).strip().lower().replace("-", "_")
+    return as_text(key).strip().lower().replace("-", "_")
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any]:
@@ -218,7 +218,7 @@ def check_given(options: Mapping[str, Option], given: Any, what: str = "key") ->
     values: dict[str, Any] = {}
     written: dict[str, str] = {}
     for key, value in as_mapping(given).items():
-        with at(str(key)):
+        with at(as_text(key)):
             name = canonical.get(spelled(key))
             if name is None:
                 raise unknown(what, key, options)

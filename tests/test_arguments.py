@@ -96,3 +96,9 @@ def test_a_pair_from_the_command_line():
     weights = {"w": np.zeros(3)}
     builder.from_args(weights, args).step({"w": np.ones(3)})
     np.testing.assert_allclose(weights["w"], -0.01 * 0.5)
+
+
+@pytest.mark.parametrize("key", ["lr", "betas", "amsgrad", "convention", "engine", "state_dtype"])
+def test_a_number_too_long_to_print_is_refused_like_any_other(key):
+    with pytest.raises(ArgumentError, match="a number of 16610 bits"):
+        optfactory.build("adam", {"w": np.ones(1)}, **{key: 10**5000})

@@ -207,7 +207,7 @@ class EagerRun(Run):
     def report_metric(self, metric: Any, state: Any) -> None:
         try:
             value = float(metric.item() if hasattr(metric, "item") else metric)
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             raise ArgumentError(f"A metric is one number, not {shown(metric)}.") from None
         self.works()  # Checks that nothing else has written to a scheduled value.
         self.progress.update(pipeline.after_metric(NUMBERS, self.recipe, self.progress, value))

@@ -10,6 +10,7 @@ from typing import Any
 from optfactory.errors import ArgumentError, OptFactoryWarning, at
 from optfactory.recipe.entries import GroupEntry
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.patterns import check_finishes
 
 
 def select(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[int]:
@@ -26,6 +27,10 @@ def select(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[int]:
             return []
         with at(selector):
             _check_answerable(selector, infos)
+            if selector == "regex":
+                names = [name for info in infos for name in (info.name, *info.other_names)]
+                for pattern in value:
+                    check_finishes(pattern, names)
         passes = _test(selector, value)
         chosen = [position for position in chosen if passes(infos[position])]
     return chosen
