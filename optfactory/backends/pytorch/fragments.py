@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from optfactory.backends.pytorch.sharding import is_dtensor
+from optfactory.backends.pytorch.tensors import VERSION
 from optfactory.backends.pytorch.trainers import caller
 from optfactory.engines.formula import Formula
 from optfactory.errors import TargetError
@@ -30,6 +31,8 @@ def cut_by(param: Any) -> str | None:
 
 def check_parameter(recipe: Recipe, formula: Formula, name: str, param: Any) -> None:
     """Raise if the recipe needs more of this parameter than can be had."""
+    if VERSION < (2, 7) and type(param).__name__ == "DTensor":
+        raise TargetError(f"The parameter {name!r} is a DTensor, which needs PyTorch 2.7 or later.")
     if is_dtensor(param):
         if any(how.is_partial() for how in param.placements):
             raise TargetError(f"The parameter {name!r} is a partial sum. Redistribute it first.")

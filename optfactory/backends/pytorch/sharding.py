@@ -30,7 +30,7 @@ def is_distributed() -> bool:
 
 
 def is_dtensor(array: object) -> bool:
-    return _DTENSORS in sys.modules and isinstance(array, sys.modules[_DTENSORS].DTensor)
+    return isinstance(array, getattr(sys.modules.get(_DTENSORS), "DTensor", ()))
 
 
 def _local(array: Any) -> Any:

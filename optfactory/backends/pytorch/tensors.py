@@ -13,6 +13,8 @@ from optfactory.backends.pytorch.batch import XP, Batch
 from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.rules import Array
 
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+
 _PLAIN = {Tensor, torch.nn.Parameter}
 _DESCRIPTION = attrgetter("shape", "dtype", "device")
 
@@ -80,7 +82,11 @@ class TorchTensors(Library):
 
     def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
         wide = torch.float32 if arrays[0].device.type == "mps" else torch.float64
-        norms = torch.stack(torch._foreach_norm(list(arrays), p, dtype=wide))
+        norms = torch.stack(
+            torch._foreach_norm(list(arrays), p, dtype=wide)
+            if VERSION >= (2, 5)
+            else [torch.linalg.vector_norm(array, p, dtype=wide) for array in arrays]
+        )
         return (norms if math.isinf(p) else norms.cpu().double() ** p).tolist()
 
     def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
@@ -129,7 +135,8 @@ class TorchTensors(Library):
         return torch.get_num_threads()
 
     def written(self, arrays: Sequence[Tensor]) -> None:
-        torch.autograd.graph.increment_version(arrays)
+        for some in (arrays,) if VERSION >= (2, 5) else arrays:
+            torch.autograd.graph.increment_version(some)
 
 
 def _order(tensor: Tensor) -> list[int] | None:
