@@ -1,7 +1,13 @@
 """Stochastic gradient descent, with momentum."""
 
 from optfactory.options import Number, Switch
-from optfactory.rules.common import decay_options, learning_rate, momentum, with_weight_decay
+from optfactory.rules.common import (
+    decay_options,
+    is_zero,
+    learning_rate,
+    momentum,
+    with_weight_decay,
+)
 from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
@@ -17,7 +23,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     rate = h.lr
     if h.lr_in_momentum:
         grad, rate = h.lr * grad, 1.0
-    weight = 1 - h.dampening if h.dampen_first else xp.where(h.t > 1, 1 - h.dampening, 1.0)
+    always = h.dampen_first or is_zero(h.dampening)
+    weight = 1 - h.dampening if always else xp.where(h.t > 1, 1 - h.dampening, 1.0)
     buffer = h.momentum * state.momentum_buffer + weight * grad
     direction = buffer
     if h.nesterov and h.look_twice:

@@ -12,7 +12,7 @@ from optfactory_mlx.run import MlxRun
 
 
 class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
-    """Use it as any of MLX's own. `state` is complete from the start, ready for `mx.compile`.
+    """Use it as any of MLX's own. `state` is allocated from the start, ready for `mx.compile`.
 
     The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. A new
     value for a number also reaches a step that is already compiled.
@@ -33,11 +33,11 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     @property
     def state(self) -> dict[str, mx.array]:
-        return self.optfactory_run.state
+        return self.optfactory_run.state.entries
 
     @state.setter
     def state(self, state: dict[str, mx.array]) -> None:
-        self.optfactory_run.replace_state(state)
+        self.optfactory_run.state.replace(state)
 
     def __getattr__(self, name: str) -> Any:
         if run := self.__dict__.get("optfactory_run"):
@@ -45,7 +45,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
             if name == "betas" and rule.betas:
                 return [getattr(self, beta) for beta in rule.betas]
             if option := rule.spellings.get(name):
-                value = run.state.get(run.number_keys.get(option))
+                value = self.state.get(run.state.number_keys.get(option))
                 return run.recipe.optimizer.options[option] if value is None else as_float(value)
         raise AttributeError(f"The optimizer has no attribute {name!r}")
 
@@ -72,13 +72,13 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
                 raise ArgumentError(
                     "The recipe's schedule sets it, and other code wrote to it. Keep one."
                 )
-            if given.keys() - run.number_keys.keys():
+            if given.keys() - run.state.number_keys.keys():
                 raise ArgumentError("It was fixed when the optimizer was built. Build it again.")
         run.write(None, {}, given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self.optfactory_run
-        return Optimizer, (run.recipe, run.target, run.engine), dict(run.state)
+        return Optimizer, (run.recipe, run.target, run.engine), dict(self.state)
 
     def __setstate__(self, state: dict[str, mx.array]) -> None:
         self.state = state

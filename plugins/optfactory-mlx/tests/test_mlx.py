@@ -165,6 +165,33 @@ def test_a_parameter_without_a_gradient_waits_for_its_own_first_step():
     assert params["step"].tolist() == pytest.approx([0.89, 0.89]) and params["a"].shape == ()
 
 
+def test_update_counts_that_part_ways_survive_compiling_and_loading(tmp_path):
+    """`state` holds no count that equals `step`, so here one joins it and must not be lost."""
+    start = {"a": np.ones(2, "float32"), "b": np.ones(2, "float32")}
+    params = tree_map(mx.array, start)
+    ours, reference = of.build("adam", params), of.build("adam", start, engine="array")
+    state = [ours.state, params]
+    step = mx.compile(partial(ours.update, params), state, state)
+    mx.enable_compile()
+
+    def take(*steps):
+        for index, names in enumerate(steps):
+            grads = {name: np.full(2, index + 1.0, "float32") for name in names}
+            reference.step(grads), step(tree_map(mx.array, grads))
+        np.testing.assert_allclose(flat(params), np.concatenate([*start.values()]), atol=1e-6)
+
+    take("ab")
+    early = dict(ours.state)
+    of.save_state(reference, tmp_path / "early")
+    take("a", "ab")
+    ours.state = early
+    of.load_state(reference, tmp_path / "early")
+    take("a", "ab")
+    fresh = of.build("adam", params)
+    fresh.state = ours.state
+    assert fresh.state["batch0:step"].tolist() == [3, 2]
+
+
 def test_bfloat16_weights_decay():
     params = {"w": mx.ones(4, mx.bfloat16)}
     opt = of.build("adamw", params, lr=1e-2, weight_decay=0.01)

@@ -1,0 +1,88 @@
+"""The optimizer's `state`: one flat dict of arrays, which `mx.compile` can capture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from optfactory.backends.traced import TracedUpdate, adjustable
+from optfactory.errors import StateError
+
+
+def dtype_named(name: str) -> mx.Dtype:
+    dtype: mx.Dtype = getattr(mx, "bool_" if name == "bool" else name)
+    return dtype
+
+
+class State:
+    """Translates between the traced engine's arrays and numbers, and the dict `entries`.
+
+    Updating a scalar costs MLX as much as updating a small tensor, so `entries` leaves out all
+    that is known without it: counters that the recipe keeps at 0, update counts that equal `step`,
+    and numbers such as `beta1` that have the recipe's value. An entry joins when that stops being
+    so, which makes MLX trace each compiled step again. None ever leaves.
+    """
+
+    def __init__(self, update: TracedUpdate) -> None:
+        self._update, recipe = update, update.recipe
+        self._numbers = adjustable(recipe)
+        # `step` and `learning_rate` are MLX's names. A dot would nest under `tree_unflatten`.
+        self._array_keys = {key: key.replace(".", "_") for key in update.specs}
+        self._array_keys["updates"] = "step"
+        self.number_keys = {name: f"option:{name}" for name in self._numbers}
+        self.number_keys["lr"] = "learning_rate"
+        used = {"micro_batches": recipe.accumulate > 1, "skips": recipe.nonfinite != "allow"}
+        self._zeros = {key: mx.array(0) for key in used if not used[key]}
+        counts = {key for key in update.counts if update.specs[key].slot == "step"}
+        self._in_step = counts if recipe.accumulate == 1 else set()
+        self.entries: dict[str, mx.array] = {}
+        first = {
+            k: mx.full(s.shape, s.initial, dtype_named(s.dtype)) for k, s in update.specs.items()
+        }
+        self.write(first, self._numbers)
+
+    def split(self, entries: Mapping[str, mx.array]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The engine's arrays and numbers."""
+        known = self._zeros | dict.fromkeys(self._in_step, entries["step"])
+        return (
+            known | {k: entries[name] for k, name in self._array_keys.items() if name in entries},
+            {name: entries.get(key, self._numbers[name]) for name, key in self.number_keys.items()},
+        )
+
+    def joined(self, arrays: Mapping[str, mx.array], old: Mapping[str, Any]) -> dict[str, mx.array]:
+        """The entries that follow `old`. A scheduled number has its value for the next update."""
+        # The engine keeps a count as a scalar only while every parameter has had every gradient.
+        known = {key for key in self._in_step if key not in old and not arrays[key].ndim}
+        known |= self._zeros.keys()
+        scheduled = self._update.scheduled(arrays)
+        return {self._array_keys[key]: x for key, x in arrays.items() if key not in known} | {
+            self.number_keys[name]: value for name, value in scheduled.items()
+        }
+
+    def write(self, arrays: Mapping[str, Any], numbers: Mapping[str, Any]) -> None:
+        """Replace these arrays, which may be NumPy's, and these numbers."""
+        specs, entries = self._update.specs, self.entries
+        new = self.split(entries)[0] if entries else {}
+        new |= {key: mx.array(x, dtype_named(specs[key].dtype)) for key, x in arrays.items()}
+        for key in arrays.keys() & self._update.counts:
+            if new[key].ndim and mx.all(new[key] == new[key][0]):
+                new[key] = new[key][0]
+            if not new[key].ndim and key in self._in_step and new[key] != new["updates"]:
+                entries[key] = new[key]
+        for name, value in numbers.items():
+            key = self.number_keys[name]
+            joins = name == "lr" or isinstance(value, mx.array) or value != self._numbers[name]
+            if joins or key in entries:
+                entries[key] = mx.array(value, dtype_named(self._update.wide))
+        entries.update(self.joined(new, entries))
+
+    def replace(self, entries: Mapping[str, mx.array]) -> None:
+        """Take over the entries of an equal optimizer, or raise with nothing changed."""
+        shapes = {name: [self._update.specs[key].shape] for key, name in self._array_keys.items()}
+        needed = shapes.keys() - self._zeros.keys() - self._in_step
+        for key in (*self._update.counts, *self.number_keys.values()):
+            shapes.setdefault(key, []).append(())
+        for key in {*needed, *entries}:
+            if getattr(entries.get(key), "shape", None) not in shapes.get(key, ()):
+                raise StateError(f"The state does not fit this optimizer: {key!r} differs.")
+        self.write(*self.split(entries))
