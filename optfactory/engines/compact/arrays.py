@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL, Bits
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, MAGNITUDE, Bits
 from optfactory.engines.formula import BLOCK
 from optfactory.engines.library import Library
 from optfactory.rules import Array
@@ -33,10 +33,6 @@ class Blocks:
         def value(pattern: Array) -> Array:
             return xp.astype(library.reinterpret(pattern, "float32"), dtype)
 
-        def level(x: Array) -> Array:
-            exact = xp.minimum(pattern(x) & 0x7FFFFFFF, NAN_LEVEL)
-            return xp.astype(xp.astype(exact, "float32"), dtype)
-
         lengths = np.full((self._rows, 1), BLOCK, "float32")
         for first, size in zip(self._firsts, self._sizes, strict=True):
             lengths[first + size // BLOCK : first - (-size // BLOCK)] = size % BLOCK
@@ -48,11 +44,12 @@ class Blocks:
 
         return Bits(
             lane=lane + library.full(self._like, (self._rows, 1), dtype, 0.0),
-            level=level,
+            level=lambda x: xp.astype(xp.astype(pattern(x) & MAGNITUDE, "float32"), dtype),
             magnitude=lambda level: value(xp.astype(xp.astype(level, "float32"), "int32")),
             binade=lambda x: value(pattern(x) & BINADE),
             truncated=lambda x: value(pattern(x) & BFLOAT16),
             copysign=library.copysign,
+            code=lambda x, zero: xp.astype(xp.astype(x, "int32"), dtype) + zero,
             larger=xp.maximum,
             smaller=xp.minimum,
             block_max=block_max,

@@ -19,10 +19,10 @@ from optfactory.rules import Array, Namespace
 OCTAVE = 2.0**23
 """The difference in level that doubles a value."""
 
-NAN_LEVEL = 0x7FC00000
+_NAN_LEVEL = float(0x7FC00000)
 _HIGHEST_FLOOR = (127 - 30) * OCTAVE
-BINADE, BFLOAT16 = -(1 << 23), -(1 << 16)
-"""Masks that keep a float32's sign and exponent, and those with 7 bits of its fraction."""
+BINADE, BFLOAT16, MAGNITUDE = -(1 << 23), -(1 << 16), (1 << 31) - 1
+"""Masks for a float32: its sign and exponent, those with 7 bits of fraction, all but its sign."""
 
 
 class Bits(NamedTuple):
@@ -31,12 +31,14 @@ class Bits(NamedTuple):
     lane: Array
     """Each value's position in its block."""
     level: Callable[[Array], Array]
-    """At most `NAN_LEVEL`, and rounded to float32."""
+    """Rounded to float32."""
     magnitude: Callable[[Array], Array]
     """The inverse of `level`."""
     binade: Callable[[Array], Array]
     truncated: Callable[[Array], Array]
     copysign: Callable[[Array, Array], Array]
+    code: Callable[[Array, Array], Array]
+    """`trunc(a) + b`, where int8 holds that."""
     larger: Callable[[Array, Array], Array]
     """This and the rest are faster for taking no NaN."""
     smaller: Callable[[Array, Array], Array]
@@ -82,8 +84,10 @@ def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array
     top, rank = xp.abs(top), codes - zero
     # A step that is a little long, and the limit, make the largest value come back exactly.
     step = (top - bottom) / steps * (1 + 2.0**-20)
-    size = bits.magnitude(bits.smaller(bottom + (xp.abs(rank) - 1) * step, top))
-    return xp.where(rank == 0, 0.0, bits.copysign(size, rank))
+    # No compiler can fuse a product and a sum across `where`, so all engines decode alike.
+    rise = xp.where(rank == 0, -bottom, (xp.abs(rank) - 1) * step)
+    level = bits.smaller(bottom + rise, bits.smaller(top, _NAN_LEVEL))
+    return bits.copysign(bits.magnitude(level), rank)
 
 
 def to_int8(
@@ -97,16 +101,15 @@ def to_int8(
     """
     level = bits.level(x)
     alive = level > bits.larger(-last_top - 24 * OCTAVE, 0.0)
-    level = bits.larger(level, bits.smaller(last_top - 48 * OCTAVE, _HIGHEST_FLOOR))
-    size = xp.where(alive, level, 0.0)
+    floor = bits.smaller(last_top - 48 * OCTAVE, _HIGHEST_FLOOR)
+    size = xp.where(alive, bits.larger(level, floor), 0.0)
     kept = bits.copysign(size, x)
     top, least = bits.block_max(size), bits.block_min(kept)
-    bottom = bits.smaller(top, bits.block_min(xp.where(alive, level, 2.0**31)))
+    bottom = bits.smaller(top, bits.larger(bits.block_min(xp.where(alive, level, 2.0**31)), floor))
     steps, zero = _grid(xp, least)
     density = steps / bits.larger(top - bottom, 1.0)
-    rank = xp.floor((xp.abs(kept) - bottom) * density + (chance + 1))
-    codes = xp.where(kept == 0, 0.0, bits.copysign(rank, kept)) + zero
-    return codes, xp.where(least < 0, -top, top), bottom
+    rank = xp.where(size < bits.larger(bottom, 1.0), 0.0, (size - bottom) * density + (chance + 1))
+    return bits.code(bits.copysign(rank, kept), zero), xp.where(least < 0, -top, top), bottom
 
 
 def apply(

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, MAGNITUDE
 from optfactory.engines.formula import BLOCK
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -28,9 +28,16 @@ def _on_float32(function: Callable[[Any, Any], Any]) -> Any:
 
 
 def _level(builder: Any, x: Any) -> Any:
-    pattern = builder.and_(builder.bitcast(x, _I32), _I32(0x7FFFFFFF))
-    below = builder.icmp_signed("<", pattern, _I32(NAN_LEVEL))
-    return builder.sitofp(builder.select(below, pattern, _I32(NAN_LEVEL)), _F32)
+    return builder.sitofp(builder.and_(builder.bitcast(x, _I32), _I32(MAGNITUDE)), _F32)
+
+
+def _code(typing: Any, x: Any, zero: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # Through int8, so that LLVM cancels this conversion to float against the store's.
+        total = builder.add(*(builder.fptosi(arg, _I32) for arg in args))
+        return builder.sitofp(builder.trunc(total, _I8), args[0].type)
+
+    return x(x, x), emit
 
 
 def _masked(mask: int) -> Any:
@@ -54,14 +61,14 @@ def _binary(name: str, *promises: str) -> Any:
 level = _on_float32(_level)
 magnitude = _on_float32(lambda b, x: b.bitcast(b.fptosi(x, _I32), _F32))
 binade, truncated = _masked(BINADE), _masked(BFLOAT16)
-copysign = _binary("llvm.copysign")
+copysign, code = _binary("llvm.copysign"), intrinsic(_code)
 # LLVM puts a running maximum in vectors only if it is promised that there is no NaN.
 larger, smaller = _binary("llvm.maxnum", "nnan", "nsz"), _binary("llvm.minnum", "nnan", "nsz")
 
 
-def code_accessors(code: str) -> tuple[Any, Any]:
+def code_accessors(name: str) -> tuple[Any, Any]:
     """`load(address, i)` and `store(address, i, x)`, for float32 values that the code can hold."""
-    stored = _STORED[code]
+    stored = _STORED[name]
 
     def element(builder: Any, address: Any, index: Any) -> Any:
         return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index], True)
@@ -69,7 +76,7 @@ def code_accessors(code: str) -> tuple[Any, Any]:
     def load(typing: Any, address: Any, index: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             raw = builder.load(element(builder, *args))
-            if code == "int8":
+            if name == "int8":
                 return builder.sitofp(raw, _F32)
             return builder.bitcast(builder.shl(builder.zext(raw, _I32), _I32(16)), _F32)
 
@@ -77,7 +84,7 @@ def code_accessors(code: str) -> tuple[Any, Any]:
 
     def store(typing: Any, address: Any, index: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            if code == "int8":
+            if name == "int8":
                 raw = builder.fptosi(args[2], _I32)
             else:
                 raw = builder.lshr(builder.bitcast(args[2], _I32), _I32(16))
@@ -95,14 +102,14 @@ def _lane(typing: Any, index: Any) -> Any:
     return types.float32(types.int64), emit
 
 
-def _scratch(typing: Any, like: Any) -> Any:
+def _scratch(typing: Any, like: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         with builder.goto_entry_block():
-            room = builder.alloca(args[0].type, BLOCK)
+            room = builder.alloca(args[0].type, count.literal_value)
         room.align = 64
         return room
 
-    return types.CPointer(like)(like), emit
+    return types.CPointer(like)(like, count), emit
 
 
 def _use_widest_vectors(typing: Any) -> Any:
@@ -116,8 +123,8 @@ def _use_widest_vectors(typing: Any) -> Any:
 lane = intrinsic(_lane)
 """The position of an index in its block."""
 
-scratch = intrinsic(_scratch)
-"""A pointer to room on the stack for one block of values like this one."""
+scratch = intrinsic(prefer_literal=True)(_scratch)
+"""A pointer to room on the stack for a constant number of values like this one."""
 
 use_widest_vectors = intrinsic(_use_widest_vectors)
 """Let this kernel use AVX-512 where there is some. The codes are limited by arithmetic."""

@@ -1,11 +1,13 @@
 """Print a traced formula with compact state as the source of one Numba kernel.
 
-int8 codes need their block's range first. So each block is walked twice, while it is in the
-cache: once to update it and measure the new state, and once to encode that.
+int8 codes need their block's range first. So a strip of blocks is walked twice, while it is in the
+cache: once to update it and measure the new state, and once to encode that. The arithmetic on
+ranges has loops of its own, over the strip, so that it runs in vectors too.
 """
 
 import hashlib
 from collections.abc import Iterable
+from enum import IntEnum
 from pathlib import Path
 
 from optfactory.engines.compact import codes
@@ -13,6 +15,9 @@ from optfactory.engines.cpu import source
 from optfactory.engines.formula import BLOCK, Formula
 from optfactory.engines.table import CHUNKS, FIRST_SLOT, PARAM
 from optfactory.engines.trace import Symbol, trace
+
+_STRIP = 16
+"""How many blocks each loop takes in turn. What waits between loops must fit in the cache."""
 
 _REDUCTIONS = {
     "block_max": ("work(-inf)", "larger"),
@@ -33,37 +38,53 @@ load_range, store_range, _ = accessors("float32")
 
 
 def _operands(symbol: Symbol) -> list[Symbol]:
-    return [arg for arg in symbol.args if isinstance(arg, Symbol)]
+    return [arg for arg in symbol.args if isinstance(arg, Symbol) and not arg.scalar]
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines]
 
 
+def _nested(head: str, lines: Iterable[str]) -> list[str]:
+    return [head, *_indented(lines)]
+
+
+class _Loop(IntEnum):
+    """A kernel's loops, in the order that they run."""
+
+    LANES, OLD_RANGES, UPDATE, NEW_RANGES, ENCODE = range(5)
+
+
+_PER_BLOCK = {_Loop.OLD_RANGES, _Loop.NEW_RANGES}
+_STORES = {_Loop.UPDATE: "bfloat16", _Loop.NEW_RANGES: "range", _Loop.ENCODE: "int8"}
+
+
 class _Printer:
-    """Sorts a program's symbols by how often, and in which walk, they are computed."""
+    """Puts each of a program's symbols in the first loop that can compute it."""
 
     def __init__(self, formula: Formula, dtype: str) -> None:
         self.program, self.kinds = trace(formula, dtype), codes.slot_kinds(formula, dtype)
-        self.per_block: set[str] = set()
-        self.per_lane: set[str] = set()
-        self.late: set[str] = set()
-        for symbol in self.program.symbols:
-            varying = {arg.name for arg in _operands(symbol) if not arg.scalar}
-            if symbol.op in _REDUCTIONS or varying & self.late:
-                self.late.add(symbol.name)
-            if symbol.op == "lane" or (varying and varying <= self.per_lane):
-                self.per_lane.add(symbol.name)
-            is_range = symbol.op == "slot" and self.kinds[symbol.args[0]] == "range"
-            if is_range or symbol.op in _REDUCTIONS or (varying and varying <= self.per_block):
-                self.per_block.add(symbol.name)
-        self.per_value = [
-            s for s in self.program.symbols if not s.scalar and s.name not in self.per_block
-        ]
+        self.varying = [symbol for symbol in self.program.symbols if not symbol.scalar]
+        self.totals = [symbol for symbol in self.varying if symbol.op in _REDUCTIONS]
+        self.loops: dict[str, _Loop] = {}
+        for symbol in self.varying:
+            self.loops[symbol.name] = self._first_loop(symbol)
+
+    def _first_loop(self, symbol: Symbol) -> _Loop:
+        if symbol.op == "lane":
+            return _Loop.LANES
+        if symbol.op in _REDUCTIONS:
+            return _Loop.NEW_RANGES
+        if symbol.op == "slot" and self.kinds[symbol.args[0]] == "range":
+            return _Loop.OLD_RANGES
+        loops = {self.loops[arg.name] for arg in _operands(symbol)}
+        if loops == {_Loop.LANES} or (loops and loops <= _PER_BLOCK):
+            return max(loops)
+        return _Loop.ENCODE if loops & {_Loop.NEW_RANGES, _Loop.ENCODE} else _Loop.UPDATE
 
     def place(self, index: int) -> str:
         """The arguments that locate the current entry of a slot."""
-        at = {"counter": "0", "range": "block"}.get(self.kinds[index], "i")
+        at = {"counter": "0", "range": "block + b"}.get(self.kinds[index], "i")
         return f"slot{index}, {at}"
 
     def assign(self, symbol: Symbol) -> str:
@@ -71,73 +92,86 @@ class _Printer:
             value = f"work(load_{self.kinds[symbol.args[0]]}({self.place(symbol.args[0])}))"
         elif symbol.op == "lane":
             value = "work(lane(i))"
+        elif symbol.op in _REDUCTIONS:
+            value = self.kept(symbol)
         elif symbol.op in codes.Bits._fields:
             value = f"{symbol.op}({', '.join(arg.name for arg in symbol.args)})"
         else:
             value = source._expression(symbol)
         return f"{symbol.name} = {value}"
 
-    def results(self, *kinds: str) -> dict[str, Symbol]:
-        """The statements that store these kinds of slot, each with the symbol that it stores."""
-        return {
-            f"store_{self.kinds[index]}({self.place(index)}, {new.name})": new
+    def stores(self, kind: str) -> list[str]:
+        """The statements that store this kind of slot."""
+        stores = [
+            f"store_{kind}({self.place(index)}, {new.name})"
             for index, new in self.program.slots.items()
-            if self.kinds[index] in kinds
-        }
+            if self.kinds[index] == kind
+        ]
+        assert self.program.param is not None
+        return stores + [f"store_param(param, i, {self.program.param.name})"] * (kind == "bfloat16")
 
-    def needed(self, wanted: Iterable[Symbol], known: set[str]) -> list[Symbol]:
-        """The symbols of one walk, in order. It looks no further back than those `known`."""
-        names = {symbol.name for symbol in wanted}
-        for symbol in reversed(self.per_value):
-            if symbol.name in names - known:
-                names |= {arg.name for arg in _operands(symbol)}
-        return [symbol for symbol in self.per_value if symbol.name in names]
+    def kept(self, symbol: Symbol) -> str:
+        """Where a symbol waits for a later loop."""
+        loop = self.loops[symbol.name]
+        at = "j" if loop == _Loop.LANES else "b" if loop in _PER_BLOCK else f"b * {BLOCK} + j"
+        return f"kept_{symbol.name}[{at}]"
+
+    def inputs(self, loop: _Loop) -> list[Symbol]:
+        """What a loop takes from earlier ones."""
+        used = {
+            arg.name
+            for symbol in self.varying
+            if (_Loop.UPDATE if symbol.op in _REDUCTIONS else self.loops[symbol.name]) == loop
+            for arg in _operands(symbol)
+        }
+        slots = self.program.slots
+        used |= {new.name for i, new in slots.items() if self.kinds[i] == _STORES.get(loop)}
+        return [s for s in self.varying if s.name in used and self.loops[s.name] < loop]
 
     def walk(self) -> list[str]:
         """The statements that update one chunk."""
-        symbols, param = self.program.symbols, self.program.param
-        assert param is not None
-        early = self.results("bfloat16") | {f"store_param(param, i, {param.name})": param}
         if "int8" not in self.kinds:
-            update = [*map(self.assign, self.needed(early.values(), set())), *early]
-            return ["for i in range(start, stop):", *_indented(update)]
-        totals = [symbol for symbol in symbols if symbol.op in _REDUCTIONS]
-        first = self.needed([*early.values(), *(t.args[0] for t in totals)], self.per_lane)
-        known = self.per_lane | {symbol.name for symbol in first}
-        second = self.needed(self.results("int8").values(), known)
-        # What depends on the position alone is computed once, and what both walks use is kept.
-        kept = {s.name for s in second} & known | {s.name for s in first} & self.per_lane
+            update = [*map(self.assign, self.varying), *self.stores("bfloat16")]
+            return _nested("for i in range(start, stop):", update)
+        passed = {symbol.name for loop in _Loop for symbol in self.inputs(loop)}
+        held = sorted(passed | {total.name for total in self.totals})
 
-        def keep(names: set[str]) -> list[str]:
-            return [f"kept_{name}[j] = {name}" for name in sorted(names)]
-
-        def compute(walk: list[Symbol], ready: set[str]) -> list[str]:
+        def body(loop: _Loop) -> list[str]:
+            own = [symbol for symbol in self.varying if self.loops[symbol.name] == loop]
             return [
-                f"{s.name} = kept_{s.name}[j]" if s.name in ready else self.assign(s) for s in walk
+                *(f"{symbol.name} = {self.kept(symbol)}" for symbol in self.inputs(loop)),
+                *map(self.assign, own),
+                *(f"{self.kept(s)} = {s.name}" for s in own if s.name in passed),
+                *(self.stores(_STORES[loop]) if loop in _STORES else ()),
             ]
 
-        update = [*compute(first, self.per_lane), *early, *keep(kept - self.per_lane)]
-        update += [f"{t.name} = {_REDUCTIONS[t.op][1]}({t.name}, {t.args[0].name})" for t in totals]
-        per_block = [s for s in symbols if s.name in self.per_block and s.op not in _REDUCTIONS]
-        loop = [f"for j in range(min({BLOCK}, stop - first)):", "    i = first + j"]
-        block = [
-            f"block = first // {BLOCK}",
-            *(self.assign(s) for s in per_block if s.name not in self.late),
-            *(f"{total.name} = {_REDUCTIONS[total.op][0]}" for total in totals),
-            *loop,
-            *_indented(update),
-            *(self.assign(s) for s in per_block if s.name in self.late),
-            *loop,
-            *_indented([*compute(second, known), *self.results("int8")]),
-            *self.results("range"),
+        def each_value(lines: list[str]) -> list[str]:
+            # A fixed length spares a whole block the checks and remainders of a vector loop.
+            each = _indented(["i = first + j", *lines])
+            whole, last = (f"for j in range({n}):" for n in (BLOCK, "stop - first"))
+            return [
+                f"first = (block + b) * {BLOCK}",
+                *_nested(f"if stop - first >= {BLOCK}:", [whole, *each]),
+                *_nested("else:", [last, *each]),
+            ]
+
+        totals = [(total, *_REDUCTIONS[total.op]) for total in self.totals]
+        folds = [f"{t.name} = {fold}({t.name}, {t.args[0].name})" for t, _, fold in totals]
+        update = [
+            *(f"{total.name} = {initial}" for total, initial, _ in totals),
+            *each_value([*body(_Loop.UPDATE), *folds]),
+            *(f"{self.kept(total)} = {total.name}" for total in self.totals),
         ]
-        lanes = [self.assign(s) for s in symbols if s.name in self.per_lane]
+        loops = [body(_Loop.OLD_RANGES), update, body(_Loop.NEW_RANGES)]
+        loops.append(each_value(body(_Loop.ENCODE)))
+        each_block = f"for b in range(min({_STRIP}, end - block)):"
+        room = {_Loop.LANES: BLOCK, _Loop.UPDATE: _STRIP * BLOCK}
         return [
-            *(f"kept_{name} = scratch(work(0))" for name in sorted(kept)),
-            f"for j in range({BLOCK}):",
-            *_indented(["i = j", *lanes, *keep(kept & self.per_lane)]),
-            f"for first in range(start, stop, {BLOCK}):",
-            *_indented(block),
+            *(f"kept_{n} = scratch(work(0), {room.get(self.loops[n], _STRIP)})" for n in held),
+            *_nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
+            f"end = (stop + {BLOCK - 1}) // {BLOCK}",
+            f"for block in range(start // {BLOCK}, end, {_STRIP}):",
+            *_indented(line for lines in loops for line in _nested(each_block, lines)),
         ]
 
 
@@ -151,6 +185,7 @@ def update_source(formula: Formula, dtype: str, grad_dtype: str) -> str:
         *(printer.assign(symbol) for symbol in printer.program.symbols if symbol.scalar),
         *printer.walk(),
         f"if take_ticket(tickets, row + 1) + 1 == rows[row, {CHUNKS}]:",
-        *_indented(printer.results("counter")),
+        *_indented(printer.stores("counter")),
     ]
-    return _HEADER + source._kernel(body, dtype, grad_dtype)
+    # Fused multiply-adds, since the codes are limited by arithmetic and not by memory.
+    return _HEADER + source._kernel(body, dtype, grad_dtype, fastmath="{'contract'}")

@@ -6,7 +6,7 @@ Only positions and numbers reach the source: no name that a user or plugin chose
 import math
 from collections.abc import Callable
 
-from optfactory.engines.compact.codes import BFLOAT16, BINADE, NAN_LEVEL, slot_kinds
+from optfactory.engines.compact.codes import BFLOAT16, BINADE, MAGNITUDE, slot_kinds
 from optfactory.engines.cuda.scalars import uploaded
 from optfactory.engines.formula import BLOCK, Formula, working_dtype
 from optfactory.engines.table import ABSENT, FIRST_SLOT, PARAM
@@ -33,11 +33,12 @@ _PATTERN = "{0}.to(tl.float32).to(tl.int32, bitcast=True)"
 _VALUE = ".to(tl.float32, bitcast=True).to(tl.{work})"
 _BITS = {
     "lane": f"(i % {BLOCK}).to(tl.{{work}})",
-    "level": f"tl.minimum({_PATTERN} & 0x7FFFFFFF, {NAN_LEVEL}).to(tl.float32).to(tl.{{work}})",
+    "level": f"({_PATTERN} & {MAGNITUDE}).to(tl.float32).to(tl.{{work}})",
     "magnitude": "{0}.to(tl.float32).to(tl.int32)" + _VALUE,
     "binade": f"({_PATTERN} & {BINADE}){_VALUE}",
     "truncated": f"({_PATTERN} & {BFLOAT16}){_VALUE}",
     "copysign": "tl.where({1} < 0, -tl.abs({0}), tl.abs({0}))",
+    "code": "{0}.to(tl.int32).to(tl.{work}) + {1}",
     "larger": "tl.maximum({0}, {1})",
     "smaller": "tl.minimum({0}, {1})",
     "block_max": "tl.max(tl.where({inside}, {0}, -float('inf')), 1, keep_dims=True)",
