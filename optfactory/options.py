@@ -60,7 +60,8 @@ class Number(Option):
             or (self.above and number == self.low)
             or (self.below and number == self.high)
         ):
-            raise ArgumentError(f"Expected {self.expected()}, got {shown(value)}.")
+            advice = " To vary it, give the recipe a schedule." if callable(value) else ""
+            raise ArgumentError(f"Expected {self.expected()}, got {shown(value)}.{advice}")
         return number
 
     def expected(self, noun: str = "number") -> str:

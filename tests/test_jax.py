@@ -1,4 +1,6 @@
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from arrays import draw
 from flax import nnx
 from flax.training.train_state import TrainState
-from traced_recipes import TracedRecipes
+from traced_recipes import TracedRecipes, assert_one_step_as_on_numpy
 
 import optfactory as of
 from optfactory.backends.jax import backend
@@ -175,6 +178,57 @@ def test_linen_trains_and_serializes():
     slots = tx.optfactory_run.snapshot(loaded).slots
     assert slots["head.kernel"]["momentum_buffer"].shape == (2, 3)
     assert slots["embed.embedding"].keys() == {"step", "exp_avg", "exp_avg_sq"}
+
+
+@pytest.mark.parametrize("rule", ["muon", "adafactor"])
+def test_attention_heads_update_as_pytorchs_matrices(rule):
+    layer = nn.MultiHeadDotProductAttention(2, qkv_features=8)
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((1, 3, 6)))["params"]
+    shapes = {f"{name}.{k}": x.shape for name in ("query", "out") for k, x in shapes[name].items()}
+    layouts = {
+        "query.kernel": lambda x: x.reshape(6, 8).T,
+        "out.kernel": lambda x: x.reshape(8, 6).T,
+    }
+    weights, grads = draw(shapes, 0, "float32"), draw(shapes, 1, "float32")
+    driver = Driver(rule, weights)
+    driver.step(grads)
+    assert_one_step_as_on_numpy(rule, layouts, weights, grads, driver.weights())
+
+
+@pytest.mark.parametrize("rule", ["adam", "adafactor"])
+def test_a_file_with_unmerged_heads_opens(rule, tmp_path):
+    weight = draw({"w": (3, 2, 4)}, 0, "float32")["w"]
+    unmerged = {"query.kernel": weight.transpose(2, 1, 0).copy()}
+    opt = of.build(rule, unmerged, engine="array")
+    opt.step({"query.kernel": weight.transpose(2, 1, 0)})
+    of.save_state(opt, tmp_path / "state")
+    driver = Driver(rule, {"query.kernel": weight})
+    if rule == "adafactor":
+        with pytest.warns(UserWarning, match="starts afresh"):
+            driver.write(of.load_state, tmp_path / "state")
+    else:
+        driver.write(of.load_state, tmp_path / "state")
+        assert_trees_close(driver.state.slots["exp_avg"], {"query.kernel": 0.1 * weight})
+
+
+def test_it_is_copied_and_pickled_with_a_python_float_as_a_leaf():
+    params = {"w": 1.0}
+    state = TrainState.create(
+        apply_fn=None, params=params, tx=of.build("sgd", params, backend="jax")
+    )
+    assert jax.tree.structure(copy.deepcopy(state)) == jax.tree.structure(state)
+    assert pickle.loads(pickle.dumps(state)).apply_gradients(grads={"w": 3.0}).params == {"w": -2}
+    with pytest.raises(of.OptFactoryError, match="give the recipe a schedule"):
+        of.build("sgd", state.params, backend="jax", lr=optax.linear_schedule(1, 0, 5))
+
+
+def test_flush_updates_an_nnx_module():
+    model = nnx.Linear(1, 1, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    tx = of.build({"optimizer": "sgd", "accumulate": 2}, model)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    assert of.flush(tx, state=optimizer.opt_state, params=model)[0] is model
+    assert model.kernel[0, 0] == -1
 
 
 def test_nnx_trains_as_with_optax(tmp_path):

@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from traced_recipes import TracedRecipes
+from arrays import draw
+from traced_recipes import TracedRecipes, assert_one_step_as_on_numpy
 
 import optfactory as of
 from optfactory.control import run_of
@@ -220,6 +221,63 @@ def test_a_layer_frozen_after_building_is_left_out():
     optimizer = of.build("adam", model)
     model.layers[0].trainable = False
     assert list(run_of(optimizer).snapshot(None).slots) == ["dense_1.kernel", "dense_1.bias"]
+
+
+@pytest.mark.parametrize("rule", ["muon", "adafactor"])
+def test_heads_and_depthwise_kernels_update_as_pytorchs(rule):
+    x = keras.Input((5, 6))
+    heads = keras.layers.EinsumDense("abc,cde->abde", (5, 2, 4), bias_axes="de", name="heads")
+    joined = keras.layers.EinsumDense("abcd,cde->abe", (5, 3), name="joined")
+    conv = keras.layers.DepthwiseConv1D(4, depth_multiplier=2, name="conv")
+    model = keras.Model(x, conv(joined(heads(x))))
+    layouts = {
+        "heads/kernel": lambda x: x.reshape(6, 8).T,
+        "joined/kernel": lambda x: x.reshape(8, 3).T,
+        "conv/kernel": lambda x: x.reshape(4, 1, 6).T,
+    }
+    weights = {v.path: v.numpy().copy() for v in model.weights}
+    grads = draw({name: array.shape for name, array in weights.items()}, 0, "float32")
+    of.build(rule, model).apply([keras.ops.convert_to_tensor(g) for g in grads.values()])
+    moved = {v.path: v.numpy() for v in model.weights}
+    assert_one_step_as_on_numpy(rule, layouts, weights, grads, moved)
+
+
+def test_a_weights_file_restores_a_fresh_optimizer(tmp_path):
+    trained, fresh = regressor("adam"), regressor("adam")
+    fit(trained)
+    trained.save_weights(tmp_path / "model.weights.h5")
+    fresh.load_weights(tmp_path / "model.weights.h5")
+    assert fresh.optimizer.iterations.numpy() == 2
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+def test_a_model_loads_with_a_layer_frozen_since_training(tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+    recipe = {"optimizer": "sgd", "groups": [{"kind": "linear", "lr": 0.1}]}
+    model.compile(of.build(recipe, model), "mse")
+    model.optimizer.build_on_target()
+    model.layers[0].trainable = False
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert list(of.engine_report(loaded.optimizer)) == ["dense_1.kernel", "dense_1.bias"]
+
+
+def test_the_rate_is_read_in_the_middle_of_an_epoch():
+    model = regressor({"optimizer": "sgd", "schedule": {"name": "constant", "warmup_steps": 4}})
+    rates = []
+
+    def read(batch, logs):
+        rates.append(of.current_lr(model.optimizer))
+
+    fit(model, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=read)])
+    assert rates == [0.25, 0.5]
+
+
+def test_an_error_in_fit_is_not_hidden():
+    model = regressor("sgd")
+    fit(model)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match="(?i)shape|size|dimension"):
+        model.fit(X, X[:, :2], verbose=0)
 
 
 def test_only_pytorch_runs_the_fused_engine():

@@ -81,6 +81,17 @@ def recipe_by_hand(weights, windows):
     return {name: param.numpy() for name, param in params.items()}
 
 
+def assert_one_step_as_on_numpy(rule, layouts, weights, grads, moved):
+    """`layouts` turns each kernel into PyTorch's. Anything else is a bias, so a vector there."""
+
+    def laid_out(arrays):
+        return {name: layouts.get(name, np.ravel)(x).copy() for name, x in arrays.items()}
+
+    expected = laid_out(weights)
+    of.build(rule, expected, engine="array").step(laid_out(grads))
+    assert_close(laid_out(moved), expected, 0, 1e-6)
+
+
 def batches(count, shapes=SHAPES):
     return [draw(shapes, seed + 1, "float32") for seed in range(count)]
 

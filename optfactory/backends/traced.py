@@ -47,7 +47,7 @@ LACKS = {
     "engine: fused": "The framework's own compiler fuses the update. Use engine='auto'.",
     "state_dtype": "Only the eager backends store state as bfloat16 or int8. Remove state_dtype.",
 }
-_NUMPY = ArrayFunctions(np)
+_NUMPY = ArrayFunctions(np, permute_dims=np.transpose)
 
 
 def check_traceable(recipe: Recipe, engine: str) -> None:
@@ -167,9 +167,9 @@ class TracedRun(Run):
                         continue
                     for position, part in zip(block.positions, parts, strict=True):
                         info = update.infos[position]
-                        turn = info.axes and not (slot.scalar or slot.shape)
-                        slots[info.name][name] = (
-                            part.transpose(info.axes) if turn else np.asarray(part)
+                        own_shape = slot.scalar or slot.shape
+                        slots[info.name][name] = np.asarray(
+                            part if own_shape else info.to_canonical(_NUMPY, part)
                         )
         infos = [info for info in update.infos if info.name in options]
         return Snapshot(
@@ -190,7 +190,7 @@ class TracedRun(Run):
                 array = np.full(
                     shape, batch.formula.initial_value(slot, batch.group.optimizer.options)
                 )
-            return array.transpose(np.argsort(info.axes)) if turn and info.axes else array
+            return info.to_stored(_NUMPY, array) if turn else array
 
         for batch in update.batches:
             for name, slot in batch.slots.items():

@@ -1,9 +1,10 @@
 """What a backend tells the recipe about each parameter."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Parameter = TypeVar("Parameter")
 
@@ -16,7 +17,8 @@ class ParameterInfo:
     `LAYER_KINDS`, "other", or None when the target shows no layers. `axes` transposes the stored
     array to PyTorch's layout, `[out, in, *kernel]`; None means that it is stored so. A parameter
     that is not `named` goes by its position. A tied one has `other_names`. `traits` are those
-    of `FINER_KINDS` that hold for it, or None where the backend cannot tell.
+    of `FINER_KINDS` that hold for it, or None where the backend cannot tell. `merged` is the shape
+    to take before `axes`, where PyTorch has one axis for several, such as attention's heads.
     """
 
     name: str
@@ -26,6 +28,7 @@ class ParameterInfo:
     named: bool = True
     other_names: tuple[str, ...] = ()
     traits: tuple[str, ...] | None = field(default=None, compare=False)
+    merged: tuple[int, ...] | None = None
 
     @property
     def kinds(self) -> tuple[str | None, ...]:
@@ -37,14 +40,45 @@ class ParameterInfo:
     @property
     def canonical_shape(self) -> tuple[int, ...] | None:
         """The shape in PyTorch's layout."""
-        if self.shape is None or self.axes is None:
-            return self.shape
-        return tuple(self.shape[axis] for axis in self.axes)
+        shape = self.merged or self.shape
+        return shape if shape is None or not self.axes else tuple(shape[i] for i in self.axes)
+
+    def to_canonical(self, xp: Any, array: Any) -> Any:
+        """An array that is stored like this parameter, in PyTorch's layout."""
+        array = xp.reshape(array, self.merged) if self.merged else array
+        return xp.permute_dims(array, self.axes) if self.axes else array
+
+    def to_stored(self, xp: Any, array: Any) -> Any:
+        """The reverse of `to_canonical`."""
+        if self.axes:
+            array = xp.permute_dims(array, tuple(map(self.axes.index, range(len(self.axes)))))
+        return xp.reshape(array, self.shape) if self.merged else array
 
 
 def kernel_axes(ndim: int) -> tuple[int, ...] | None:
     """The `axes` of a weight stored as Flax and Keras do: `[*kernel, in, out]`."""
     return (ndim - 1, ndim - 2, *range(ndim - 2)) if ndim > 1 else None
+
+
+def as_kernel(info: ParameterInfo, inputs: int | None = None) -> ParameterInfo:
+    """Mark a weight as `[*kernel, in, out]`, or as dense with its first `inputs` axes for input."""
+    shape = info.shape or ()
+    if inputs is None or len(shape) < 3:
+        return replace(info, axes=kernel_axes(len(shape)))
+    return replace(info, axes=(1, 0), merged=(math.prod(shape[:inputs]), math.prod(shape[inputs:])))
+
+
+def as_bias(info: ParameterInfo) -> ParameterInfo:
+    """Mark a bias as a vector, even if it has a row for each head."""
+    shape = info.shape or ()
+    return replace(info, merged=(math.prod(shape),)) if len(shape) > 1 else info
+
+
+def attention_inputs(name: str) -> int | None:
+    """For Flax's and Keras's attention kernels, the `inputs` of `as_kernel`, told by their name."""
+    if re.search(r"\b(query|key|value)\.kernel$", name):
+        return 1
+    return -1 if re.search(r"\b(out|attention_output)\.kernel$", name) else None
 
 
 def merge_tied(

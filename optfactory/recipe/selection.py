@@ -67,9 +67,9 @@ def _test(selector: str, value: Any) -> Callable[[ParameterInfo], bool]:
     if selector == "kind":
         return lambda info: any(kind in value for kind in info.kinds)
     if selector == "min_ndim":
-        return lambda info: info.shape is not None and len(info.shape) >= value
+        return lambda info: info.shape is not None and len(info.canonical_shape or ()) >= value
     if selector == "max_ndim":
-        return lambda info: info.shape is not None and len(info.shape) <= value
+        return lambda info: info.shape is not None and len(info.canonical_shape or ()) <= value
     if selector == "regex":
         return _by_name([re.compile(pattern).search for pattern in value])
     matches = _by_name([re.compile("|".join(map(fnmatch.translate, value))).match])

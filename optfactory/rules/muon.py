@@ -48,7 +48,7 @@ def orthogonalised(xp: Namespace, x: Array, h: Values) -> Array:
 
 
 def is_not_hidden_matrix(info: Any) -> bool:
-    return len(info.shape) < 2 or info.kind == "embedding"
+    return len(info.canonical_shape) < 2 or info.kind == "embedding"
 
 
 muon = Rule(

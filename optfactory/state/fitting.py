@@ -1,13 +1,17 @@
 """Check a file's state against a running optimizer's, and put it under the model's names."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.errors import StateError, at
+from optfactory.errors import OptFactoryWarning, StateError, at
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo, kernel_axes
 from optfactory.rules import Rule
 from optfactory.rules.declaration import RESERVED_SLOTS
 from optfactory.state.matching import Rename, pair
@@ -25,6 +29,8 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | 
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
     for old, new in pair(saved.infos, running.infos, rename):
+        if new.merged and old.shape != new.canonical_shape:
+            old = _merge_axes(saved, old, new, running.slots.get(new.name, {}))
         if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:
             raise StateError(
                 f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
@@ -38,6 +44,28 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | 
         result.options[new.name] = {} if unsettled else saved.options.get(old.name, {})
         _check_options(new.name, result.options[new.name], running.options.get(new.name, {}), rules)
     return result
+
+
+def _merge_axes(
+    saved: Snapshot, old: ParameterInfo, new: ParameterInfo, running: Mapping[str, Any]
+) -> ParameterInfo:
+    """A file may hold a parameter with its axes unmerged. Put its entries in the merged layout."""
+    split = replace(new, merged=None, axes=new.axes and kernel_axes(len(new.shape or ())))
+    if old.shape != split.canonical_shape:
+        return old
+    xp = SimpleNamespace(reshape=np.reshape, permute_dims=np.transpose)
+    slots = {
+        key: new.to_canonical(xp, split.to_stored(xp, x)) if x.shape == old.shape else x
+        for key, x in saved.slots[old.name].items()
+    }
+    needed = running.keys() - set(RESERVED_SLOTS)
+    if any(key not in slots or slots[key].shape != running[key].shape for key in needed):
+        message = f"{new.name!r} was saved with other axes, so its state starts afresh."
+        warnings.warn(message, OptFactoryWarning, stacklevel=4)
+        slots = {}
+        saved.options.pop(old.name, None)
+    saved.slots[old.name] = slots
+    return replace(old, shape=new.canonical_shape)
 
 
 def _slots(

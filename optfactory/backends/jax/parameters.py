@@ -3,13 +3,14 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, kernel_axes
+from optfactory.recipe.parameters import ParameterInfo, as_bias, as_kernel, attention_inputs
 
 _RECURRENT = re.compile(r"(lstm|gru|rnn|mgu)_?cell|\.([ih][ifgorzn]|dense_[ih])\.\w+$", re.I)
 _HAIKU_WEIGHT = re.compile(r"(linear|conv\d_d)\w*\.w$")
@@ -21,12 +22,21 @@ def parameter_tree(target: Any) -> Any:
     return nnx.state(target, nnx.Param) if nnx and isinstance(target, nnx.Module) else target
 
 
+def with_parameters(target: Any, tree: Any) -> Any:
+    """The reverse of `parameter_tree`. A module is changed in place."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(target, nnx.Module):
+        nnx.update(target, tree)
+        return target
+    return tree
+
+
 def describe(target: Any) -> list[ParameterInfo]:
     """List a pytree's leaves, in the order of `jax.tree.leaves`."""
     found = jax.tree_util.tree_leaves_with_path(parameter_tree(target))
     full_names = _dotted([path for path, _ in found])
     for full, (_, leaf) in zip(full_names, found, strict=True):
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        if not (isinstance(leaf, float) or hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
             raise TargetError(
                 f"Expected a pytree of arrays, but {repr(full) if full else 'the target'} is "
                 f"{shown(leaf)}. Pass the parameters, such as the result of model.init."
@@ -37,18 +47,15 @@ def describe(target: Any) -> list[ParameterInfo]:
     # Linen wraps the parameters in a collection, which is no part of the model's own names.
     wrapped = all(name.startswith("params.") for name in full_names)
     named = any(not isinstance(key, jax.tree_util.SequenceKey) for p, _ in found for key in p)
-    shapes = [tuple(leaf.shape) for _, leaf in found]
-    return [
-        ParameterInfo(
-            name.removeprefix("params.") if wrapped else name or "0",
-            shape,
-            kind,
-            kernel_axes(len(shape)) if _is_kernel(name) else None,
-            named,
-            (name,) * wrapped,
-        )
-        for name, shape, kind in zip(full_names, shapes, _kinds(full_names, shapes), strict=True)
-    ]
+    stored = {
+        name: getattr(leaf, "shape", ()) for name, (_, leaf) in zip(full_names, found, strict=True)
+    }
+    infos = _with_kinds([_laid_out(name, stored) for name in stored])
+    if wrapped:
+        return [
+            replace(x, name=x.name.removeprefix("params."), other_names=(x.name,)) for x in infos
+        ]
+    return [replace(x, name=x.name or "0", named=named) for x in infos]
 
 
 def _dotted(paths: Sequence[tuple[Any, ...]]) -> list[str]:
@@ -65,22 +72,27 @@ def _key_text(key: Any) -> str:
     return str(next((getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), key))
 
 
-def _is_kernel(name: str) -> bool:
-    return name.endswith("kernel") or bool(_HAIKU_WEIGHT.search(name))
+def _laid_out(name: str, shapes: Mapping[str, tuple[int, ...]]) -> ParameterInfo:
+    info = ParameterInfo(name, shapes[name])
+    if name.endswith("kernel") or _HAIKU_WEIGHT.search(name):
+        # A convolution may be called `out` too, but has no `query` beside it.
+        attends = re.sub(r"\w+\.kernel$", "query.kernel", name) in shapes
+        return as_kernel(info, attention_inputs(name) if attends else None)
+    layer, dot, leaf = name.rpartition(".")
+    return as_bias(info) if leaf == "bias" and f"{layer}{dot}kernel" in shapes else info
 
 
-def _kinds(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[str | None]:
+def _with_kinds(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """A layer shows its kind in its weight's name. Its other leaves, such as a bias, share it."""
     layers = {}
-    for name, shape in zip(names, shapes, strict=True):
-        layer, _, leaf = name.rpartition(".")
-        if _is_kernel(name) and len(shape) > 1:
-            dense = len(shape) == 2 or layer.endswith(("query", "key", "value", ".out"))
-            layers[layer] = (
-                "recurrent" if _RECURRENT.search(name) else "linear" if dense else "conv"
-            )
+    for info in infos:
+        layer, _, leaf = info.name.rpartition(".")
+        if info.axes:
+            kind = "linear" if len(info.axes) == 2 else "conv"
+            layers[layer] = "recurrent" if _RECURRENT.search(info.name) else kind
         elif leaf in ("embedding", "embeddings"):
             layers[layer] = "embedding"
         elif leaf == "scale":
             layers.setdefault(layer, "norm")
-    return [layers.get(name.rpartition(".")[0], "other" if layers else None) for name in names]
+    otherwise = "other" if layers else None
+    return [replace(x, kind=layers.get(x.name.rpartition(".")[0], otherwise)) for x in infos]

@@ -1,6 +1,6 @@
 """A recipe as an Optax transformation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.jax.parameters import describe, parameter_tree
+from optfactory.backends.jax.parameters import describe, parameter_tree, with_parameters
 from optfactory.backends.jax.state import CONFLICT, LEFT, State, assemble, disassemble
 from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
@@ -22,6 +22,10 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     """Optax's pair of `init` and `update`, which `optfactory`'s functions can also steer."""
 
     optfactory_run: "JaxRun"
+
+    def __deepcopy__(self, memo: Any) -> "Transformation":
+        """Like Optax's own, it holds no state, and a copied `TrainState` must equal its source."""
+        return self
 
 
 def build(recipe: Recipe, target: Any, engine: str) -> Transformation:
@@ -40,7 +44,7 @@ class JaxRun(TracedRun):
     meet is bound to a `TracedUpdate` of its own.
     """
 
-    def __init__(self, recipe: Recipe, target: Any) -> None:
+    def __init__(self, recipe: Recipe, target: Any, sharded: Iterable[str] = ()) -> None:
         infos, leaves = describe(target), jax.tree.leaves(target)
         if not infos:
             raise TargetError("The target holds no parameters.")
@@ -50,10 +54,17 @@ class JaxRun(TracedRun):
             zip(names, zip(infos, assign_groups(recipe, infos), strict=True), strict=True)
         )
         self._sharded = {name for name, x in zip(names, leaves, strict=True) if _is_sharded(x)}
+        self._sharded.update(sharded)
         self._bound: dict[Any, TracedUpdate] = {}
         self._traced = False
         self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
+        self._shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), target
+        )
         super().__init__(recipe, self._bind(target))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JaxRun, (self.recipe, self._shapes, self._sharded)
 
     def _bind(self, tree: Any) -> TracedUpdate:
         leaves, treedef = jax.tree.flatten(tree)
@@ -165,10 +176,11 @@ class JaxRun(TracedRun):
         own = _own_state(state)
         if self.recipe.accumulate == 1:
             return params, state
-        increments, new, seen = self._compiled(None, own, params, self.measures, True)
+        tree = parameter_tree(params)
+        increments, new, seen = self._compiled(None, own, tree, self.measures, True)
         if self.observers:
             jax.debug.callback(self.notify, *seen)
-        return optax.apply_updates(params, increments), _replaced(state, new)
+        return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
         own = _own_state(state)
@@ -178,7 +190,10 @@ class JaxRun(TracedRun):
                 if not isinstance(arrays[CONFLICT], jax.core.Tracer) and arrays[CONFLICT]:
                     raise self._conflict()
                 return update, arrays, numbers
-        raise StateError("This state was not made by this transformation's init.")
+        raise StateError(
+            "This state was not made by this transformation's init. Of a state that pmap or vmap "
+            "has stacked, pass one copy."
+        )
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> Any:
         update, old, numbers = self.read(state)

@@ -97,11 +97,11 @@ class InPlaceRun(EagerRun):
 
     def _turned(self, tensor: Any, position: int) -> Any:
         """The tensor in PyTorch's layout, for a rule that can tell the difference."""
-        axes, group = self._layout.infos[position].axes, self._layout.groups[position]
-        if tensor is None or not axes or not group:
+        group = self._layout.groups[position]
+        rule = group and group.optimizer.rule
+        if tensor is None or not rule or rule.elementwise or rule.norms_only:
             return tensor
-        rule = group.optimizer.rule
-        return tensor if rule.elementwise or rule.norms_only else tensor.permute(axes)
+        return self._layout.infos[position].to_canonical(PLATFORM.functions, tensor)
 
     def works(self) -> list[Work]:
         return self._works

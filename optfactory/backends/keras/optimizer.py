@@ -1,5 +1,7 @@
 """A recipe as a Keras 3 optimizer."""
 
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +12,7 @@ from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.keras.run import KerasRun
 from optfactory.backends.traced import as_float, check_traceable
-from optfactory.errors import ArgumentError, TargetError, at
+from optfactory.errors import ArgumentError, OptFactoryWarning, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -76,6 +78,18 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 self.build_on_target()
         super().apply(grads, trainable_variables)
 
+    def load_own_variables(self, store: Any) -> None:
+        """Keras would pass over the state in a weights file, unless a step has been taken."""
+        if len(store.keys()) > len(self.variables) and self.optfactory_run.target is not None:
+            self.build_on_target()
+        # Keras compares only the number of variables, which packing makes a poor guide.
+        saved = [store[str(index)].shape for index in range(len(store.keys()))]
+        if len(saved) == len(self.variables) and saved != [v.shape for v in self.variables]:
+            message = "Skipping variable loading: the optimizer was saved for other variables."
+            warnings.warn(message, OptFactoryWarning, stacklevel=2)
+        else:
+            super().load_own_variables(store)
+
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
         placed = [None] * len(self.optfactory_run.variables)
         for grad, variable in zip(grads, variables, strict=True):
@@ -93,7 +107,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         """Called at the end of `fit`, where the skips of a compiled step can first be seen."""
         super().finalize_variable_values(var_list)
         run = self.optfactory_run
-        if run.state:
+        # `fit` also calls this on its way out of an error, when the state may be gone.
+        if run.state and sys.exc_info()[0] is None:
             run.check_skips(int(run.state["skips"].numpy()), warn=True)
 
     @property
@@ -142,13 +157,12 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         run = self.optfactory_run
-        infos = run.infos or ([] if run.target is None else find_variables(run.target)[1])
         return {
             "name": self.name,
             "learning_rate": super().get_config()["learning_rate"],
             "recipe": run.recipe.to_dict(),
             "numbers": dict(run.numbers),
-            "parameters": [asdict(info) for info in infos],
+            "parameters": [asdict(info) for info in run.trainable_infos()],
         }
 
     @classmethod

@@ -15,8 +15,10 @@ import keras
 from optfactory.errors import TargetError, shown
 from optfactory.recipe.parameters import (
     ParameterInfo,
+    as_bias,
+    as_kernel,
+    attention_inputs,
     is_norm_name,
-    kernel_axes,
     merge_tied,
     norm_trait,
 )
@@ -57,18 +59,34 @@ def find_variables(target: Any) -> tuple[list[Any], list[ParameterInfo]]:
     named = [(variable, name) for variable, name in named if variable.trainable]
     paths = _from_paths([variable.path for variable, _ in named])
     return merge_tied(
-        (
-            variable,
-            _info(variable, name or path, "embedding" if variable.name == "embeddings" else None),
-        )
+        (variable, _info(variable, name or path))
         for (variable, name), path in zip(named, paths, strict=True)
     )
 
 
-def _info(variable: Any, name: str, kind: str | None) -> ParameterInfo:
+def _info(variable: Any, name: str, layer: Any = None) -> ParameterInfo:
     shape = tuple(variable.shape)
-    axes = kernel_axes(len(shape)) if variable.name.endswith("kernel") else None
-    return ParameterInfo(name, shape, kind, axes)
+    guess = "embedding" if variable.name == "embeddings" else None
+    info = ParameterInfo(name, shape, guess if layer is None else _kind(layer))
+    if not variable.name.endswith("kernel"):
+        return as_bias(info) if variable.name == "bias" else info
+    depthwise = isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D)
+    if depthwise or variable.name == "depthwise_kernel":
+        # `[*kernel, in, copies]`, where PyTorch has a group of one input for each output.
+        return replace(as_kernel(info), merged=(*shape[:-2], 1, shape[-2] * shape[-1]))
+    if layer is None:
+        return as_kernel(info, attention_inputs(name) if "attention" in variable.path else None)
+    return as_kernel(info, _einsum_inputs(getattr(layer, "equation", "")))
+
+
+def _einsum_inputs(equation: str) -> int | None:
+    """How many of a kernel's axes are summed over, if they come first and the rest are new."""
+    if not (parts := re.fullmatch(r"(.+),(\w+)->(.+)", equation)):
+        return None
+    given, kernel, result = parts.groups()
+    summed = "".join(axis for axis in kernel if axis not in result)
+    new = "".join(axis for axis in kernel if axis not in given)
+    return len(summed) if kernel == summed + new else None
 
 
 def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterInfo]]:
@@ -90,7 +108,7 @@ def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterI
     for variable, name in zip(own, names, strict=True):
         if _is_automatic(variable.name, [keras.Variable]):
             name = attributes.get(id(variable), name)
-        info = _info(variable, prefix + name, _kind(layer))
+        info = _info(variable, prefix + name, layer)
         traits = (norm_trait(type(layer).__name__),) if info.kind == "norm" else ()
         yield (
             variable,

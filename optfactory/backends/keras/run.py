@@ -64,6 +64,13 @@ class KerasRun(TracedRun):
             apart={i for i, variable in enumerate(variables) if _layout(variable)},
         )
 
+    def trainable_infos(self) -> Sequence[ParameterInfo]:
+        """Those that a copy of the model would train: layers may have been frozen since."""
+        if self.target is not None:
+            return find_variables(self.target)[1]
+        frozen = {i for i, variable in enumerate(self.variables) if not variable.trainable}
+        return [info for i, info in enumerate(self.infos) if i not in frozen]
+
     def allocate(self, variables: Sequence[Any]) -> None:
         self.update, self.variables = self.plan(variables), list(variables)
         self.infos = self.update.infos
@@ -111,6 +118,15 @@ class KerasRun(TracedRun):
         if self.recipe.nonfinite == "skip" and not is_traced:
             self.check_skips(int(step.state["skips"]), not int(step.state["micro_batches"]))
 
+    def _fetch(self) -> None:
+        """On JAX, `fit` holds the state during an epoch, until the model is asked for it."""
+        if self.state["updates"]._value is not None:
+            return
+        for name in ("state_sync", "jax_state_sync"):
+            getattr(self.target, name, lambda: None)()
+        if self.state["updates"]._value is None:
+            raise ArgumentError("fit holds the state. In a callback, use self.model.optimizer.")
+
     def _notify(self, *seen: Any) -> None:
         self.notify(*map(self.to_numpy, seen))
 
@@ -143,6 +159,7 @@ class KerasRun(TracedRun):
 
     def flush(self, state: Any, params: Any) -> None:
         if self.state and self.recipe.accumulate > 1:
+            self._fetch()
             self.step([None] * len(self.variables), self.optimizer.learning_rate, flush=True)
             for variable in self.variables:
                 if variable.constraint is not None:
@@ -150,6 +167,7 @@ class KerasRun(TracedRun):
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
         self.optimizer.build_on_target()
+        self._fetch()
         numbers = {**self.numbers, "lr": _value(self.optimizer.learning_rate)}
         return self.update, self._arrays(), numbers
 

@@ -255,19 +255,20 @@ class _Pass:
         moves: Array,
     ) -> tuple[Operand, dict[str, Array]]:
         formula, specs = batch.formula, self.update.specs
-        axes = None if formula.elementwise else self.update.infos[block.positions[0]].axes
-        back = axes and tuple(int(axis) for axis in np.argsort(axes))
+        info = self.update.infos[block.positions[0]]
+        turns = not (formula.elementwise or formula.rule.norms_only)
 
-        def turned(x: Array, order: Any, slot: str | None = None) -> Array:
+        def turned(x: Array, turn: Any, slot: str | None = None) -> Array:
             own_shape = slot and batch.slots[slot].shape
-            return x if x is None or own_shape or not order else self.xp.permute_dims(x, order)
+            return turn(self.xp, x) if turns and not own_shape else x
 
+        forth, back = info.to_canonical, info.to_stored
         keys = {n: key for n in formula.slots(batch.dtype) if (key := f"{block.key}:{n}") in specs}
-        state = {name: turned(self.read(block, key), axes, name) for name, key in keys.items()}
+        state = {name: turned(self.read(block, key), forth, name) for name, key in keys.items()}
         if params is None and batch.dtype in SIXTEEN_BIT:
             raise TargetError("The update of 16-bit parameters reads them, so pass them too.")
-        param = params and turned(self.tensor(block, params, batch.dtype), axes)
-        grad = turned(self.grads[block.key], axes)
+        param = params and turned(self.tensor(block, params, batch.dtype), forth)
+        grad = turned(self.grads[block.key], forth)
         try:
             increment, changed = formula.apply(
                 self.xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale

@@ -141,9 +141,6 @@ class Twin(ABC):
             return f"Its layers divide the weights into other tensors, which changes {whole[0]}."
         if recipe.state_dtype != "float32" and _orders(own) != _orders(usual):
             return "Its layers reorder the weights, which changes how state_dtype rounds."
-        by_ndim = any(entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups)
-        if by_ndim and _ndims(own) != _ndims(usual):
-            return "Its layers keep biases in a matrix, which changes what ndim selects."
         return None
 
     def _converted(self, arrays: Mapping[str, Any]) -> Arrays:
@@ -178,10 +175,6 @@ def _partition(tensors: Iterable[Any]) -> set[frozenset[int]]:
 
 def _orders(tensors: Iterable[Any]) -> set[tuple[int, ...]]:
     return {tuple(places.flat) for places in tensors}
-
-
-def _ndims(tensors: Iterable[Any]) -> dict[int, int]:
-    return {place: places.ndim for places in tensors for place in places.flat}
 
 
 def twin_class(backend: str) -> type[Twin]:
