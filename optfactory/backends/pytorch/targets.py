@@ -22,7 +22,7 @@ _NORMS: dict[str, Any] = {
     "group_norm": nn.GroupNorm,
     "instance_norm": nn.modules.instancenorm._InstanceNorm,
     "layer_norm": nn.LayerNorm,
-    "rms_norm": nn.RMSNorm,
+    "rms_norm": getattr(nn, "RMSNorm", ()),  # From PyTorch 2.4.
 }
 # Wrappers put these in parameters' names, and a model's names should not depend on them.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
