@@ -11,3 +11,42 @@ markdown_extensions:
       permalink: true
   # Plain Markdown's fences do not take a title="...".
   - pymdownx.superfences
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Using it:
+      - optimizers.md
+      - recipes.md
+      - jax.md
+      - keras.md
+      - conventions.md
+      - catalogs.md
+      - cli.md
+  - Real training:
+      - state.md
+      - trainers.md
+      - distributed.md
+      - precision.md
+  - Migrating:
+      - from-chainer.md
+      - from-optax.md
+      - migrating/index.md
+      - migrating/espnet.md
+      - migrating/huggingface.md
+      - migrating/deepspeed.md
+      - migrating/timm.md
+      - migrating/keras.md
+      - migrating/class-paths.md
+  - Reference:
+      - reference.md
+      - reference-schedules.md
+      - reference-backends.md
+      - reference-conventions.md
+      - performance.md
+  - Extending it:
+      - plugins.md
+      - twins.md
+      - architecture.md
+      - contributing.md

@@ -71,6 +71,26 @@ def test_warmup_stable_decay_against_optax():
     assert found == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "peer"),
+    [
+        (
+            {"name": "cosine", "warmup_from": 0.1, "warmup_steps": 5, "min_lr": 0.01},
+            optax.warmup_cosine_decay_schedule(0.1, 0.5, 5, 30, 0.01),
+        ),
+        ({"name": "cosine", "min_lr": 0.1}, optax.cosine_decay_schedule(0.5, 30, 0.2)),
+        ({"name": "linear", "min_lr": 0.1}, optax.linear_schedule(0.5, 0.1, 30)),
+        (
+            {"name": "exponential", "decay_steps": 7, "gamma": 0.9},
+            optax.exponential_decay(0.5, 7, 0.9),
+        ),
+    ],
+)
+def test_the_manuals_translations_of_optax_schedules(schedule, peer):
+    expected = peer(jax.numpy.arange(40)).tolist()
+    assert rates(schedule, total_steps=30) == pytest.approx(expected, rel=1e-5)
+
+
 def test_noam_and_inverse_sqrt_against_the_transformer_papers_formula():
     paper = [512**-0.5 * min(n**-0.5, n * 9**-1.5) for n in range(1, 41)]
     noam = rates({"name": "noam", "warmup_steps": 9, "model_size": 512})

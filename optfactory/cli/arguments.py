@@ -17,7 +17,7 @@ RecipeSource = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-4."),
+    typer.Argument(metavar="KEY=VALUE", help="Overrides, such as optimizer.lr=1e-4."),
 ]
 TotalSteps = Annotated[int | None, typer.Option(min=1, help="Updates in the whole run.")]
 StepsPerEpoch = Annotated[int | None, typer.Option(min=1, help="Updates in one epoch.")]
