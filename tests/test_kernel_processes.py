@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 STEP = """
 import numpy as np, optfactory as of
 params, grads = {"w": np.zeros(2**20, "f4")}, {"w": np.ones(2**20, "f4")}
@@ -60,6 +62,31 @@ def test_an_unusable_cache_costs_only_time_and_a_forked_child_steps(tmp_path):
     output, errors = finish(start(STEP + fork, tmp_path / "file" / "cache"))
     assert output == "-1.0 -1.0 cpu"
     assert errors.count("compiled again in every process") == 1
+
+
+@pytest.mark.parametrize("parent", ["step()", "pass"])
+def test_a_forked_child_does_not_wait_for_pytorchs_threads(parent):
+    code = f"""
+import os, signal, torch
+torch.set_num_threads(2)
+params = [torch.zeros(2**14, requires_grad=True) for _ in range(64)]
+torch.ones(2**20).exp_()  # Starts the threads.
+
+def step():
+    import optfactory as of
+    for param in params:
+        param.grad = torch.ones(2**14)
+    of.build("sgd", params).step()
+
+{parent}
+before = params[0][0].item()
+if os.fork() == 0:
+    signal.alarm(100)
+    step()
+    os._exit(int(any((param != before - 1).any() for param in params)))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_without_numba_auto_says_why_once_and_fused_raises(tmp_path):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import optfactory as of
+from optfactory.backends.pytorch import native
+from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.rules import Rule, Slot, Values, learning_rate
 
 GUARD = 12345.0
@@ -145,7 +147,39 @@ def test_a_numpy_array_changed_in_place_is_noticed():
     assert param.tolist() == [-2, -2]
 
 
-def test_a_view_at_the_same_address_is_noticed():
+@pytest.fixture(params=["compiled", "plain"])
+def either_watch(request, monkeypatch):
+    """Tensors are checked in compiled code or, on an older PyTorch, from Python."""
+    if request.param == "plain":
+        monkeypatch.setattr(native, "compiled_watch", lambda tensors: None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.t(),
+        lambda x: x.view(torch.int32),
+        lambda x: x.view(9),
+        lambda x: x[:2],
+        lambda x: x.to_sparse(),
+        lambda x: x.to("meta"),
+        lambda x: x.as_subclass(type("Sub", (torch.Tensor,), {})),
+        lambda x: x.numpy(),
+        lambda x: None,
+        torch._neg_view,
+        lambda x: (x.untyped_storage().resize_(0), x)[1],
+        lambda x: (x.untyped_storage().resize_(40), x)[1],
+    ],
+)
+def test_the_watch_gives_addresses_only_for_the_same_layout(change, either_watch):
+    empty, stack = torch.zeros(0), torch.zeros(2, 3, 3)
+    watch = TorchTensors().watch([empty, stack[0]])
+    assert watch([empty, stack[1]]).tolist() == [0, stack[1].data_ptr()]
+    assert watch([empty]) is None
+    assert watch([empty, change(stack[1])]) is None
+
+
+def test_a_view_at_the_same_address_is_noticed(either_watch):
     param = torch.zeros(3, 3, requires_grad=True)
     opt = of.build("sgd", [param], engine="fused")
     param.grad = torch.arange(9.0).view(3, 3)
@@ -213,20 +247,24 @@ def test_backends_and_thread_counts_give_identical_bits(name, monkeypatch):
         assert_same(results[-1], results[0])
 
 
-def test_two_optimizers_step_in_two_threads():
-    params = [{"w": np.zeros(2**20, "f4")} for _ in range(2)]
+@pytest.mark.parametrize("backend", ["pytorch", "numpy"])
+def test_two_optimizers_step_in_two_threads(backend, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    drivers = [Driver(backend, "sgd", {"w": np.zeros(2**20, "f4")}) for _ in range(2)]
 
-    def train(own):
-        opt, grads = of.build("sgd", own), {"w": np.ones(2**20, "f4")}
+    def train(driver):
+        torch.set_num_threads(2)
         for _ in range(30):
-            opt.step(grads)
+            driver.step({"w": np.ones(2**20, "f4")})
 
-    threads = [threading.Thread(target=train, args=[own]) for own in params]
+    count = torch.get_num_threads()
+    threads = [threading.Thread(target=train, args=[driver]) for driver in drivers]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert all((own["w"] == -30).all() for own in params)
+    torch.set_num_threads(count)
+    assert all((driver.weights()["w"] == -30).all() for driver in drivers)
 
 
 @pytest.mark.huge

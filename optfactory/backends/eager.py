@@ -25,8 +25,6 @@ from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 from optfactory.rules.namespace import NUMBERS
 
-_TRANSIENT = ("_updater", "_accumulator", "_last_scheduled")
-
 
 class EagerRun(Run):
     """A subclass says where its framework keeps parameters, options and counters."""
@@ -34,6 +32,8 @@ class EagerRun(Run):
     library: Library
     runner: type[Runner] = Runner
     progress: dict[str, Any]
+    transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled")
+    """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         self.recipe, self.engine = recipe, engine
@@ -50,8 +50,7 @@ class EagerRun(Run):
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
-        # The engines hold raw addresses, which a copy must not inherit.
-        return {key: value for key, value in vars(self).items() if key not in _TRANSIENT}
+        return {key: value for key, value in vars(self).items() if key not in self.transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -22,6 +22,8 @@ class NoSuchOption(OptFactoryError, AttributeError):
 class GroupedRun(EagerRun):
     """`options` holds the main optimizer's values, which users read and write between steps."""
 
+    transient = (*EagerRun.transient, "_settled")
+
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
         self.progress = pipeline.initial_progress(recipe)
@@ -32,11 +34,6 @@ class GroupedRun(EagerRun):
     def _start_engines(self) -> None:
         super()._start_engines()
         self._settled: tuple[dict[str, Any], list[Settings]] = {}, []
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_settled"]
-        return state
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         """Sort these parameters into the recipe's groups."""

@@ -4,11 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
-Watch: TypeAlias = Callable[[Sequence[Array]], list[int] | None]
-"""Gives arrays' addresses, or None unless they have the remembered types, shapes and strides."""
+Watch: TypeAlias = Callable[[Sequence[Array]], NDArray[np.int64] | None]
+"""Gives arrays' addresses, or None unless they have the remembered types, shapes and strides.
+
+The next call may overwrite the result.
+"""
 
 
 class Library(ABC):
@@ -131,6 +137,10 @@ class Library(ABC):
     @abstractmethod
     def threads(self) -> int:
         """How many threads the framework is set to use."""
+
+    def parallel_for(self) -> Callable[..., Any] | None:
+        """The framework's own thread pool, as `f(begin, end, grain, c_function, argument)`."""
+        return None
 
     @abstractmethod
     def written(self, arrays: Sequence[Array]) -> None:

@@ -1,7 +1,6 @@
 """Run a formula over a whole model: split it into parts, and keep that plan while it holds."""
 
 from collections.abc import Sequence
-from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -42,9 +41,14 @@ class Runner:
 
     def take(self, works: Sequence[Work]) -> None:
         """Check the parameters, state and gradients, and plan again if anything has moved."""
-        grads = works[0].grads if len(works) == 1 else [*chain(*[work.grads for work in works])]
-        outline = [(work.settings.formula, len(work.params)) for work in works]
-        objects = [*chain(*[w.params for w in works], *[w.states for w in works])]
+        grads: list[Array | None] = []
+        objects: list[Any] = []
+        outline = []
+        for settings, _, params, own_grads, states in works:
+            grads += own_grads
+            objects += params
+            objects += states
+            outline.append((settings.formula, len(params)))
         if not self._holds(outline, objects, grads):
             self._outline = None
             self._plan(works)

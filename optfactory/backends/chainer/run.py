@@ -25,6 +25,8 @@ class ChainerRun(GroupedRun):
     """`params`, `rules` and `all_infos` list the link's parameters in one order."""
 
     library = ARRAYS
+    transient = (*GroupedRun.transient, "_last_settings")
+    _last_settings: Sequence[Settings] = ()
     calls = 0
     """The optimizer's `t`, which counts micro-batches."""
 
@@ -68,7 +70,6 @@ class ChainerRun(GroupedRun):
         ]
         self._shown = [dict(group.optimizer.options) for group in self.groups]
         self._names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
-        self._last_settings: list[Settings] = []
         for (group, own), shown, settings in zip(
             self.groups.items(), self._shown, self.settings(), strict=True
         ):
@@ -77,9 +78,6 @@ class ChainerRun(GroupedRun):
                 rule.hyperparam.__dict__.update(_spec=group.optimizer, _inherited=shown)
                 if array is not None and rule.enabled:
                     self.allocate(settings, rule.name, array, rule.state)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last_settings": []}
 
     def settings(self) -> list[Settings]:
         settings = super().settings()

@@ -12,6 +12,17 @@ from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
+# NumPy's C interface lays an array out as: data, nd, dimensions, strides, base, descr, flags.
+_READER = f"""\
+array = int64s(fields)
+addresses[k], ndim = array[0], array[1] & 0xFF
+same ndim | (array[6] & 0x500)  # writeable, aligned
+same int64s(array[5] + {object.__basicsize__})[1] & 0xFFFFFF  # kind, type, byte order
+for axis in range(ndim):
+    same int64s(array[2])[axis]
+    same int64s(array[3])[axis]
+"""
+
 
 class NumpyArrays(Library):
     """NumPy's functions hand CuPy's arrays on to CuPy, so one library serves both."""
@@ -110,9 +121,9 @@ class NumpyArrays(Library):
         return start + sum(reach) - ahead, start + ahead + array.itemsize
 
     def watch(self, arrays: Sequence[Array]) -> Watch:
-        from optfactory.engines.cpu.ndarrays import watch
+        from optfactory.engines.cpu.watching import watch
 
-        return watch(arrays)
+        return watch(_READER, arrays)
 
     def threads(self) -> int:
         limit = os.environ.get("OMP_NUM_THREADS", "")

@@ -96,6 +96,10 @@ class GroupReader:
         self._size = 0
         self._settings = Settings(self.rule, spec.options, recipe)
 
+    def is_for(self, group: Mapping[str, Any]) -> bool:
+        """Whether this reader was made for this group."""
+        return self.ours is group.get(OURS)
+
     def read(self, group: Mapping[str, Any]) -> Settings:
         """Return the group's settings as they stand."""
         if len(group) != self._size:

@@ -130,9 +130,13 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
         getattr(optimizer, "grad_scale", None),
     )
     scale = 1.0 if grad_scale is None else 1 / float(grad_scale)
-    with torch.set_grad_enabled(False):
+    recording = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
+    try:
         # NaN spoils this micro-batch's whole window, which is then skipped.
         run.step(run.works(), math.nan if found_inf else scale, found_inf is not None)
+    finally:
+        torch._C._set_grad_enabled(recording)
     return loss
 
 

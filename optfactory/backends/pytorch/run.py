@@ -36,6 +36,7 @@ class TorchRun(EagerRun):
     """
 
     library, runner = ShardableTensors(), ShardRunner
+    transient = (*EagerRun.transient, "_readers", "_looked_up")
     param_groups: list[dict[str, Any]]
     state: dict[torch.Tensor, dict[str, Any]]
 
@@ -50,11 +51,7 @@ class TorchRun(EagerRun):
     def _start_engines(self) -> None:
         super()._start_engines()
         self._readers: list[GroupReader] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_readers"]
-        return state
+        self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
 
     def add_groups(self, given: Sequence[GivenGroup]) -> None:
         """Split the user's groups by the recipe's, and add them. On an error, none is added."""
@@ -118,16 +115,13 @@ class TorchRun(EagerRun):
     def readers(self) -> list[GroupReader]:
         """One reader per group."""
         readers, groups = self._readers, self.param_groups
-        if len(readers) != len(groups) or any(
-            reader.ours is not group.get(OURS)
-            for reader, group in zip(readers, groups, strict=True)
-        ):
+        if len(readers) != len(groups) or not all(map(GroupReader.is_for, readers, groups)):
             readers = self._readers = [GroupReader(self.recipe, group) for group in groups]
         return readers
 
     def works(self) -> list[Work]:
         works: list[Work] = []
-        scheduled, state = self.scheduled(), self.state.__getitem__
+        scheduled, states = self.scheduled(), self._states()
         for reader, group in zip(self.readers(), self.param_groups, strict=True):
             settings = reader.read(group)
             for name in reader.ours["scheduled"]:
@@ -135,12 +129,26 @@ class TorchRun(EagerRun):
             params, names = group["params"], group["param_names"]
             if len(names) != len(params):  # The user has changed the list of parameters.
                 names = group["param_names"] = [f"{len(works)}.{i}" for i in range(len(params))]
-            works.append(
-                Work(settings, names, params, [*map(_GRAD, params)], [*map(state, params)])
-            )
+            works.append(Work(settings, names, params, [*map(_GRAD, params)], states[len(works)]))
         if is_distributed():
             self._check_sharding(works)
         return works
+
+    def _states(self) -> list[list[dict[str, Any]]]:
+        """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
+        seen, states = self._looked_up
+        now = self._state_objects()
+        if len(now) != len(seen) or not all(map(is_, now, seen)):
+            states = [[self.state[p] for p in group["params"]] for group in self.param_groups]
+            self._looked_up = self._state_objects(), states
+        return states
+
+    def _state_objects(self) -> list[Any]:
+        objects = [*self.state, *self.state.values()]
+        for group in self.param_groups:
+            objects.append(group)
+            objects += group["params"]
+        return objects
 
     def _check_sharding(self, works: Sequence[Work]) -> None:
         """accelerate shards the model after the optimizer is built, and swaps the parameters."""

@@ -22,11 +22,12 @@ from optfactory.rules import Array
 
 # Importing it takes a second, and no DTensor exists until someone else has.
 _DTENSORS = "torch.distributed.tensor"
+_CAN_DISTRIBUTE = dist.is_available()
 
 
 def is_distributed() -> bool:
     """Whether this process is one of a group. If not, nothing is sharded."""
-    return dist.is_available() and dist.is_initialized()
+    return _CAN_DISTRIBUTE and dist.is_initialized()
 
 
 def is_dtensor(array: object) -> bool:
@@ -88,12 +89,14 @@ class ShardRunner(Runner):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        self._distributed = False
         self._local_states: dict[int, dict[str, Any]] = {}
         self._sharded: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
 
     def take(self, works: Sequence[Work]) -> None:
         self._sharded = []
-        if not is_distributed():
+        self._distributed = _DTENSORS in sys.modules and is_distributed()
+        if not self._distributed:
             super().take(works)
             return
         super().take([self._localised(work) for work in works])
@@ -120,7 +123,7 @@ class ShardRunner(Runner):
 
     def apply(self, works: Sequence[Work], scale: Scale) -> None:
         super().apply(works, scale)
-        if self._formula is None and is_distributed():
+        if self._formula is None and self._distributed:
             # A DTensor counts its versions apart from its shard's.
             pairs = [pair for work in works for pair in zip(work.params, work.grads, strict=True)]
             self._library.written([p for p, grad in pairs if grad is not None and is_dtensor(p)])

@@ -1,7 +1,8 @@
 """PyTorch's tensors, as the engines need them."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optfactory.backends.pytorch import native
 from optfactory.backends.pytorch.batch import XP, Batch
 from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.rules import Array
@@ -106,13 +108,9 @@ class TorchTensors(Library):
             return f"it is a {type(array).__name__}, not a plain tensor"
         if array.layout != torch.strided or array.is_neg() or _order(array) is None:
             return "its values are not one run of memory"
-        start, stop = self.span(array)
-        storage = array.untyped_storage()
-        if stop > start and (
-            not storage.data_ptr() or stop > storage.data_ptr() + storage.nbytes()
-        ):
+        if _is_freed(array):
             return "its memory has been freed"
-        return "it is not aligned" if start % array.element_size() else None
+        return "it is not aligned" if self.span(array)[0] % array.element_size() else None
 
     def span(self, array: Tensor) -> tuple[int, int]:
         if type(array) not in _PLAIN or array.layout != torch.strided or not array.numel():
@@ -121,15 +119,10 @@ class TorchTensors(Library):
         return array.data_ptr(), array.data_ptr() + (last + 1) * array.element_size()
 
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
-        # torch.compile's own check. It compares class, dtype, device, dispatch keys, sizes and
-        # strides in one call, in a quarter of the time that asking each tensor takes.
-        guards: Any = torch._C._dynamo.guards
-        same = guards.TensorGuards(
-            *arrays,
-            dynamic_dims_sizes=[list(array.shape) for array in arrays],
-            dynamic_dims_strides=[list(array.stride()) for array in arrays],
-        ).check
-        return lambda now: list(map(Tensor.data_ptr, now)) if same(*now) else None
+        return native.compiled_watch(arrays) or _plain_watch(arrays)
+
+    def parallel_for(self) -> Callable[..., Any] | None:
+        return native.parallel_for(os.getpid())
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -137,6 +130,27 @@ class TorchTensors(Library):
     def written(self, arrays: Sequence[Tensor]) -> None:
         for some in (arrays,) if VERSION >= (2, 5) else arrays:
             torch.autograd.graph.increment_version(some)
+
+
+def _plain_watch(tensors: Sequence[Tensor]) -> Watch:
+    def layouts(now: Sequence[Any]) -> list[Any]:
+        return [
+            type(x) in _PLAIN
+            and x.layout == torch.strided
+            and (*_DESCRIPTION(x), x.stride(), x.is_neg(), _is_freed(x))
+            for x in now
+        ]
+
+    known = layouts(tensors)
+    return lambda now: (
+        np.fromiter(map(Tensor.data_ptr, now), np.int64) if layouts(now) == known else None
+    )
+
+
+def _is_freed(dense: Tensor) -> bool:
+    storage, size = dense.untyped_storage(), dense.numel()
+    needed = (dense.storage_offset() + size) * dense.element_size()
+    return size > 0 and (not storage.data_ptr() or needed > storage.nbytes())
 
 
 def _order(tensor: Tensor) -> list[int] | None:

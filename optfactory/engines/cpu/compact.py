@@ -13,7 +13,6 @@ from pathlib import Path
 from optfactory.engines.compact import codes
 from optfactory.engines.cpu import source
 from optfactory.engines.formula import BLOCK, Formula
-from optfactory.engines.table import CHUNKS, FIRST_SLOT, PARAM
 from optfactory.engines.trace import Symbol, trace
 
 _STRIP = 16
@@ -97,7 +96,7 @@ class _Printer:
         elif symbol.op in codes.Bits._fields:
             value = f"{symbol.op}({', '.join(arg.name for arg in symbol.args)})"
         else:
-            value = source._expression(symbol)
+            value = source.expression(symbol)
         return f"{symbol.name} = {value}"
 
     def stores(self, kind: str) -> list[str]:
@@ -180,12 +179,11 @@ def update_source(formula: Formula, dtype: str, grad_dtype: str) -> str:
     printer = _Printer(formula, dtype)
     body = [
         "use_widest_vectors()",
-        f"param = rows[row, {PARAM}]",
-        *(f"slot{index} = rows[row, {FIRST_SLOT + index}]" for index in range(len(printer.kinds))),
+        *source.addresses(len(printer.kinds)),
         *(printer.assign(symbol) for symbol in printer.program.symbols if symbol.scalar),
         *printer.walk(),
-        f"if take_ticket(tickets, row + 1) + 1 == rows[row, {CHUNKS}]:",
+        f"if {source.IS_LAST_CHUNK}:",
         *_indented(printer.stores("counter")),
     ]
     # Fused multiply-adds, since the codes are limited by arithmetic and not by memory.
-    return _HEADER + source._kernel(body, dtype, grad_dtype, fastmath="{'contract'}")
+    return _HEADER + source.kernel_source(body, dtype, grad_dtype, fastmath="{'contract'}")

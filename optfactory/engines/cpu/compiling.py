@@ -4,22 +4,16 @@ import logging
 import threading
 from typing import Any
 
-from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime.nrt import rtsys
 
 from optfactory.engines.cache import load_module
 
-_INTS, _FLOATS = types.int64, types.float64
-TABLE_ARGUMENTS = (
-    *(_INTS[:, ::1], _INTS[:, ::1], _INTS[::1], _INTS[::1]),
-    *(_FLOATS[:, ::1], _FLOATS[::1]),
-)
 PATIENCE_SECONDS = 2.0
 
 
-def compiled(source: str, arguments: tuple[Any, ...] = TABLE_ARGUMENTS) -> Any:
-    """Return the source's `kernel`, compiled for arguments of these types."""
+def compiled(source: str, arguments: tuple[Any, ...]) -> Any:
+    """Return Numba's result of compiling the source's `kernel` for arguments of these types."""
     kernel = load_module(source).kernel
     with global_compiler_lock:
         if not kernel.overloads and not _load_cached(kernel, arguments):
@@ -32,7 +26,7 @@ def compiled(source: str, arguments: tuple[Any, ...] = TABLE_ARGUMENTS) -> Any:
                 kernel.compile(arguments)
             finally:
                 notice.cancel()
-    return kernel
+    return kernel.overloads[arguments]
 
 
 def _load_cached(kernel: Any, arguments: tuple[Any, ...]) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.engines.cpu import compact, pool
-from optfactory.engines.cpu.compiling import compiled
+from optfactory.engines.cpu import compact
+from optfactory.engines.cpu.launch import Launch, native
 from optfactory.engines.cpu.primitives import HAS_FLOAT16
 from optfactory.engines.cpu.source import norm_source, update_source
 from optfactory.engines.formula import Formula
@@ -17,21 +17,18 @@ from optfactory.engines.table import FusedPart
 from optfactory.engines.trace import trace
 from optfactory.engines.work import Scale, Settings
 
-VALUES_PER_THREAD = 2**18
-"""Below this, waking a thread costs more than it saves."""
-
 
 @cache
 def _update_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
     if formula.compact_slots(dtype):
-        return compiled(compact.update_source(formula, dtype, grad_dtype))
+        return native(compact.update_source(formula, dtype, grad_dtype))
     counters = [slot.scalar for slot in formula.slots(dtype).values()]
-    return compiled(update_source(trace(formula, dtype), counters, dtype, grad_dtype))
+    return native(update_source(trace(formula, dtype), counters, dtype, grad_dtype))
 
 
 @cache
 def _norm_kernel(p: float, grad_dtype: str) -> Any:
-    return compiled(norm_source(p, grad_dtype))
+    return native(norm_source(p, grad_dtype))
 
 
 class CpuPart(FusedPart):
@@ -48,33 +45,34 @@ class CpuPart(FusedPart):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._kernel = _update_kernel(self.formula, self.dtype, self.grad_dtype)
         self._writes_params = trace(self.formula, self.dtype).param is not None
         self._works = sorted({member.work for member in self.members})
         self._numbers = np.zeros((self._works[-1] + 1, len(self.formula.numbers)))
         self._settings: list[Settings | None] = [None] * len(self._numbers)
-        self._scales = np.ones(len(self.members))
+        kernel = _update_kernel(self.formula, self.dtype, self.grad_dtype)
+        self._update = Launch(kernel, self, self._numbers, np.ones(len(self.members)))
+        self._norms: dict[float, Launch] = {}
 
     def powers(self, p: float) -> NDArray[np.float64]:
-        by_chunk = np.zeros(len(self.chunks))
-        self._launch(_norm_kernel(p, self.grad_dtype), np.array([[p]]), by_chunk)
+        if p not in self._norms:
+            kernel = _norm_kernel(p, self.grad_dtype)
+            self._norms[p] = Launch(kernel, self, np.array([[p]]), np.zeros(len(self.chunks)))
+        measure = self._norms[p]
+        measure.floats.fill(0.0)
+        measure()
         combine = np.maximum if math.isinf(p) else np.add
-        return combine.reduceat(by_chunk, self.first_chunks)
+        return combine.reduceat(measure.floats, self.first_chunks)
 
     def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
-        for work in self._works if self.formula.numbers else ():
-            if self._settings[work] is not settings[work]:
-                self._settings[work] = settings[work]
-                self._numbers[work] = settings[work].numbers
-        self._scales[:] = scale
-        self._launch(self._kernel, self._numbers, self._scales)
+        self._numbers_by_work(settings)
+        self._update.floats[:] = scale
+        self._update()
         if self._writes_params:
             self.mark_written()
 
-    def _launch(self, kernel: Any, numbers: Any, floats: Any) -> None:
-        tickets = np.zeros(len(self.members) + 1, np.int64)
-        arguments = self.rows, self.chunks, self.grads, tickets, numbers, floats
-        if self.size < 2 * VALUES_PER_THREAD:
-            kernel(*arguments)
-        else:
-            pool.run(kernel, arguments, min(self.library.threads(), self.size // VALUES_PER_THREAD))
+    def _numbers_by_work(self, settings: Sequence[Settings]) -> NDArray[np.float64]:
+        for work in self._works if self._numbers.size else ():
+            if self._settings[work] is not settings[work]:
+                self._settings[work] = settings[work]
+                self._numbers[work] = settings[work].numbers
+        return self._numbers

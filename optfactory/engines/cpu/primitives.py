@@ -75,12 +75,45 @@ def _select(typing: Any, condition: Any, a: Any, b: Any) -> Any:
     return a(types.boolean, a, a), emit
 
 
-def _take_ticket(typing: Any, counters: Any, index: Any) -> Any:
+def _take_ticket(typing: Any, address: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(counters)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", builder.gep(data, [args[1]]), _I64(1), "seq_cst")
+        return builder.atomic_rmw("add", _element(builder, "int64", *args), _I64(1), "seq_cst")
 
-    return types.int64(counters, types.int64), emit
+    return types.int64(types.int64, types.int64), emit
+
+
+def pointer_to(dtype: str) -> Any:
+    """`pointer(address)`, which is indexed as in C. Arrays would take longer to compile."""
+
+    def pointer(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], _STORED[dtype].as_pointer())
+
+        return types.CPointer(_WORKING[dtype])(types.int64), emit
+
+    return intrinsic(pointer)
+
+
+def _ask(typing: Any, function: Any, subject: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        answer = cgutils.alloca_once_value(builder, _I64(0))
+        kind = ir.FunctionType(_I32, [_I64, answer.type])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1], answer])
+        return builder.load(answer)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+def _prefetch(typing: Any, address: Any, lines: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte = ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
+        with cgutils.for_range(builder, args[1]) as line:
+            at = builder.inttoptr(builder.add(args[0], builder.mul(line.index, _I64(64))), byte)
+            builder.call(function, [at, _I32(0), _I32(3), _I32(1)])  # Data, to read and keep.
+
+    return types.void(types.int64, types.int64), emit
 
 
 def _control_register(builder: Any, name: str, slot: Any) -> None:
@@ -107,7 +140,16 @@ select = intrinsic(_select)
 """`a if condition else b`, with no branch for the compiler to undo."""
 
 take_ticket = intrinsic(_take_ticket)
-"""Add 1 to `counters[index]` atomically, and return the value before."""
+"""Add 1 to the int64 at `(address, index)` atomically, and return the value before."""
+
+ask = intrinsic(_ask)
+"""Call the C function `int function(subject, &answer)`, and return its answer."""
+
+list_item = types.ExternalFunction("PyList_GetItem", types.int64(types.int64, types.int64))
+"""The address of an item of the Python list at this address. The caller must hold the GIL."""
+
+prefetch = intrinsic(_prefetch)
+"""Start to fetch some 64-byte lines from an address on. Any that cannot be read are ignored."""
 
 swap_float_mode = intrinsic(_swap_float_mode)
 """Set this thread's x86 float mode to `(mode & keep) | add`, and return the mode before."""

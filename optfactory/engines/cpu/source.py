@@ -26,43 +26,63 @@ _OPERATIONS = {
     "round_bfloat16": "round_param({0})",
 }
 
+_RUN, _LONG_CHUNK, _BYTES_AHEAD = 128, 2**14, 4096
+
 # Numba's cache does not notice a change in what a kernel imports, so that is hashed in here.
 _PRIMITIVES = hashlib.sha256(Path(__file__).with_name("primitives.py").read_bytes()).hexdigest()
 
-_KERNEL = f"""\
+HEADER = f"""\
 # primitives {_PRIMITIVES}
 import math
 from math import inf, nan
 from numba import njit
-from numpy import float64, floor, int64, {{work}} as work
+from numpy import float64, floor, int64
 from optfactory.engines.cpu.primitives import *
+
+int64s, float64s = pointer_to("int64"), pointer_to("float64")
+"""
+
+# The arguments are those that PyTorch's thread pool passes. `launch.Launch` fills the frame.
+_KERNEL = f"""\
+{HEADER}
+from numpy import {{work}} as work
 
 load_param, store_param, round_param = accessors({{dtype!r}})
 load_grad, _, _ = accessors({{grad_dtype!r}})
 load_slot, store_slot, _ = accessors({{work!r}})
 load_counter, store_counter, _ = accessors("float64")
 
-@njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, fastmath={{fastmath}})
-def kernel(rows, chunks, grads, tickets, numbers, floats):
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={{fastmath}})
+def kernel(_begin, _end, frame):
+    words = int64s(frame)
+    rows, row_bytes, row_count = words[0], words[1], words[2]
+    all_numbers, numbers_bytes, floats = words[3], words[4], float64s(words[5])
+    chunks, grads, tickets = int64s(words[6]), int64s(words[7]), words[8]
+    shares, share_count = int64s(words[9]), words[10]
     mode = swap_float_mode(-1, FLUSH_DENORMALS)
     while True:
-        chunk = take_ticket(tickets, 0)
-        if chunk >= chunks.shape[0]:
+        share = take_ticket(tickets, 0)
+        if share >= share_count:
             break
-        row = chunks[chunk, 0]
-        start = chunks[chunk, 1]
-        stop = chunks[chunk, 2]
-        grad = grads[row]
-        if grad == {ABSENT}:
-            continue
+        for chunk in range(shares[share], shares[share + 1]):
+            row, start, stop = chunks[3 * chunk], chunks[3 * chunk + 1], chunks[3 * chunk + 2]
+            own = int64s(rows + row * row_bytes)
+            numbers = float64s(all_numbers + own[{WORK}] * numbers_bytes)
+            grad = grads[row]
+            if grad == {ABSENT}:
+                continue
 {{body}}
     swap_float_mode(0, mode)
 """
 
+IS_LAST_CHUNK = f"own[{CHUNKS}] == 1 or take_ticket(tickets, row + 1) + 1 == own[{CHUNKS}]"
+"""Every chunk of a tensor reads its counters, so the last to finish writes them."""
 
-def _kernel(body: list[str], dtype: str, grad_dtype: str, fastmath: str = "False") -> str:
+
+def kernel_source(body: list[str], dtype: str, grad_dtype: str, fastmath: str = "False") -> str:
+    """The kernel that runs these statements on every chunk that has a gradient."""
     return _KERNEL.format(
-        body="\n".join(" " * 8 + line for line in body),
+        body="\n".join(" " * 12 + line for line in body),
         work=working_dtype(dtype),
         dtype=dtype,
         grad_dtype=grad_dtype,
@@ -70,7 +90,48 @@ def _kernel(body: list[str], dtype: str, grad_dtype: str, fastmath: str = "False
     )
 
 
-def _expression(symbol: Symbol) -> str:
+def addresses(slots: int) -> list[str]:
+    """The statements that find the current row's parameter and slots."""
+    held = [f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(slots)]
+    return [f"param = own[{PARAM}]", *held]
+
+
+def value_loop(body: list[str], streams: dict[str, str]) -> list[str]:
+    """Run statements for each `i` of a chunk. `streams` gives each address's dtype.
+
+    The processor's own prefetching stops at every page, so a long chunk goes in short runs that
+    each ask for what lies ahead. That is a tenth faster from memory, and slower from the cache.
+    """
+    widths = {name: int(dtype[-2:]) // 8 for name, dtype in streams.items()}
+    ahead = _BYTES_AHEAD // len(streams)
+    fetches = [
+        f"prefetch({name} + first * {width} + {ahead}, {_RUN * width // 64})"
+        for name, width in widths.items()
+    ]
+    return [
+        f"run = {_RUN} if stop - start >= {_LONG_CHUNK} else {_LONG_CHUNK}",
+        "first = start",
+        "while first < stop:",
+        f"    if run == {_RUN}:",
+        *("        " + line for line in fetches),
+        "    last = select(first + run < stop, first + run, stop)",
+        "    for i in range(first, last):",
+        *("        " + line for line in body),
+        "    first = last",
+    ]
+
+
+def program_streams(program: Program, dtype: str, grad_dtype: str) -> dict[str, str]:
+    """The addresses that a program reads values from, with their dtypes."""
+    read = [
+        symbol.args[0] for symbol in program.symbols if symbol.op == "slot" and not symbol.scalar
+    ]
+    slots = {f"slot{index}": working_dtype(dtype) for index in read}
+    return {"grad": grad_dtype, **slots} | ({} if program.param is None else {"param": dtype})
+
+
+def expression(symbol: Symbol) -> str:
+    """The source that computes a symbol from its operands."""
     if symbol.op in _OPERATIONS:
         template = _OPERATIONS[symbol.op]
         template = (
@@ -82,7 +143,7 @@ def _expression(symbol: Symbol) -> str:
     (value,) = symbol.args
     return {
         "constant": f"float64({value!r})",
-        "number": f"numbers[rows[row, {WORK}], {value}]",
+        "number": f"numbers[{value}]",
         "scale": "floats[row]",
         "grad": "load_grad(grad, i)",
         "param": "load_param(param, i)",
@@ -92,12 +153,11 @@ def _expression(symbol: Symbol) -> str:
 
 def update_source(program: Program, counters: list[bool], dtype: str, grad_dtype: str) -> str:
     """The kernel that applies a program. `floats` holds each row's factor on its gradient."""
-    ahead = [f"param = rows[row, {PARAM}]"]
-    ahead += [f"slot{index} = rows[row, {FIRST_SLOT + index}]" for index in range(len(counters))]
+    ahead = addresses(len(counters))
     loop: list[str] = []
     last = []
     for symbol in program.symbols:
-        (ahead if symbol.scalar else loop).append(f"{symbol.name} = {_expression(symbol)}")
+        (ahead if symbol.scalar else loop).append(f"{symbol.name} = {expression(symbol)}")
     if program.param is not None:
         loop.append(f"store_param(param, i, {program.param.name})")
     for index, symbol in program.slots.items():
@@ -107,13 +167,11 @@ def update_source(program: Program, counters: list[bool], dtype: str, grad_dtype
             loop.append(f"store_slot(slot{index}, i, {symbol.name})")
     body = [
         *ahead,
-        "for i in range(start, stop):",
-        *("    " + line for line in loop),
-        "# Every chunk of a tensor reads its counters, so the last to finish writes them.",
-        f"if take_ticket(tickets, row + 1) + 1 == rows[row, {CHUNKS}]:",
+        *value_loop(loop, program_streams(program, dtype, grad_dtype)),
+        f"if {IS_LAST_CHUNK}:",
         *("    " + line for line in last),
     ]
-    return _kernel(body, dtype, grad_dtype)
+    return kernel_source(body, dtype, grad_dtype)
 
 
 def norm_source(p: float, grad_dtype: str) -> str:
@@ -122,13 +180,12 @@ def norm_source(p: float, grad_dtype: str) -> str:
     if math.isinf(p):  # As integers, sizes keep their order and NaN is the largest.
         total, step = "0", f"max(total, float64({size}).view(int64))"
     else:
-        power = {1.0: size, 2.0: f"{size} ** 2"}.get(p, f"{size} ** numbers[0, 0]")
+        power = {1.0: size, 2.0: f"{size} ** 2"}.get(p, f"{size} ** float64s(all_numbers)[0]")
         total, step = "0.0", f"total + {power}"
     body = [
         f"total = {total}",
-        "for i in range(start, stop):",
-        f"    total = {step}",
+        *value_loop([f"total = {step}"], {"grad": grad_dtype}),
         f"floats[chunk] = {'int64(total).view(float64)' if math.isinf(p) else 'total'}",
     ]
     # Reordering lets the sum use vectors. Any other fast-math flag could optimise NaN away.
-    return _kernel(body, grad_dtype, grad_dtype, fastmath="{'reassoc'}")
+    return kernel_source(body, grad_dtype, grad_dtype, fastmath="{'reassoc'}")

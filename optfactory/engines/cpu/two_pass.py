@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.engines.cpu.compiling import compiled
+from optfactory.engines.cpu.launch import Launch, native
 from optfactory.engines.cpu.part import CpuPart
-from optfactory.engines.cpu.source import _expression, _kernel
+from optfactory.engines.cpu.source import (
+    addresses,
+    expression,
+    kernel_source,
+    program_streams,
+    value_loop,
+)
 from optfactory.engines.formula import Formula
-from optfactory.engines.table import FIRST_SLOT, PARAM, WORK
+from optfactory.engines.table import WORK
 from optfactory.engines.trace import Program, Symbol, trace
 from optfactory.engines.work import Scale, Settings
 from optfactory.errors import PluginError
@@ -32,23 +38,20 @@ def _refuse_nested_norms(program: Program, first_norm: int) -> None:
 @cache
 def _measuring_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
     """It writes each chunk's sums of squares to `floats`, after the rows' factors."""
-    program, slots = trace(formula, dtype), range(len(formula.slots(dtype)))
+    program = trace(formula, dtype)
     _refuse_nested_norms(program, len(formula.numbers))
     norms = list(enumerate(program.norms))
-    lines = [
-        (symbol.scalar, f"{symbol.name} = {_expression(symbol)}") for symbol in program.symbols
-    ]
+    lines = [(symbol.scalar, f"{symbol.name} = {expression(symbol)}") for symbol in program.symbols]
+    each_value = [line for scalar, line in lines if not scalar]
+    each_value += [f"total{k} += float64({x.name}) * float64({x.name})" for k, x in norms]
     body = [
-        f"param = rows[row, {PARAM}]",
-        *(f"slot{index} = rows[row, {FIRST_SLOT + index}]" for index in slots),
+        *addresses(len(formula.slots(dtype))),
         *(line for scalar, line in lines if scalar),
         *(f"total{k} = 0.0" for k, _ in norms),
-        "for i in range(start, stop):",
-        *(f"    {line}" for scalar, line in lines if not scalar),
-        *(f"    total{k} += float64({x.name}) * float64({x.name})" for k, x in norms),
-        *(f"floats[rows.shape[0] + chunk * {len(norms)} + {k}] = total{k}" for k, _ in norms),
+        *value_loop(each_value, program_streams(program, dtype, grad_dtype)),
+        *(f"floats[row_count + chunk * {len(norms)} + {k}] = total{k}" for k, _ in norms),
     ]
-    return compiled(_kernel(body, dtype, grad_dtype, fastmath="{'reassoc'}"))
+    return native(kernel_source(body, dtype, grad_dtype, fastmath="{'reassoc'}"))
 
 
 class TwoPassPart(CpuPart):
@@ -56,20 +59,22 @@ class TwoPassPart(CpuPart):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._measure = _measuring_kernel(self.formula, self.dtype, self.grad_dtype)
-        self._norm_count = len(trace(self.formula, self.dtype).norms)
+        rows, self._norm_count = len(self.members), len(trace(self.formula, self.dtype).norms)
         self._row_works = self.rows[:, WORK].copy()
-        self.rows[:, WORK] = np.arange(len(self.members))
+        self.rows[:, WORK] = np.arange(rows)
+        numbers = np.zeros((rows, len(self.formula.numbers) + self._norm_count))
+        floats = np.zeros(rows + len(self.chunks) * self._norm_count)
+        measuring = _measuring_kernel(self.formula, self.dtype, self.grad_dtype)
+        self._measure = Launch(measuring, self, numbers, floats)
+        self._update = Launch(self._update.kernel, self, numbers, floats)
 
     def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
         rows, count = len(self.members), self._norm_count
-        for work in self._works:
-            self._numbers[work] = settings[work].numbers
-        numbers = np.hstack([self._numbers[self._row_works], np.zeros((rows, count))])
-        floats = np.zeros(rows + len(self.chunks) * count)
-        floats[:rows] = scale
-        self._launch(self._measure, numbers, floats)
+        numbers, floats = self._update.numbers, self._update.floats
+        numbers[:, :-count] = self._numbers_by_work(settings)[self._row_works]
+        floats[:rows], floats[rows:] = scale, 0.0
+        self._measure()
         squares = np.add.reduceat(floats[rows:].reshape(-1, count), self.first_chunks)
         numbers[:, -count:] = np.sqrt(squares)
-        self._launch(self._kernel, numbers, floats)
+        self._update()
         self.mark_written()

@@ -1,0 +1,67 @@
+"""Call a kernel on a part's tables, with as many threads as the work is worth."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numba import int64
+from numpy.typing import NDArray
+
+from optfactory.engines.cpu import pool
+from optfactory.engines.cpu.compiling import compiled
+from optfactory.engines.table import FusedPart
+
+VALUES_PER_SHARE = 2**14
+"""A thread claims chunks that cost about this much at once, since each claim stalls the others."""
+
+VALUES_PER_CHUNK = 2**8
+"""What it costs to start a chunk, in values."""
+
+VALUES_PER_THREAD = 2**15
+"""Below this, another of the framework's threads, which is awake, costs more than it saves."""
+
+VALUES_PER_SLEEPER = 2**17
+"""The same for a thread of our own pool, which must be woken."""
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+def native(source: str) -> Any:
+    """Compile a kernel to a C function, which threads without an interpreter can call."""
+    result = compiled(source, (int64, int64, int64))
+    return _Kernel(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+class Launch:
+    """A kernel, tied to arrays whose contents may change between calls."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        part: FusedPart,
+        numbers: NDArray[np.float64],
+        floats: NDArray[np.float64],
+    ) -> None:
+        self.kernel, self.numbers, self.floats = kernel, numbers, floats
+        self._library = part.library
+        costs = np.cumsum(part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK)
+        self._cost = int(costs[-1])
+        firsts = np.flatnonzero(np.diff(costs // VALUES_PER_SHARE, prepend=-1))
+        shares = np.append(firsts, len(costs))
+        self._tickets = np.zeros(len(part.rows) + 1, np.int64)
+        arrays = part.rows, numbers, floats, part.chunks, part.grads, self._tickets, shares
+        at = [array.ctypes.data for array in arrays]
+        rows = at[0], part.rows.strides[0], len(part.rows)
+        self._frame = np.array([*rows, at[1], numbers.strides[0], *at[2:], len(firsts)], np.int64)
+        self._arrays = arrays
+        self._address = self._frame.ctypes.data
+
+    def __call__(self) -> None:
+        self._tickets.fill(0)
+        if self._cost < 2 * VALUES_PER_THREAD:
+            self.kernel(0, 1, self._address)
+        elif parallel_for := self._library.parallel_for():
+            parallel_for(0, self._cost, VALUES_PER_THREAD, self.kernel, self._address)
+        else:
+            threads = min(self._library.threads(), self._cost // VALUES_PER_SLEEPER)
+            pool.run(self.kernel, (0, 1, self._address), threads)
