@@ -1,12 +1,14 @@
 """Examine every installed plugin."""
 
+import re
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from importlib_metadata import PackageNotFoundError, version
 
 from optfactory import registry
-from optfactory.errors import PluginError
+from optfactory.catalogs import Catalog
+from optfactory.errors import OptFactoryError, PluginError
 
 _KINDS = ("optimizers", "backends", "schedules", "dialects", "observers", "catalogs", "twins")
 
@@ -15,7 +17,7 @@ class Finding(NamedTuple):
     """One plugin and its `status`, which `problem` explains unless it is `ok` or `not loaded`.
 
     The faults are `broken`, `conflict` and `other interface`. A built-in whose framework is not
-    installed is `unavailable`, which is no fault.
+    installed is `unavailable`, as is a builder without its backend. That is no fault.
     """
 
     distribution: str
@@ -55,6 +57,17 @@ def _examine(entry: registry.Entry, load: bool) -> tuple[str, str | None]:
             f"{entry.distribution} lists {entry.name!r} under optfactory.{entry.kind}, which "
             f"nothing reads. The groups are {', '.join(_KINDS)} and builders.<backend>."
         )
+    if not re.fullmatch(registry.NAME, entry.name):
+        return "broken", (
+            f"{entry.distribution} lists {entry.name!r}, which cannot be asked for. A plugin's "
+            "name is letters, digits, '_' and '-'."
+        )
+    backend = entry.kind.partition(".")[2]
+    if backend and not registry.claims("backends", backend):
+        return "unavailable", (
+            f"{entry.distribution} lists {entry.name!r} under optfactory.{entry.kind}, and no "
+            f"backend {backend!r} is installed."
+        )
     if load and (fault := _load_fault(entry)):
         return fault
     try:
@@ -67,15 +80,18 @@ def _examine(entry: registry.Entry, load: bool) -> tuple[str, str | None]:
 def _load_fault(entry: registry.Entry) -> tuple[str, str] | None:
     try:
         plugin = registry.load(entry)
+        if isinstance(plugin, Catalog):
+            plugin.names()
     except registry.InterfaceError as error:
         return "other interface", str(error)
-    except PluginError as error:
+    except OptFactoryError as error:
         missing = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name
         absent = missing and find_spec(missing.partition(".")[0]) is None
         optional = absent and entry.distribution == "optfactory"
         return "unavailable" if optional else "broken", str(error)
-    is_builder = entry.kind.startswith("builders.") and hasattr(plugin, "from_args")
-    if is_builder or getattr(plugin, "plugin_kind", None) == entry.kind:
+    is_builder = isinstance(plugin, type) and hasattr(plugin, "from_args")
+    kind = "builders" if is_builder else getattr(plugin, "plugin_kind", None)
+    if kind == entry.kind.partition(".")[0]:
         return None
     return "broken", (
         f"{entry.distribution} lists {entry.reference} under optfactory.{entry.kind}, but it is "

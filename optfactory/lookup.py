@@ -7,11 +7,6 @@ from optfactory.errors import ArgumentError, PluginError, shown, unknown
 from optfactory.rules import Rule
 
 
-def _builder_claims(name: str) -> list[registry.Entry]:
-    kinds = {entry.kind for entry in registry.entries() if entry.kind.startswith("builders.")}
-    return [entry for kind in sorted(kinds) for entry in registry.claims(kind, name)]
-
-
 def _imported(reference: str) -> Any:
     try:
         return registry.import_object(reference.strip())
@@ -36,17 +31,14 @@ def find_rule(name: str) -> Rule | None:
         if not registry.claims("catalogs", prefix):
             raise unknown("catalog", prefix, registry.names("catalogs"))
         return None
-    rules, builders = registry.claims("optimizers", name), _builder_claims(name)
+    rules, builders = registry.claims("optimizers", name), registry.claims("builders", name)
     if rules:
         if registry.only(rules + builders).kind != "optimizers":
             return None
         rule: Rule = registry.find("optimizers", name, Rule)
         return rule
     if not builders:
-        kinds = ("optimizers", "builders")
-        raise unknown(
-            "optimizer", name, {e.name for e in registry.entries() if e.kind.startswith(kinds)}
-        )
+        raise unknown("optimizer", name, registry.names(("optimizers", "builders")))
     return None
 
 
@@ -62,7 +54,7 @@ def find_native_builder(name: str, backend: str) -> Any:
     elif registry.claims(f"builders.{backend}", name):
         builder = registry.find(f"builders.{backend}", name)
     else:
-        homes = sorted({entry.kind.removeprefix("builders.") for entry in _builder_claims(name)})
+        homes = sorted({e.kind.partition(".")[2] for e in registry.claims("builders", name)})
         raise ArgumentError(f"{name!r} exists only for {' and '.join(homes)}, not for {backend}.")
     if not (isinstance(builder, type) and hasattr(builder, "from_args")):
         raise PluginError(

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from importlib_metadata import EntryPoint, distributions
 
@@ -14,9 +14,14 @@ INTERFACE_VERSION = 1
 """The plugin contract's version. A plugin states the one that it was written for."""
 
 BACKEND_ALIASES = {"torch": "pytorch", "optax": "jax", "jaxlib": "jax", "flax": "jax"}
+NAME = r"[\w-]+"
+"""What a plugin may be called: `.`, `:` and `@` mean a catalog, an import and a distribution."""
 UNREADABLE = "unreadable"
 """The kind of the entry that stands for a distribution whose metadata is damaged."""
 _PREFIX = "optfactory."
+
+Kinds: TypeAlias = str | tuple[str, ...]
+"""One kind of plugin, or several. `builders` stands for every `builders.<backend>`."""
 
 
 class InterfaceError(PluginError):
@@ -62,7 +67,7 @@ def _provided(distribution: Any) -> list[Entry]:
             return []
         owner = _normal(distribution.name)
         return [
-            Entry(point.group.removeprefix(_PREFIX), point.name.lower(), owner, point.value)
+            Entry(_kind(point.group), _spelled(point.name), owner, point.value)
             for point in distribution.entry_points
             if point.group.startswith(_PREFIX)
         ]
@@ -70,41 +75,46 @@ def _provided(distribution: Any) -> list[Entry]:
         return [Entry(UNREADABLE, "entry_points.txt", owner, f"{type(error).__name__}: {error}")]
 
 
+def _kind(group: str) -> str:
+    kind, dot, backend = group.removeprefix(_PREFIX).partition(".")
+    return kind + dot + BACKEND_ALIASES.get(backend, backend)
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
 def _normal(distribution: str) -> str:
     return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
-def entries(kind: str | None = None) -> list[Entry]:
+def entries(kind: Kinds | None = None) -> list[Entry]:
     """Return the installed and registered plugins, without importing them."""
-    return [entry for entry in (*_installed(), *_registered) if kind in (None, entry.kind)]
+    found = [*_installed(), *_registered]
+    if kind is None:
+        return found
+    wanted = (kind,) if isinstance(kind, str) else kind
+    return [e for e in found if e.kind in wanted or e.kind.partition(".")[0] in wanted]
 
 
-def names(kind: str) -> list[str]:
+def names(kind: Kinds) -> list[str]:
     """Return the names of one kind of plugin."""
     return sorted({entry.name for entry in entries(kind)})
 
 
-def claims(kind: str, name: str) -> list[Entry]:
+def claims(kind: Kinds, name: str) -> list[Entry]:
     """Return the entries that answer to `name`, which may end in `@distribution`."""
     if not isinstance(name, str):
         raise ArgumentError(f"A name must be text, not {shown(name)}.")
-    bare, _, owner = name.strip().lower().partition("@")
-    spellings = {bare, bare.replace("-", "_")}
-    return [
-        entry
-        for entry in entries(kind)
-        if entry.name in spellings and _normal(owner) in ("", entry.distribution)
-    ]
+    bare, _, owner = _spelled(name).partition("@")
+    bare = BACKEND_ALIASES.get(bare, bare) if kind == "backends" else bare
+    return [e for e in entries(kind) if e.name == bare and _normal(owner) in ("", e.distribution)]
 
 
 def rivals(entry: Entry) -> list[Entry]:
     """Return the entries that answer to this one's name. A rule also competes with builders."""
-
-    def competes(kind: str) -> bool:
-        kinds = {kind.partition(".")[0], entry.kind.partition(".")[0]}
-        return kind == entry.kind or kinds == {"optimizers", "builders"}
-
-    return [other for other in entries() if other.name == entry.name and competes(other.kind)]
+    others = {"optimizers": "builders", "builders": "optimizers"}
+    return claims((entry.kind, others.get(entry.kind.partition(".")[0], "")), entry.name)
 
 
 def only(claimants: Iterable[Entry]) -> Entry:
@@ -169,11 +179,12 @@ def find(kind: str, name: str, expected: type = object) -> Any:
 
 def backend_name(name: str) -> str:
     """Return a backend's registered name, given any of its names."""
-    lowered = name.strip().lower() if isinstance(name, str) else name
-    canonical = BACKEND_ALIASES.get(lowered, lowered) if isinstance(name, str) else name
-    if not claims("backends", canonical):
+    claimants = claims("backends", name)
+    if not claimants:
         raise unknown("backend", name, names("backends"))
-    return canonical
+    first = claimants[0]
+    contested = len(claims("backends", first.name)) > len(claimants)
+    return f"{first.name}@{first.distribution}" if contested else first.name
 
 
 def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
@@ -183,8 +194,8 @@ def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
     class needs `backend`. Registering a name again replaces it, as rerunning a notebook cell
     should. An installed plugin keeps its claim: ask for `name@registered`.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name):
-        raise ArgumentError(f"A plugin's name is letters, digits and '_', not {shown(name)}.")
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise ArgumentError(f"A plugin's name is letters, digits, '_' and '-', not {shown(name)}.")
     kind = getattr(plugin, "plugin_kind", "")
     if not kind and backend is not None and hasattr(plugin, "from_args"):
         kind = f"builders.{backend_name(backend)}"
@@ -193,10 +204,8 @@ def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
             f"Cannot register {shown(plugin)}. Pass a Rule, Schedule, Backend, Dialect, Catalog "
             "or Observer class, or a builder class together with backend=."
         )
-    entry = Entry(kind, name.lower(), "registered", name)
-    for earlier in [known for known in _registered if known[:3] == entry[:3]]:
-        del _registered[earlier]
-        _loaded.pop(earlier, None)
+    entry = Entry(kind, _spelled(name), "registered", _spelled(name))
+    _loaded.pop(entry, None)
     _registered[entry] = plugin
 
 

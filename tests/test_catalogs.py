@@ -149,6 +149,24 @@ def test_values_and_names_that_chainer_would_take_wrongly_are_refused():
             of.build("chainer.AdamW", target("chainer"), **given)
 
 
+@pytest.mark.parametrize(
+    ("name", "given", "message"),
+    [
+        ("optax.ademamix", {"lr": 0.1}, "Did you mean 'contrib.ademamix'"),
+        ("optax.adam", {"lr": np.float32("nan")}, "lr: Expected a number"),
+        ("optax.adam", {"lr": 0.1, "b1": np.float32("nan")}, "b1: Expected a"),
+    ],
+)
+def test_a_missing_module_and_numpys_nan_are_explained(name, given, message):
+    with pytest.raises(of.OptFactoryError, match=message):
+        of.build(name, {}, backend="jax", **given)
+
+
+def test_from_args_reads_a_mapping_as_the_portable_builders_do():
+    builder = of.dynamic_import_optimizer("torch.SGD", "pytorch")
+    assert builder.from_args(target("pytorch"), {"lr": 0.3, "epochs": 2}).defaults["lr"] == 0.3
+
+
 def test_a_recipe_feature_is_refused():
     with pytest.raises(of.OptFactoryError, match="clip"):
         of.build({"optimizer": "torch.LBFGS", "clip": {"norm": 1}}, target("pytorch"))

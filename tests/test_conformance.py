@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from dataclasses import replace
 from importlib.metadata import distribution
 
@@ -10,8 +11,14 @@ import optfactory as of
 from optfactory import registry
 from optfactory.backends import numpy as numpy_backend
 from optfactory.cli import app
-from optfactory.rules import Rule, Slot, Switch, learning_rate
-from optfactory.testing.conformance import ConformanceError, backend_checks, rule_checks
+from optfactory.recipe.schedules import Schedule
+from optfactory.rules import REQUIRED, Choice, Count, Number, Rule, Slot, Switch, learning_rate
+from optfactory.testing.conformance import (
+    ConformanceError,
+    backend_checks,
+    rule_checks,
+    schedule_checks,
+)
 from optfactory.testing.twins.numpy import NumPyTwin
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -23,6 +30,7 @@ def built_in(kind):
 
 RULES = built_in("optimizers")
 CHECKS = [check for name in RULES for check in rule_checks(name, backends=())]
+CHECKS += [c for name in ("cosine", "one_cycle") for c in schedule_checks(name, ["numpy"])]
 for backend in built_in("backends"):
     # Keras shares JAX's engine and is slow to drive, so it gets one rule of each sort.
     CHECKS += backend_checks(backend, ["adam", "muon"] if backend == "keras" else RULES)
@@ -49,8 +57,8 @@ def failures(checks):
     return found
 
 
-def plant_rule(update, **declared):
-    options = {"lr": learning_rate(0.1), "careful": Switch(False)}
+def plant_rule(update, options=(), **declared):
+    options = {"lr": learning_rate(0.1), "careful": Switch(False), **dict(options)}
     of.register("planted", Rule(update=update, options=options, **declared))
 
 
@@ -101,6 +109,77 @@ def test_catches_a_missing_epsilon():
 
     found = rule_failures(update, state={"total": Slot()})
     assert list(found) == ["planted stays finite on a zero gradient"]
+
+
+def _changes_the_gradient(xp, grad, param, state, h):
+    grad += 0.1 * param
+    return -h.lr * grad, {}
+
+
+def _divides_by_zero(xp, grad, param, state, h):
+    return -h.lr * grad * xp.where(h.t > 1, 1 / (h.t - 1), 1.0), {}
+
+
+def _negates_behind_a_switch(xp, grad, param, state, h):
+    return -h.lr * (xp.where(~(grad > 0), grad, 2 * grad) if h.careful else grad), {}
+
+
+def _branches_behind_an_optional_number(xp, grad, param, state, h):
+    return -h.lr * (grad if h.cap is None else grad / max(h.t, h.cap)), {}
+
+
+def _descend(xp, grad, param, state, h):
+    return -h.lr * grad, {}
+
+
+@pytest.mark.parametrize(
+    ("update", "declared", "message"),
+    [
+        (_changes_the_gradient, {}, f"no array in place. At {__file__}, line"),
+        (_divides_by_zero, {}, "Both sides of xp.where"),
+        (_negates_behind_a_switch, {}, "careful=True"),
+        (_branches_behind_an_optional_number, {"options": {"cap": Number(None)}}, "cap=0.5"),
+        (lambda xp, g, p, s, h: -h.lr * g, {}, "Return (increment, {slot: value})"),
+        (lambda xp, g, p, s, h: (-g, {"m": g}), {"state": {"m": Slot(scalar=True)}}, "shape ()"),
+        (_descend, {"options": {"shift": Number(-1.0)}}, "shift: Expected a number >= 0"),
+        (_descend, {"options": {"shift": Number(1.0, aliases="bias")}}, "not one name"),
+        (_descend, {"options": {"norm": Choice("L2", choices=("L2",))}}, "Declare 'L2' as 'l2'"),
+    ],
+)
+def test_says_what_is_wrong_with_a_rule(update, declared, message):
+    plant_rule(update, **declared)
+    assert message in " ".join(failures(rule_checks("planted", ())[:2]).values())
+
+
+@pytest.mark.parametrize("name", ["params", "engine", "fused", "name"])
+def test_an_option_that_would_never_reach_the_rule_is_refused(name):
+    with pytest.raises(of.OptFactoryError, match=name):
+        plant_rule(_descend, {name: Number(1.0)})
+
+
+def test_a_rule_with_required_options_is_checked_once_they_are_given():
+    options = {"lr": learning_rate(REQUIRED), "horizon": Count(REQUIRED, "Updates in all.")}
+    plant_rule(lambda xp, grad, param, state, h: (-h.lr / h.horizon * grad, {}), options)
+    command = ["check", "planted", "--backend", "numpy", "learning_rate=0.5"]
+    assert "Missing 'horizon'" in CliRunner().invoke(app, command).stderr
+    assert "5 passed, 0 failed" in CliRunner().invoke(app, [*command, "horizon=3"]).stdout
+    assert not [check for check in backend_checks("numpy") if "planted" in check.name]
+
+
+def test_catches_a_schedule_that_branches_or_goes_negative():
+    def value(xp, t, base, o):
+        return base if t < 3 else base * (1 - t / 50)
+
+    of.register("planted", Schedule(value=value, options={}))
+    result = CliRunner().invoke(app, ["check", "planted", "--backend", "numpy"])
+    assert "FAILED  planted traces" in result.stdout and "update 51 is -" in result.stdout
+
+
+def test_the_command_finds_a_module_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("from optfactory.rules.sgd import sgd")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    assert CliRunner().invoke(app, ["check", "beside:sgd", "--backend", "numpy"]).exit_code == 0
 
 
 def test_catches_a_wrong_sign():

@@ -70,6 +70,12 @@ def sites(tmp_path_factory):
     builder = "import optfactory as of\nclass Own(of.OptimizerFactoryInterface):\n"
     builder += "    'A builder.'\n    from_args = staticmethod(lambda target, args: None)"
     install(site, "native", "own = native:Own\nlion = native:Own", builder, "builders.numpy")
+    install(site, "spelled", "My-Opt = spelled:rule\nmy.dotted = spelled:rule")
+    install(site, "aliased", "by_alias = aliased:Own", builder, "builders.torch")
+    install(site, "homeless", "homeless = homeless:Own", builder, "builders.pytroch")
+    catalog = "from optfactory.catalogs import Catalog\n"
+    catalog += "c = Catalog(backend='numpy', load=lambda: __import__('absent'), construct=print)"
+    install(site, "hollow", "hollow = hollow:c", catalog, "catalogs")
     for framework in ("torch", "chainer", "jax", "keras", "mlx"):
         (site / f"{framework}.py").write_text("raise OSError('libcudart.so is missing')")
     return site, second
@@ -78,8 +84,8 @@ def sites(tmp_path_factory):
 @pytest.fixture(scope="module")
 def answers(sites):
     names = "raises exits twice twice@first twice@second adam adam@optfactory future wrong own lion"
-    on = ["sgd on pytorch", "torch.SGD on pytorch", "own on jax"]
-    return ask(sites, *names.split(), *on, "good", "sgd")
+    on = ["sgd on pytorch", "torch.SGD on pytorch", "own on jax", "by_alias on pytorch"]
+    return ask(sites, *names.split(), *on, "good", "sgd", "my-opt", "MY_OPT")
 
 
 def test_a_plugin_that_raises_on_import_shows_its_distribution_and_cause(answers):
@@ -110,6 +116,11 @@ def test_the_environment_can_settle_conflicts(sites):
     answers = ask(sites, "twice", "sgd", "adam", "lion", OPTFACTORY_PREFER="Second, native,usurper")
     assert answers["twice"] == answers["sgd"] and "sign momentum" in answers["adam"]
     assert answers["lion"] == "built: A builder."
+
+
+def test_every_spelling_of_a_name_or_a_backend_finds_the_plugin(answers):
+    assert answers["my-opt"] == answers["MY_OPT"] == answers["good"]
+    assert answers["by_alias on pytorch"] == "built: A builder."
 
 
 def test_other_faults_are_explained(answers):
@@ -146,7 +157,10 @@ def test_the_plugins_command_reports_every_fault(sites):
         ("future", "future"): "other interface",
         ("damaged", "entry_points.txt"): "broken",
         ("optfactory", "jax"): "broken",
-        **{(name, name): "broken" for name in ("raises", "exits", "wrong", "misfiled")},
+        ("spelled", "my_opt"): "ok",
+        ("spelled", "my.dotted"): "broken",
+        ("homeless", "homeless"): "unavailable",
+        **{(name, name): "broken" for name in ("raises", "exits", "wrong", "misfiled", "hollow")},
         **dict.fromkeys(
             [("first", "twice"), ("optfactory", "adam"), ("native", "lion")], "conflict"
         ),
@@ -177,13 +191,13 @@ def test_a_generated_plugin_installs_and_passes(sites, tmp_path, flags, monkeypa
     assert done.returncode == 0, done.stdout
     if not flags:
         done = python([site], "-m", "optfactory", "check", "my-own")
-        assert "4 passed, 0 failed" in done.stdout and "Not checked on jax" in done.stderr
+        assert "5 passed, 0 failed" in done.stdout and "Not checked on jax" in done.stderr
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, "rule") for name in ("", "1st", "../up", 'a"b', "é", "a\n", "Adam", "taken")]
-    + [("torch", "backend"), ("numpy", "backend")],
+    [(name, "rule") for name in ("", "1st", "../up", 'a"b', "é", "a\n", "Adam", "taken", "torch")]
+    + [("torch", "backend"), ("numpy", "backend"), ("adam", "backend")],
 )
 def test_new_plugin_refuses_a_bad_or_taken_name(tmp_path, name, kind):
     from optfactory.scaffold import write_plugin

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from numbers import Integral, Real
 from typing import Any
 
 from optfactory.errors import ArgumentError, at, shown, unknown
@@ -95,13 +96,13 @@ def _checked(name: str, value: Any, default: Any) -> Any:
     """Check plain values by the type of their default. Schedules and tensors pass as they are."""
     if isinstance(value, list) and isinstance(default, tuple):
         return tuple(value)
-    if not isinstance(value, int | float | str):
+    if not isinstance(value, Real | str):
         return value
     if isinstance(default, bool):
         return Switch(False).check(value)
     if name in _NEVER_NEGATIVE:
         return Number(0.0).check(value)
-    if isinstance(default, float) or isinstance(value, float):
+    if isinstance(default, float) or not isinstance(value, Integral | str):
         return Number(0.0, low=-float("inf"), infinite=True).check(value)
     if isinstance(value, str) and not isinstance(default, str):
         # Text from a command line.

@@ -46,7 +46,8 @@ class Catalog:
             return self.load()
         except Exception as error:
             raise PluginError(
-                f"Cannot load the catalog's library: {type(error).__name__}: {error}"
+                f"Cannot load the library of a catalog for {self.backend}: "
+                f"{type(error).__name__}: {error}"
             ) from error
 
     @cached_property
@@ -68,6 +69,11 @@ class Catalog:
         by_lowered = {name.lower(): name for name in self._constructors}
         name = entry if entry in self._constructors else by_lowered.get(entry.lower())
         if name is None:
+            # `torch.optim.Adam` and `optax.ademamix` are right but for the module.
+            last = entry.lower().rpartition(".")[2]
+            alike = [name for key, name in by_lowered.items() if key.rpartition(".")[2] == last]
+            if alike:
+                raise ArgumentError(f"Unknown catalog entry {entry!r}. Did you mean {alike[0]!r}?")
             raise unknown("catalog entry", entry, self._constructors)
         if name in self.refused:
             raise ArgumentError(f"{name} cannot be built from a catalog. {self.refused[name]}")
@@ -128,7 +134,10 @@ class CatalogBuilder(OptimizerFactoryInterface):
         flags = cls._flags()
         flags |= {"learning_rate": None} if "lr" in flags else {}
         flags |= {"betas": None} if "beta2" in flags else {}
-        given = {name: getattr(args, name, None) for name in flags}
+        given = {
+            name: args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)
+            for name in flags
+        }
         return cls.build(target, **{k: v for k, v in given.items() if v not in (None, flags[k])})
 
     @classmethod

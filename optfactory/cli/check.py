@@ -1,6 +1,8 @@
 """`optfactory check`."""
 
-from typing import TYPE_CHECKING, Annotated
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,27 +15,33 @@ from optfactory.errors import ArgumentError, unknown
 if TYPE_CHECKING:
     from optfactory.testing.conformance import Check
 
-_KINDS = ("optimizers", "builders", "backends")
-
 
 def check(
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="An optimizer, a backend, or module:rule.")
+        str,
+        typer.Argument(metavar="NAME", help="An optimizer, schedule or backend, or module:rule."),
     ],
+    options: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Options of the optimizer or schedule."),
+    ] = None,
     backend: Annotated[
-        list[str] | None, typer.Option(help="Check the optimizer on this backend only. Repeatable.")
+        list[str] | None, typer.Option(help="Check on this backend only. Repeatable.")
     ] = None,
     optimizer: Annotated[
         list[str] | None, typer.Option(help="Check the backend with this rule only. Repeatable.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the conformance suite on an optimizer or a backend."""
+    """Run the conformance suite on an optimizer, a schedule or a backend."""
+    from optfactory.recipe.overrides import override_pairs
     from optfactory.testing.conformance import ConformanceError
 
     choose_keras_backend()
+    if ":" in name:
+        sys.path.insert(0, os.getcwd())
     results = []
-    for each in _checks(name, backend or None, optimizer or None):
+    for each in _checks(name, dict(override_pairs(options)), backend or None, optimizer or None):
         try:
             each()
             failure = None
@@ -50,24 +58,27 @@ def check(
     raise typer.Exit(1 if failed else 0)
 
 
-def _checks(name: str, backends: list[str] | None, rules: list[str] | None) -> list["Check"]:
+def _checks(
+    name: str, options: dict[str, Any], backends: list[str] | None, rules: list[str] | None
+) -> list["Check"]:
     from optfactory.testing import conformance
 
-    is_backend = registry.claims("backends", registry.BACKEND_ALIASES.get(name.lower(), name))
-    is_rule = name.lower() in registry.list_optimizers()
-    if is_backend and not (is_rule and backends):
-        if backends:
+    is_optimizer = ":" in name or "." in name.partition("@")[0]
+    is_optimizer = is_optimizer or bool(registry.claims(("optimizers", "builders"), name))
+    if registry.claims("backends", name) and not (is_optimizer and backends):
+        if backends or options:
             raise ArgumentError(f"{name!r} is a backend. Narrow its checks with --optimizer.")
         return conformance.backend_checks(name, rules)
-    known = {e.name for e in registry.entries() if e.kind.startswith(_KINDS)}
-    if name.lower().replace("-", "_") not in known and not set(name) & set(".:@"):
-        raise unknown("optimizer or backend", name, known)
+    if not is_optimizer and not registry.claims("schedules", name):
+        kinds = ("optimizers", "builders", "schedules", "backends")
+        raise unknown("optimizer, schedule or backend", name, registry.names(kinds))
     if rules:
         raise ArgumentError(f"{name!r} is no backend. Narrow its checks with --backend.")
-    # A wrong name should fail before the frameworks are imported.
-    conformance.rule_checks(name, ())
+    checks = conformance.rule_checks if is_optimizer else conformance.schedule_checks
+    # A wrong name or option should fail before the frameworks are imported.
+    checks(name, (), options)
     if backends is None:
         backends, unusable = conformance.usable_backends()
         for skipped, reason in unusable.items():
             note(f"Not checked on {skipped}. {reason}")
-    return conformance.rule_checks(name, backends)
+    return checks(name, backends, options)

@@ -19,6 +19,11 @@ Shape: TypeAlias = tuple[int, ...]
 
 EXECUTION_HINTS = ("foreach", "fused", "capturable", "differentiable")
 RESERVED_SLOTS = ("step", "compensation", "grad_sum", "micro_batches")
+# What `build`, a recipe or a parameter group reads for itself.
+_RESERVED_OPTIONS = (
+    *EXECUTION_HINTS,
+    *("name", "convention", "backend", "engine", "state_dtype", "params", "lr_scale", "frozen"),
+)
 _MAXIMIZE = Switch(False, "Ascend the objective instead of descending it.")
 
 
@@ -99,6 +104,8 @@ class Rule:
         for name in (*self.options, *self.state):
             if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in ("t", *RESERVED_SLOTS):
                 raise PluginError(f"A rule cannot have an option or slot named {name!r}.")
+        for name in self.spellings.keys() & _RESERVED_OPTIONS:
+            raise PluginError(f"A rule cannot have an option named {name!r}: optfactory reads it.")
         for name, slot in self.state.items():
             for option in (slot.when, slot.initial):
                 if isinstance(option, str) and option not in {**self.options, **self.constants}:

@@ -8,8 +8,6 @@ from string import Template
 from optfactory import registry
 from optfactory.errors import ArgumentError, shown
 
-_TAKEN_BY = {"rule": ("optimizers", "builders"), "backend": ("backends",)}
-
 
 def write_plugin(name: str, kind: str, parent: Path) -> Path:
     """Write the package of a "rule" or "backend" into a new folder in `parent`, and return that."""
@@ -20,13 +18,13 @@ def write_plugin(name: str, kind: str, parent: Path) -> Path:
             f"not {shown(name)}."
         )
     distribution = f"optfactory-{plugin.replace('_', '-')}"
-    claimed = registry.BACKEND_ALIASES.get(plugin, plugin) if kind == "backend" else plugin
-    for entry in registry.entries():
-        same_name = entry.name == claimed and entry.kind.startswith(_TAKEN_BY[kind])
-        if same_name or entry.distribution == distribution:
-            raise ArgumentError(
-                f"{entry.distribution} already has {plugin!r}. Choose another name."
-            )
+    # `optfactory check NAME` takes optimizers and backends alike, so they cannot share a name.
+    taken = registry.claims(("optimizers", "builders"), plugin) + registry.claims(
+        "backends", plugin
+    )
+    taken += [entry for entry in registry.entries() if entry.distribution == distribution]
+    if taken:
+        raise ArgumentError(f"{taken[0].distribution} already has {plugin!r}. Choose another name.")
     fields = {"name": plugin, "distribution": distribution, "package": f"optfactory_{plugin}"}
     folder = parent / distribution
     try:

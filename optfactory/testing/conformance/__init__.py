@@ -7,6 +7,14 @@ def test_conformance(check):
 
 from optfactory.testing.conformance.backends import backend_checks
 from optfactory.testing.conformance.rules import rule_checks, usable_backends
+from optfactory.testing.conformance.schedules import schedule_checks
 from optfactory.testing.conformance.trials import Check, ConformanceError
 
-__all__ = ["Check", "ConformanceError", "backend_checks", "rule_checks", "usable_backends"]
+__all__ = [
+    "Check",
+    "ConformanceError",
+    "backend_checks",
+    "rule_checks",
+    "schedule_checks",
+    "usable_backends",
+]

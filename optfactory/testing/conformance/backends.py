@@ -41,6 +41,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 def backend_checks(backend: str, rules: Iterable[str] | None = None) -> list[Check]:
     """Return the checks of a backend: each recipe feature, and these rules or all that load."""
     backend = registry.backend_name(backend)
+    trials.require(backend)
     rules = usable_rules() if rules is None else rules
     features = {name: partial(_agrees, {**_SGD, **extra}) for name, extra in _SECTIONS.items()}
     return [

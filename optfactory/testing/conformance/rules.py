@@ -9,16 +9,21 @@ import numpy as np
 
 from optfactory import lookup, registry
 from optfactory.backends.traced import ArrayFunctions, TracedUpdate, adjustable
+from optfactory.engines.formula import formula_for
+from optfactory.engines.trace import trace
 from optfactory.errors import ArgumentError, OptFactoryError, at
-from optfactory.options import Choice, Switch
+from optfactory.options import Choice, Number, Option, Switch
 from optfactory.recipe.loading import load_recipe
+from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
 from optfactory.testing.conformance import trials
+from optfactory.testing.conformance.purity import expect_purity
 from optfactory.testing.conformance.trials import Check, ConformanceError, Spec
 from optfactory.testing.twins.architecture import Architecture
-from optfactory.testing.twins.twin import make_twin, twin_class
+from optfactory.testing.twins.twin import make_twin
 
 _NUMPY = ArrayFunctions(np, astype=np.asarray, permute_dims=np.transpose)
+_HEAD = {"name", "convention"}
 
 
 def usable_backends() -> tuple[list[str], dict[str, str]]:
@@ -26,83 +31,112 @@ def usable_backends() -> tuple[list[str], dict[str, str]]:
     usable, unusable = [], {}
     for backend in registry.list_backends():
         try:
-            trials.lacks(backend)
-            twin_class(backend)
+            trials.require(backend)
             usable.append(backend)
         except OptFactoryError as error:
             unusable[backend] = str(error)
     return usable, unusable
 
 
+def chosen_backends(backends: Iterable[str] | None) -> Iterable[str]:
+    return usable_backends()[0] if backends is None else map(registry.backend_name, backends)
+
+
 def usable_rules() -> Iterator[str]:
-    """The installed rules, but for broken ones: those say nothing about a backend."""
+    """The installed rules that load and need no options. The rest say nothing about a backend."""
     for name in registry.names("optimizers"):
         with suppress(OptFactoryError):
-            if lookup.find_rule(name):
-                yield name
+            _plain(name, {})
+            yield name
 
 
-def rule_checks(name: str, backends: Iterable[str] | None = None) -> list[Check]:
-    """Return the checks of a rule, on these backends or else on every one that imports."""
-    rule = declared_rule(name)
-    each = partial(_each_variant, name, rule)
-    chosen = usable_backends()[0] if backends is None else map(registry.backend_name, backends)
+def rule_checks(
+    name: str, backends: Iterable[str] | None = None, options: Spec | None = None
+) -> list[Check]:
+    """Return the checks of a rule, on these backends or else on every one that imports.
+
+    `options` replace defaults in every check.
+    """
+    plain = _plain(name, options or {})
+    each = partial(_each_variant, plain)
     return [
-        Check(f"{name} traces, with each switch and convention", partial(each, _traces)),
+        Check(f"{name} is a pure function of its declared state", partial(each, expect_purity)),
+        Check(f"{name} traces, with each switch and convention", partial(each, expect_tracing)),
         Check(f"{name} stays finite on a zero gradient", partial(each, _stays_finite)),
-        Check(f"{name} descends a quadratic", partial(_descends, name)),
-        *(agreement_check(name, backend) for backend in chosen),
+        Check(f"{name} descends a quadratic", partial(_descends, {"optimizer": plain})),
+        *(agreement_check(name, backend, options) for backend in chosen_backends(backends)),
     ]
 
 
-def declared_rule(name: str) -> Rule:
-    rule = lookup.find_rule(name)
-    if rule is None:
-        raise ArgumentError(f"{name!r} is native to one backend, so it has no rule to check.")
-    return rule
-
-
-def agreement_check(name: str, backend: str) -> Check:
+def agreement_check(name: str, backend: str, options: Spec | None = None) -> Check:
     """The check that a rule agrees with float64, and resumes, on each of a backend's engines."""
-    rule = declared_rule(name)
+    plain = _plain(name, options or {})
 
     def run() -> None:
-        for engine in trials.engines(backend, rule.elementwise):
-            trials.expect_agreement(backend, _busy(name, rule), engine)
+        rule = _rule(plain)
+        for engine in trials.engines(backend, rule.elementwise or rule.norms_only):
+            trials.expect_agreement(backend, _busy(plain), engine)
 
     return Check(f"{name} agrees with float64 and resumes on {backend}", run)
 
 
-def _busy(name: str, rule: Rule, **changes: Any) -> Spec:
+def _plain(name: str, options: Spec) -> Spec:
+    """A recipe's optimizer section that has only the caller's options, and is known to load."""
+    if lookup.find_rule(name) is None:
+        raise ArgumentError(f"{name!r} is native to one backend, so it has no rule to check.")
+    optimizer, stated = parse_optimizer({"name": name, **options}, allow_imports=True)
+    return {key: x for key, x in optimizer.to_dict().items() if key in {*stated, *_HEAD}}
+
+
+def _rule(section: Spec) -> Rule:
+    return parse_optimizer(section, allow_imports=True)[0].rule
+
+
+def _busy(plain: Spec) -> Spec:
     """The rule with its decay and optional state in use, at a rate that outweighs rounding."""
-    options = {"lr": max(rule.options["lr"].default, 0.01)}
-    options |= {"weight_decay": 0.1} if "weight_decay" in rule.numbers else {}
-    for slot in rule.state.values():
-        if slot.when in rule.numbers and not rule.options[slot.when].default:
-            options[slot.when] = 0.5
-    return {"optimizer": {"name": name, **options, **changes}}
+    rule = _rule(plain)
+    wanted = {"lr": 0.01, "weight_decay": 0.1}
+    wanted |= {slot.when: 0.5 for slot in rule.state.values() if slot.when}
+    options = {}
+    for key in wanted.keys() & set(rule.numbers) - plain.keys():
+        option = rule.options[key]
+        if key in ("lr", "weight_decay") or not option.default:
+            with suppress(ArgumentError):
+                options[key] = option.check(max(wanted[key], option.default))
+    return {"optimizer": {**options, **plain}}
 
 
-def _variants(name: str, rule: Rule) -> Iterator[tuple[str, Spec]]:
-    yield "defaults", {"optimizer": name}
-    yield "all state in use", _busy(name, rule)
+def _variants(plain: Spec) -> Iterator[tuple[str, Spec]]:
+    yield "defaults", {"optimizer": plain}
+    yield "all state in use", _busy(plain)
+    rule = _rule(plain)
     for key, option in rule.options.items():
-        others: Iterable[Any] = option.choices if isinstance(option, Choice) else ()
-        for value in [not option.default] if isinstance(option, Switch) else others:
-            yield f"{key}={value}", _busy(name, rule, **{key: value})
+        for value in _other_values(option):
+            yield f"{key}={value}", _busy({**plain, key: value})
     for convention in rule.conventions:
-        spec = _busy(name, rule.under(convention), convention=convention)
-        yield f"convention={convention}", spec
+        kept = rule.under(convention).options.keys() | _HEAD
+        section = {key: value for key, value in plain.items() if key in kept}
+        yield f"convention={convention}", _busy({**section, "convention": convention})
 
 
-def _each_variant(name: str, rule: Rule, run: Callable[[Spec], None]) -> None:
-    for variant, spec in _variants(name, rule):
+def _other_values(option: Option) -> Iterable[Any]:
+    """Values that may take the formula down another branch."""
+    if isinstance(option, Switch):
+        return [not option.default]
+    if isinstance(option, Number) and option.default is None:
+        with suppress(ArgumentError):
+            return [option.check(0.5)]
+    return option.choices if isinstance(option, Choice) else ()
+
+
+def _each_variant(plain: Spec, run: Callable[[Spec], None]) -> None:
+    for variant, spec in _variants(plain):
         with at(source=variant):
             Check(variant, partial(run, spec))()
 
 
-def _traces(spec: Spec) -> None:
-    """Run the rule as JAX would, with no value to look at, but in NumPy and so without JAX."""
+def expect_tracing(spec: Spec) -> None:
+    """Run as JAX would and record as for a kernel, with no value to look at. It needs neither."""
     architecture = Architecture.sample("conv")
     recipe, twin = load_recipe(spec, allow_imports=True), make_twin("numpy", architecture)
     expected, params = trials.reference(spec, architecture), list(twin.model.values())
@@ -116,6 +150,9 @@ def _traces(spec: Spec) -> None:
         params = [param + change for param, change in zip(params, increments, strict=True)]
     twin.load(dict(zip(twin.model, params, strict=True)))
     trials.expect_close(twin, trials.train(expected), "traced")
+    rule = recipe.optimizer.rule
+    if rule.elementwise or rule.norms_only:
+        trace(formula_for(rule, recipe.optimizer.options), "float32")
 
 
 def _stays_finite(spec: Spec) -> None:
@@ -132,9 +169,9 @@ def _stays_finite(spec: Spec) -> None:
                 raise ConformanceError(f"Zero gradients made {key} NaN or infinite.")
 
 
-def _descends(name: str) -> None:
+def _descends(spec: Spec) -> None:
     architecture = Architecture.sample("mlp")
-    twin, goal = trials.reference({"optimizer": name}, architecture), architecture.draw_weights(1)
+    twin, goal = trials.reference(spec, architecture), architecture.draw_weights(1)
     losses = []
     for _ in range(50):
         errors = {key: array - goal[key] for key, array in twin.weights().items()}

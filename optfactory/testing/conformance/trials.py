@@ -1,5 +1,7 @@
 """Train a twin on a fixed stream of gradients, and compare it with NumPy in float64."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -52,13 +54,38 @@ class Check:
         except ConformanceError:
             raise
         except Exception as error:
-            raise ConformanceError(f"{type(error).__name__}: {error}") from error
+            message = f"{type(error).__name__}: {str(error).rstrip('.')}.{_advice(error)}"
+            raise ConformanceError(message + _place(error)) from error
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, ZeroDivisionError):
+        return " Both sides of xp.where are evaluated: keep the divisor from 0 with xp.maximum."
+    return " A rule must change no array in place." if "read-only" in str(error) else ""
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line that belongs to the plugin: not to us, Python or a framework."""
+    frameworks = (*registry.list_backends(), *registry.BACKEND_ALIASES)
+    others = {"optfactory", "numba", *frameworks, *sys.stdlib_module_names}
+    if error.__cause__ and (place := _place(error.__cause__)):
+        return place
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "optfactory").partition(".")[0] not in others:
+            return f" At {frame.f_code.co_filename}, line {line}."
+    return ""
 
 
 def lacks(backend: str) -> Mapping[str, str]:
     """The features that a backend says it refuses."""
     declared: Backend = registry.find("backends", backend, Backend)
     return declared.lacks
+
+
+def require(backend: str) -> None:
+    """Raise unless the backend and its twin both load."""
+    lacks(backend)
+    twin_class(backend)
 
 
 def engines(backend: str, fusable: bool) -> list[str]:
