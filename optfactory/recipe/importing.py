@@ -38,11 +38,14 @@ def import_config(
     if spelled(name) == NATIVE:
         return Imported(apply_overrides(data, overrides), NATIVE)
     from optfactory.recipe.dialects import Config
+    from optfactory.recipe.dialects.includes import refuse_includes
+    from optfactory.recipe.dialects.strays import check_strays
 
     pairs = override_pairs(overrides)
     recipe_only = _OWN_KEYS - {spelled(key) for key in data}
     early = {path: v for path, v in pairs if spelled(path).split(".")[0] not in recipe_only}
     config = Config(apply_overrides(data, early))
+    refuse_includes(config)
     try:
         converted = as_mapping(_load(name).convert(config, run))
     except OptFactoryError:
@@ -51,14 +54,15 @@ def import_config(
         raise PluginError(
             f"The dialect {name!r} failed on this config: {type(error).__name__}: {error}"
         ) from error
-    notes = tuple(config.notes.values())
-    read = [f"{spelled(note.key)}." for note in notes]
+    read = [f"{spelled(note.key)}." for note in config.notes.values()]
     left = {
         path: value
         for path, value in pairs
         if path not in early or not any(_overlap(f"{spelled(path)}.", key) for key in read)
     }
-    return Imported(apply_overrides(_rate_apart(converted), left), name, notes)
+    recipe = apply_overrides(_rate_apart(converted), left)
+    check_strays(config, name, guessed=dialect is None)
+    return Imported(recipe, name, tuple(config.notes.values()))
 
 
 def _rate_apart(recipe: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -100,6 +104,10 @@ def _recognise(data: Mapping[Any, Any]) -> str:
             f"{' or '.join(f'dialect={name!r}' for name in fitting)} (--dialect in a command)."
         )
     if not fitting and not keys & _OWN_KEYS:
+        from optfactory.recipe.dialects import Config
+        from optfactory.recipe.dialects.includes import refuse_includes
+
+        refuse_includes(Config(data))
         raise ArgumentError(
             "This has no 'optimizer' key, as a recipe needs, and its keys fit no other tool's. If "
             f"it is a tool's config, pass dialect= one of {', '.join(registry.names('dialects'))}."

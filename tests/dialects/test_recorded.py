@@ -14,7 +14,7 @@ def test_trains_as_the_tool_did(dialect, name):
     assert_same(train(load(cases(dialect)[name])), recorded(dialect)[name])
 
 
-@pytest.mark.parametrize("name", cases("deepspeed"))
-def test_trains_as_deepspeed_did_in_float32(name):
-    ours = train(load(cases("deepspeed")[name]), Toy(torch.float32))
-    assert_same(ours, recorded("deepspeed")[name], rtol=1e-9, atol=2e-5)
+@pytest.mark.parametrize(("dialect", "name"), each("deepspeed", "huggingface_deepspeed"))
+def test_trains_as_deepspeed_did_in_float32(dialect, name):
+    ours = train(load(cases(dialect)[name]), Toy(torch.float32))
+    assert_same(ours, recorded(dialect)[name], rtol=1e-9, atol=2e-5)

@@ -93,10 +93,17 @@ class Config:
         """Return the mapping under a key. One that is absent or null is empty."""
         value, path = self._follow(key)
         self._opened.add(self.name(key))
-        if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        if isinstance(value, list) and (not value or any(map(_is_nested, value))):
             value = dict(enumerate(value))
         with self.at(key):
             return Config({} if value is None else as_mapping(value), path, self.root)
+
+    def peek(self, key: str) -> Any:
+        """Return a value to see its form, with a reference followed if it can be."""
+        try:
+            return self._follow(key)[0]
+        except ArgumentError:
+            return self.data.get(self._written(key))
 
     def states(self, key: str) -> bool:
         """Whether the key is there, even as null."""
@@ -126,6 +133,7 @@ class Config:
 
     def caution(self, key: str, why: str) -> None:
         """Record a difference from the tool that only the user can make up for. Loading warns."""
+        self._opened.add(self.name(key))
         self.notes[f"{self.name(key)}!"] = Note(self.name(key), "caution", None, why)
 
     def refusal(self, key: str, why: str) -> ArgumentError:
@@ -195,6 +203,10 @@ class Config:
         if not isinstance(target, Mapping):
             self.notes[".".join(path)] = Note(".".join(path), "used", target)
         return target, further or path
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Mapping | list)
 
 
 def keys_of(data: Any) -> set[str]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory.options import Choice
-from optfactory.recipe.dialects.common import Section, clip_by_norm, held, optimizer_from, sequence
+from optfactory.recipe.dialects.common import Section, clip_by_norm, optimizer_from
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, read_scheduler
+from optfactory.recipe.dialects.deepspeed_schedulers import SCHEDULERS
+from optfactory.recipe.dialects.strays import setting_of
+from optfactory.recipe.dialects.torch_schedulers import Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
 _OWN_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu", "gradient_clipping"}
@@ -30,31 +31,52 @@ def _convert(config: Config, run: RunLength) -> Section:
             "optimizer",
             "This file leaves the optimizer to the program. Load that program's config instead.",
         )
-    config.refuse_if_on("zenflow", why="Selective updates cannot be honoured.")
-    optimizer = _optimizer(config.section("optimizer"))
-    schedules = {}
-    if config.is_on("scheduler"):
-        scheduler = config.section("scheduler")
-        reader = scheduler.pick("type", _SCHEDULERS)
-        params = scheduler.section("params")
-        params.require("last_batch_iteration", -1)
-        schedules = read_scheduler(reader, params, optimizer, run)
-    limit = config.number("gradient_clipping", 1.0, low=-math.inf)
-    # Whether fp16 is on may be "auto". Where it is not off, an overflow skips the update.
-    scaled = config.section("fp16").is_on("enabled")
+    optimizer = read_optimizer(config)
+    schedules = read_schedules(config, optimizer, run) if config.is_on("scheduler") else {}
+    return {"optimizer": optimizer, "schedules": schedules, **read_loop(config)}
+
+
+def read_loop(config: Config) -> Section:
+    """Return the recipe's clipping, accumulation and handling of overflow."""
+    zero = config.section("zero_optimization")
+    if "zenflow" in zero:
+        raise zero.refusal("zenflow", "Selective updates cannot be honoured.")
     return {
-        "optimizer": optimizer,
-        "schedules": schedules,
-        "clip": clip_by_norm(limit),
+        "clip": clip_by_norm(config.number("gradient_clipping", 1.0, low=-math.inf)),
         "accumulate": _accumulation(config),
-        "nonfinite": "skip" if scaled else "allow",
+        "nonfinite": "skip" if _skips_overflow(config, zero.count("stage", 0)) else "allow",
     }
 
 
-def _optimizer(section: Config) -> Section:
-    name = section.pick("type", {name: name for name in _OPTIMIZERS})
+def _skips_overflow(config: Config, stage: int) -> bool:
+    """ZeRO checks in every precision, so there it does not matter which one "auto" stands for."""
+    bf16 = config.section("bfloat16" if "bfloat16" in config else "bf16")
+    if stage in (1, 2) and not bf16.flag("check_grad_overflow", True):
+        return not bf16.flag("enabled")
+    return stage > 0 or config.section("fp16").flag("enabled") or bf16.flag("enabled")
+
+
+def read_schedules(config: Config, optimizer: Section, run: RunLength) -> Schedules:
+    """Return the schedules of the `scheduler` section, which may change the optimizer's values."""
+    section = config.section("scheduler")
+    reader, params = section.pick("type", SCHEDULERS), _params(section)
+    params.require("last_batch_iteration", -1)
+    return read_scheduler(reader, params, optimizer, run)
+
+
+def _params(section: Config) -> Config:
     params = section.section("params")
-    section.ignore(*section.unread(), why="DeepSpeed reads only type and params here")
+    for key in list(section.unread()):
+        if key != "legacy_fusion" and (setting_of(key) or not isinstance(section.peek(key), str)):
+            section.caution(key, "DeepSpeed does not read this. For it to count, put it in params.")
+        section.ignore(key, why="DeepSpeed reads only type and params here")
+    return params
+
+
+def read_optimizer(config: Config) -> Section:
+    """Return the optimizer of the `optimizer` section."""
+    section = config.section("optimizer")
+    name, params = section.pick("type", {name: name for name in _OPTIMIZERS}), _params(section)
     if name == "lion":
         return optimizer_from(params, name, None, lr=1e-3, beta2=0.999)
     if name not in ("adam", "adamw"):
@@ -85,57 +107,5 @@ def _accumulation(config: Config) -> int:
         )
     return 1
 
-
-def _ramp(params: Config, start: float) -> Section:
-    return {
-        "warmup_steps": max(params.count("warmup_num_steps", 1000, low=1), 2),
-        "warmup_from": start,
-        "warmup_shape": params.get("warmup_type", Choice("log", choices=("log", "linear"))),
-    }
-
-
-def _late(first: float, *phases: Section) -> Schedules:
-    """A scheduler is at step -1 during the first update, and at step 0 during the second."""
-    return {"lr": sequence(held(first, 1), *phases)}
-
-
-def _warmup(params: Config, optimizer: Section, run: RunLength) -> Schedules:
-    start = params.number("warmup_min_lr", 0.0)
-    optimizer["lr"] = params.number("warmup_max_lr", optimizer["lr"])
-    return _late(start, {"name": "constant", **_ramp(params, start)})
-
-
-def _total(params: Config, run: RunLength, ramp: Section) -> int:
-    if run.total_steps and "total_num_steps" not in params:
-        params.defaulted("total_num_steps", run.total_steps)
-        return max(run.total_steps, int(ramp["warmup_steps"]))
-    return int(max(params.count("total_num_steps", low=1), ramp["warmup_steps"]))
-
-
-def _warmup_decay(params: Config, optimizer: Section, run: RunLength) -> Schedules:
-    start = params.number("warmup_min_lr", 0.0)
-    optimizer["lr"] = params.number("warmup_max_lr", 0.001)
-    ramp = _ramp(params, start)
-    decay = {"name": "linear", "total_steps": _total(params, run, ramp), "min_lr": start}
-    return _late(start, decay | ramp)
-
-
-def _warmup_cosine(params: Config, optimizer: Section, run: RunLength) -> Schedules:
-    ramp = _ramp(params, optimizer["lr"] * params.number("warmup_min_ratio", 0.0))
-    fall = {
-        "name": "cosine",
-        "total_steps": max(_total(params, run, ramp) - ramp["warmup_steps"], 1),
-        "min_lr": optimizer["lr"] * params.number("cos_min_ratio", 1e-4),
-        "offset": 1,
-    }
-    return _late(0.0, {"name": "constant", **ramp, "steps": ramp["warmup_steps"]}, fall)
-
-
-_SCHEDULERS = {
-    "warmuplr": _warmup,
-    "warmupdecaylr": _warmup_decay,
-    "warmupcosinelr": _warmup_cosine,
-    **{name: reader for name, reader in TORCH_SCHEDULERS.items() if name != "reducelronplateau"},
-}
 
 deepspeed = Dialect(summary="DeepSpeed's JSON config.", recognises=_recognises, convert=_convert)

@@ -11,11 +11,23 @@ from optfactory.options import Choice, spelled
 from optfactory.recipe.dialects.common import Section, optimizer_of, sequence, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET2, TIMM
+from optfactory.recipe.dialects.signatures import ESPNET2, TIMM, marks_espnet1, names_classes
 from optfactory.recipe.schedules.spec import RunLength
 
 _LM_KEYS = {"gradclip", "batchsize", "schedulers", "maxlen", "epoch", "layer", "unit"}
-_TRANSLATION_KEYS = {"lr_decay", "asr_weight", "mt_weight"}
+_TRANSLATION_KEYS = {
+    "lr_decay",
+    "asr_weight",
+    "mt_weight",
+    "multilingual",
+    "replace_sos",
+    "tie_classifier",
+}
+# A config for Tacotron 2, the default TTS model, need not name it.
+_TTS_KEYS = frozenset(
+    "batch_sort_key bce_pos_weight cumulate_att_w econv_layers embed_dim postnet_layers "
+    "prenet_layers reduction_factor use_guided_attn_loss use_masking zoneout_rate".split()
+)
 _SPEECH_KEYS = (
     *("lr", "eps", "eps-decay", "lr-decay", "weight-decay", "criterion"),
     *("transformer-lr", "transformer-warmup-steps", "noam-lr", "optimizer-warmup-steps"),
@@ -24,8 +36,8 @@ _SPEECH_KEYS = (
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
-    if keys & ESPNET1 or "accum-grad" in data or "grad-clip" in data:
-        return "optimizer" not in keys and not keys & ESPNET2
+    if marks_espnet1(data):
+        return "optimizer" not in keys and not keys & ESPNET2 and not names_classes(data)
     known = words(data, "opt") in ("adadelta", "adam", "noam", "sgd")
     return known and not keys & {"momentum", *TIMM}
 
@@ -36,7 +48,7 @@ def _convert(config: Config, run: RunLength) -> Section:
     chainer = config.pick("backend", {"pytorch": False, "chainer": True}, in_module)
     keys = keys_of(config.data)
     config.ignore("patience", why="early stopping is the training loop's")
-    if "e2e_tts" in module or "e2e_vc" in module:
+    if "e2e_tts" in module or "e2e_vc" in module or (not module and keys & _TTS_KEYS):
         task = "tts"
     elif "e2e_st" in module or "e2e_mt" in module or keys & _TRANSLATION_KEYS:
         task = "translation"
@@ -44,6 +56,12 @@ def _convert(config: Config, run: RunLength) -> Section:
         return _language_model(config, chainer)
     else:
         task = "asr"
+        if "lr" in config and "e2e_asr" not in module:
+            config.caution(
+                "lr",
+                "The file is taken for ASR's, which does not read this. If it is for TTS or "
+                "translation, give its model-module.",
+            )
     return _speech(config, task, module, chainer)
 
 
@@ -57,18 +75,26 @@ def _speech(config: Config, task: str, module: str, chainer: bool) -> Section:
         optimizer = _speech_optimizer(config, name, task, chainer)
         recipe = {"optimizer": optimizer, "schedules": _decay_when_worse(config, name, task)}
     config.ignore(*_SPEECH_KEYS, why=f"ESPnet does not pass it to {name} in this task")
-    frozen = config.value("freeze-mods", "")
-    prefixes = frozen if isinstance(frozen, list) else str(frozen).split(",")
     return recipe | {
-        "groups": [
-            {"match": f"{glob.escape(str(prefix))}*", "frozen": True, "optional": True}
-            for prefix in prefixes
-            if prefix
-        ],
+        "groups": _frozen(config),
         "clip": _clip(config, "grad-clip", 1.0 if task == "tts" else 5.0, chainer),
         "accumulate": config.count("accum-grad", 1, low=1),
         "nonfinite": "skip",
     }
+
+
+def _frozen(config: Config) -> list[Section]:
+    listed = config.value("freeze-mods", "")
+    names = list(map(str, listed)) if isinstance(listed, list) else str(listed).split(",")
+    spaced = [name for name in names if name.strip() not in ("", name)]
+    if spaced:
+        config.caution(
+            "freeze-mods",
+            f"ESPnet keeps the space in {spaced[0]!r}, so that name freezes nothing, here as "
+            "there. To freeze it, remove the space.",
+        )
+    prefixes = [glob.escape(name) for name in names if name.strip() and name not in spaced]
+    return [{"match": f"{prefix}*", "frozen": True, "optional": True} for prefix in prefixes]
 
 
 def _speech_optimizer(config: Config, name: str, task: str, chainer: bool) -> Section:
@@ -151,7 +177,7 @@ def _language_model(config: Config, chainer: bool) -> Section:
         )
     schedules = dict(_lm_schedule(config, pair, values) for pair in _scheduler_pairs(config))
     inert = [key for key in config.unread() if spelled(key).startswith(("lr_noam", "lr_cosine"))]
-    config.ignore("lr", "eps", "rho", "beta1", "beta2", "momentum", *inert, why="nothing reads it")
+    config.ignore("lr", "eps", "rho", "beta1", "beta2", *inert, why="nothing reads it")
     return {
         "optimizer": optimizer_of(name, _convention(chainer), **values),
         "schedules": {key: schedule for key, schedule in schedules.items() if schedule},

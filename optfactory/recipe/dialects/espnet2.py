@@ -20,7 +20,7 @@ from optfactory.recipe.dialects.common import (
 )
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET2, HUGGINGFACE, names_classes
+from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, marks_espnet1, names_classes
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
@@ -37,7 +37,11 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if keys & ESPNET2:
         return True
-    if keys & {"opt", "optimizer", "learning_rate", *ESPNET1, *HUGGINGFACE} or names_classes(data):
+    if (
+        keys & {"opt", "optimizer", "learning_rate", *HUGGINGFACE}
+        or marks_espnet1(data)
+        or names_classes(data)
+    ):
         return False
     named = words(data, "optim") in _OPTIMIZERS or words(data, "scheduler") in _SCHEDULERS
     return named or not {"max_epoch", "accum_grad", "grad_clip"}.isdisjoint(data)

@@ -1,10 +1,11 @@
 """Hugging Face's `TrainingArguments`, as `HfArgumentParser` reads or `to_dict` writes them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from optfactory.options import as_mapping
+from optfactory.recipe.dialects import deepspeed
 from optfactory.recipe.dialects.common import (
     Section,
     clip_by_norm,
@@ -15,6 +16,7 @@ from optfactory.recipe.dialects.common import (
 )
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.huggingface_deepspeed import completed
 from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
 from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, names_classes
 from optfactory.recipe.dialects.torch_schedulers import plateau, read_scheduler
@@ -44,7 +46,12 @@ _UNDECAYED = [
 _OTHER_TRAINERS = (
     *("optimizer", "lr_scheduler", "loraplus_lr_ratio", "embedding_learning_rate"),
     *("use_galore", "use_badam", "use_apollo", "use_adam_mini", "use_muon", "mm_projector_lr"),
+    "lisa_activated_layers",
 )
+_REPLACEABLE = (
+    "optim optim_args learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
+    "lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio"
+).split()
 
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
@@ -62,7 +69,15 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
 def _convert(config: Config, run: RunLength) -> Section:
     config.refuse_if_on(*_OTHER_TRAINERS, why="This key of another trainer cannot be honoured.")
     config.refuse_if_on("adafactor", why="Hugging Face's Adafactor cannot be honoured.")
-    _check_deepspeed(config)
+    engine = config.peek("deepspeed")
+    if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{"):
+        return _on_deepspeed(config, run)
+    if config.is_on("deepspeed"):
+        config.caution(
+            "deepspeed",
+            "That file is not read, and its optimizer, scheduler and clipping would win. Put its "
+            "contents under this key.",
+        )
     optimizer = _optimizer(config)
     return {
         "optimizer": optimizer,
@@ -80,16 +95,51 @@ def _max_grad_norm(config: Config) -> float | None:
     return limit
 
 
-def _check_deepspeed(config: Config) -> None:
-    settings = config.data.get("deepspeed")
-    if keys_of(settings) & {"optimizer", "scheduler"}:
-        raise config.refusal(
-            "deepspeed", "DeepSpeed replaces the optimizer or scheduler: load that section instead."
-        )
-    if isinstance(settings, str) and config.is_on("deepspeed"):
-        config.caution(
-            "deepspeed", "That file is not read. An optimizer or scheduler in it would win."
-        )
+def _on_deepspeed(config: Config, run: RunLength) -> Section:
+    """DeepSpeed clips and accumulates. An optimizer or scheduler of its own is the one in use."""
+    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
+    trainers: dict[str, Callable[[], Any]] = {
+        "gradient_accumulation_steps": lambda: accumulate,
+        "gradient_clipping": lambda: _max_grad_norm(config) or 0.0,
+        "optimizer.params.lr": lambda: config.number("learning_rate", 5e-5),
+        "optimizer.params.betas": lambda: _betas(config),
+        "optimizer.params.eps": lambda: config.number("adam_epsilon", 1e-8),
+        "optimizer.params.weight_decay": lambda: config.number("weight_decay", 0.0),
+        "scheduler.params.warmup_max_lr": lambda: config.number("learning_rate", 5e-5),
+        "scheduler.params.warmup_num_steps": lambda: max(_warmup(config, run), 1),
+        "scheduler.params.total_num_steps": lambda: _total(config, run),
+        "fp16.enabled": lambda: config.flag("fp16") or config.flag("fp16_full_eval"),
+        "bf16.enabled": lambda: config.flag("bf16") or config.flag("bf16_full_eval"),
+    }
+    engine = completed(_inline(config, "deepspeed"), trainers)
+    if "gradient_accumulation_steps" not in engine:
+        if accumulate > 1:
+            raise engine.refusal(
+                "gradient_accumulation_steps", "DeepSpeed needs the Trainer's count. Write 'auto'."
+            )
+        engine.data = {**engine.data, "gradient_accumulation_steps": 1}
+    if "gradient_clipping" not in engine and config.states("max_grad_norm"):
+        if _max_grad_norm(config) != 1:
+            config.caution(
+                "max_grad_norm", "DeepSpeed clips at 1 instead, unless gradient_clipping is 'auto'."
+            )
+    own = "optimizer" in engine
+    optimizer = deepspeed.read_optimizer(engine) if own else _optimizer(config)
+    if "scheduler" in engine:
+        schedules = deepspeed.read_schedules(engine, optimizer, run)
+    else:
+        schedules = _schedules(config, optimizer, run)
+    config.ignore(*_REPLACEABLE, why="the deepspeed section replaces it")
+    groups = [] if own else without_decay(optimizer, _UNDECAYED)
+    recipe = {"optimizer": optimizer, "schedules": schedules, "groups": groups}
+    return recipe | deepspeed.read_loop(engine)
+
+
+def _betas(config: Config) -> tuple[float, float]:
+    return (
+        config.number("adam_beta1", 0.9, high=1, below=True),
+        config.number("adam_beta2", 0.999, high=1, below=True),
+    )
 
 
 def _optimizer(config: Config) -> Section:
@@ -103,8 +153,7 @@ def _optimizer(config: Config) -> Section:
         given = {key.strip(): value for key, _, value in pairs if key.strip() in _OPTIM_ARGS[name]}
         optimizer = optimizer_from(Config(given, ("optim_args",), config.root), name, stated=values)
     else:
-        values["beta1"] = config.number("adam_beta1", 0.9, high=1, below=True)
-        values["beta2"] = config.number("adam_beta2", 0.999, high=1, below=True)
+        values["beta1"], values["beta2"] = _betas(config)
         if name == "adamw":
             values["eps"] = config.number("adam_epsilon", 1e-8)
         optimizer = optimizer_of(name, "torch" if name == "adamw" else None, **values)
@@ -121,9 +170,9 @@ def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:
     if reader is None:
         schedules = {}
     elif reader is plateau:
-        schedules = read_scheduler(plateau, _scheduler_arguments(config), optimizer, run)
+        schedules = read_scheduler(plateau, _inline(config, "lr_scheduler_kwargs"), optimizer, run)
     else:
-        args = _scheduler_arguments(config)
+        args = _inline(config, "lr_scheduler_kwargs")
         timing = Timing(optimizer["lr"], _warmup(config, run), lambda: _total(config, run))
         schedules = {"lr": reader(args, timing)}
         if reader is WARMED_SCHEDULERS["constant_with_warmup"]:
@@ -136,9 +185,9 @@ def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:
     return schedules
 
 
-def _scheduler_arguments(config: Config) -> Config:
-    key = "lr_scheduler_kwargs"
-    if not isinstance(config.data.get(key), str):
+def _inline(config: Config, key: str) -> Config:
+    """A mapping, which may be written as JSON text."""
+    if not isinstance(config.peek(key), str):
         return config.section(key)
     text = config.value(key)
     with config.at(key):

@@ -21,14 +21,17 @@ _EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
-    if {"class_name", "config"} <= keys or "class_name" in keys_of(data.get("optimizer")):
+    inner = [data.get("optimizer"), data.get("optimizer_config")]
+    if {"class_name", "config"} <= keys or any("class_name" in keys_of(one) for one in inner):
+        return True
+    if "optimizer_config" in keys_of(data.get("training_config")):
         return True
     return "name" in keys and bool(keys & {"learning_rate", "lr"} and keys & _BARE_KEYS)
 
 
 def _convert(config: Config, run: RunLength) -> Section:
-    for key in ("compile_config", "optimizer", "optimizer_config"):
-        if isinstance(config.data.get(key), Mapping):
+    for key in ("compile_config", "training_config", "optimizer", "optimizer_config"):
+        if isinstance(config.peek(key), Mapping):
             config = config.section(key)
     scaled = str(config.data.get("class_name")) == "LossScaleOptimizer"
     if scaled:
@@ -37,6 +40,7 @@ def _convert(config: Config, run: RunLength) -> Section:
         name, args = config.pick("class_name", _OPTIMIZERS), config.section("config")
     else:
         name, args = _from_label(config), config
+    _refuse_older_formulas(name, args)
     args.ignore("name", why="only a label")
     args.ignore(*_EXECUTION_KEYS, why="does not change the update")
     args.refuse_if_on("use_ema", why="Keras overwrites the weights with their average.")
@@ -46,6 +50,22 @@ def _convert(config: Config, run: RunLength) -> Section:
     recipe = {"clip": _clip(args), "accumulate": accumulate, "schedule": schedule}
     optimizer = optimizer_from(args, name, "keras", stated=rate)
     return recipe | {"optimizer": optimizer, "nonfinite": "skip" if scaled else "allow"}
+
+
+def _refuse_older_formulas(name: str, args: Config) -> None:
+    """Only Keras 2's optimizers save `decay`, and only its oldest save the rate as `lr`."""
+    if args.states("decay") and name in ("rmsprop", "adagrad", "nadam"):
+        raise args.refusal(
+            "decay",
+            f"This key marks Keras 2's {name}, whose formula cannot be honoured. Remove it to "
+            "train with Keras 3's.",
+        )
+    if args.states("decay") and "lr" in args and "clipnorm" in args:
+        raise args.refusal(
+            "clipnorm",
+            "Early releases of Keras 2 clip all gradients together, and later ones each alone. "
+            "Write global_clipnorm for the first, or rename lr to learning_rate for the second.",
+        )
 
 
 def _from_label(config: Config) -> str:
@@ -69,7 +89,7 @@ def _clip(args: Config) -> Section | None:
 
 def _rate(args: Config, accumulate: int) -> tuple[Section, Section | None]:
     """The base rate, where it is not a plain argument, and its schedule."""
-    if not isinstance(args.data.get("learning_rate"), Mapping):
+    if not isinstance(args.peek("learning_rate"), Mapping):
         # Keras 2 divides the rate by 1 + decay * t.
         decay = args.number("decay", 0.0) if args.states("decay") else 0.0
         return {}, {"name": "inverse_time", "rate": decay} if decay else None

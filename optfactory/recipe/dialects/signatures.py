@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from optfactory.recipe.dialects.config import keys_of
+
 ESPNET1 = frozenset(
     "eps_decay transformer_lr transformer_warmup_steps noam_adim gradclip schedulers model_module "
-    "maxlen_in sortagrad mtlalpha etype batchsize".split()
+    "maxlen_in sortagrad mtlalpha etype".split()
 )
 # Other tools have these too, but not beside `opt`.
 ESPNET1_BESIDE_OPT = frozenset("accum_grad grad_clip grad_noise adim criterion eps epoch".split())
@@ -22,6 +24,13 @@ HUGGINGFACE = frozenset(
     "lr_scheduler_type lr_scheduler_kwargs adam_beta1 adam_beta2 adam_epsilon num_train_epochs "
     "per_device_train_batch_size".split()
 )
+
+
+def marks_espnet1(data: Mapping[Any, Any]) -> bool:
+    """Whether a key, or the way that it is spelled, is ESPnet 1's alone."""
+    keys = keys_of(data)
+    language_model = "batchsize" in keys and keys & {"layer", "unit", "maxlen"}
+    return bool(keys & ESPNET1 or language_model or {"accum-grad", "grad-clip"} & data.keys())
 
 
 def names_classes(data: Any) -> bool:

@@ -7,7 +7,12 @@ from optfactory.options import Choice, Number, spelled
 from optfactory.recipe.dialects.common import Section, optimizer_from, without_decay, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
-from optfactory.recipe.dialects.signatures import ESPNET1, ESPNET1_BESIDE_OPT, TIMM
+from optfactory.recipe.dialects.signatures import (
+    ESPNET1_BESIDE_OPT,
+    TIMM,
+    marks_espnet1,
+    names_classes,
+)
 from optfactory.recipe.dialects.timm_schedulers import read_schedule
 from optfactory.recipe.schedules.spec import RunLength
 
@@ -35,8 +40,10 @@ _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if name := words(data, "opt"):
-        return bool(keys & TIMM) or not (name == "noam" or keys & (ESPNET1 | ESPNET1_BESIDE_OPT))
-    return "optimizer" not in keys and bool(keys & {"sched", "lr_base", "cooldown_epochs"})
+        hinted = keys & ESPNET1_BESIDE_OPT and "lr" not in keys
+        return bool(keys & TIMM) or not (name == "noam" or hinted or marks_espnet1(data))
+    own = words(data, "sched") or keys & {"lr_base", "cooldown_epochs"}
+    return bool(own) and "optimizer" not in keys and not names_classes(data)
 
 
 def _convert(config: Config, run: RunLength) -> Section:
@@ -46,6 +53,10 @@ def _convert(config: Config, run: RunLength) -> Section:
             "timm asks the model for its layers. Set this to null, and add a group with "
             "layer_decay and layers to the converted recipe.",
         )
+    config.refuse_if_on(
+        "start_epoch",
+        why="This skips a part of the schedule. Resume from a saved state.",
+    )
     config.ignore("model_ema", "model_ema_decay", why="the average is a separate model")
     accumulate = config.count("grad_accum_steps", 1, low=1)
     optimizer = _optimizer(config, accumulate)

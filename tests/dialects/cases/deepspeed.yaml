@@ -32,3 +32,29 @@ torch_scheduler:
   train_batch_size: 1
   optimizer: {type: RMSprop, params: {lr: 0.01}}
   scheduler: {type: StepLR, params: {step_size: 5}}
+arguments_beside_params_are_not_read:
+  train_batch_size: 1
+  optimizer: {type: SGD, momentum: 0.9, params: {lr: 0.1}}
+one_cycle:
+  train_batch_size: 1
+  optimizer: {type: Adam, params: {torch_adam: true}}
+  scheduler: {type: OneCycle, params: {cycle_min_lr: 0.001, cycle_max_lr: 0.02, cycle_first_step_size: 7}}
+one_cycle_with_stairs_and_decay:
+  train_batch_size: 1
+  optimizer: {type: Adam, params: {torch_adam: true}}
+  scheduler:
+    type: OneCycle
+    params:
+      cycle_min_lr: 0.002
+      cycle_max_lr: 0.02
+      cycle_first_step_size: 6
+      cycle_first_stair_count: 3
+      cycle_second_step_size: 9
+      decay_step_size: 2
+      decay_lr_rate: 0.5
+      cycle_min_mom: 0.5
+      cycle_max_mom: 0.95
+one_cycle_leaves_sgds_momentum:
+  train_batch_size: 1
+  optimizer: {type: SGD, params: {momentum: 0.5}}
+  scheduler: {type: OneCycle, params: {cycle_min_lr: 0.01, cycle_max_lr: 0.2, cycle_first_step_size: 5}}

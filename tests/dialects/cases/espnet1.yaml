@@ -28,6 +28,7 @@ asr_transducer_old_spellings:
   transformer-lr: 1.0
   transformer-warmup-steps: 5
 tts_adam: {model-module: "espnet.nets.pytorch_backend.e2e_tts_tacotron2:Tacotron2", lr: 0.01}
+tts_default_model: {embed-dim: 512, reduction-factor: 1, maxlen-in: 150, lr: 0.01}
 tts_noam: {model-module: "espnet.nets.pytorch_backend.e2e_tts_transformer:Transformer", opt: noam}
 st_adam: {opt: adam, lr: 0.01, lr-decay: 0.5, criterion: loss, sortagrad: 0}
 lm_defaults: {layer: 2, unit: 650, batchsize: 64}

@@ -1,0 +1,105 @@
+"""Find the optimizers and schedulers among the classes that a config names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from optfactory.errors import ArgumentError, at
+from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS
+from optfactory.recipe.dialects.config import Config, Keys
+
+_SUFFIX = r"s?(_conf(ig)?|_cfg|_init|_fn|_partial)?(?![a-z])"
+_SCHEDULER = re.compile(rf"(?<![a-z])(lr_?)?sched(uler?)?{_SUFFIX}", re.IGNORECASE)
+_OPTIMIZER = re.compile(rf"(?<![a-z])opt(im(i[zs]er)?)?{_SUFFIX}", re.IGNORECASE)
+_RATE_KEY = re.compile(r"lr_?(sched|policy|decay)|learning_rate|warm_?up", re.IGNORECASE)
+_RATE_PATH = re.compile(r"(?i:lr_?schedul|warm_?up)|schedule_with|[a-z]LR$|CosineAnnealing")
+_DOTTED = re.compile(r"(\w+\.)*(trainer|optimizer|(lr_)?scheduler)(\.[\w+]+)*")
+# Hydra's own settings, and LightningCLI's for the commands that do not train.
+_NOT_TRAINING = ("hydra", "validate", "test", "predict")
+
+
+class Node(NamedTuple):
+    """A mapping that names a class: the keys that lead to it, and the path."""
+
+    keys: Keys
+    path: str
+
+    @property
+    def role(self) -> str | None:
+        """`optimizer`, `scheduler`, or `unclear` for what may schedule something else."""
+        *_, outer, key = ["", "", *(key for key in self.keys if not key.isdigit())]
+        # A diffusion model has a `scheduler` too, which is none of our business.
+        if self.path.startswith("diffusers.") and "optimization" not in self.path:
+            return None
+        if self.path.endswith("Monitor"):
+            return None
+        if self.path.lower() in SCHEDULERS or _RATE_PATH.search(self.path):
+            return "scheduler"
+        if _SCHEDULER.fullmatch(key) or _RATE_KEY.search(key):
+            return "scheduler"
+        if _OPTIMIZER.search(key) or self.path in OPTIMIZERS or ".optim." in self.path:
+            return "optimizer"
+        if _SCHEDULER.fullmatch(outer):
+            return "scheduler"
+        if re.fullmatch("optimi[sz]ers?", outer) and not re.search("loss|criterion", key):
+            return "optimizer"
+        names = f"{key} {self.path}".lower()
+        return "unclear" if "sched" in names and "noise" not in names else None
+
+    @property
+    def owner(self) -> tuple[str, ...]:
+        """What is left of the keys without the role: `gen` for `gen_optimizer`."""
+        left = (_OPTIMIZER.sub("", _SCHEDULER.sub("", key)).strip("_") for key in self.keys)
+        return tuple(filter(None, left))
+
+
+def mappings(data: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[Any, Any]]]:
+    """Yield each mapping that bears on training, outermost first, with the keys that lead to it."""
+    if isinstance(data, list):
+        data = dict(enumerate(data))
+    if isinstance(data, Mapping):
+        yield keys, data
+        for key, child in data.items():
+            if keys or key not in _NOT_TRAINING:
+                yield from mappings(child, (*keys, str(key)))
+
+
+def nodes(data: Mapping[Any, Any], marker: str) -> list[Node]:
+    """The classes that have a role. The phases of a `SequentialLR` are a part of it."""
+    found: list[Node] = []
+    for keys, mapping in mappings(data):
+        chains = [node.keys for node in found if node.path.endswith("SequentialLR")]
+        if marker in mapping and not any(keys[: len(chain)] == chain for chain in chains):
+            found += [node for node in [Node(keys, str(mapping[marker]))] if node.role]
+    return found
+
+
+def open_at(config: Config, keys: Keys) -> Config:
+    """The section that these keys lead to."""
+    for key in keys:
+        config = config.section(key)
+    return config
+
+
+def undotted(data: Any) -> Any:
+    """The data with keys such as `trainer.precision` written out as sections."""
+    if not isinstance(data, Mapping):
+        return data
+    nested: dict[Any, Any] = {}
+    for key, value in data.items():
+        first, *deeper = key.split(".") if _DOTTED.fullmatch(str(key)) else [key]
+        value = undotted(value)
+        for part in reversed(deeper):
+            value = {part: value}
+        with at(str(key)):
+            nested[first] = _merged(nested.get(first), value)
+    return nested
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+    if isinstance(old, str | Mapping) and isinstance(new, str | Mapping):
+        if isinstance(old, str) != isinstance(new, str):
+            raise ArgumentError("A section is given both by name and by its keys. Write it once.")
+    return new

@@ -1,0 +1,185 @@
+"""A setting in an unusual place is honoured, or else named. It is never passed over."""
+
+import json
+import re
+
+import pytest
+from dialects.toy import cases, load
+
+import optfactory as of
+
+ADAM = {"optimizer": {"_target_": "torch.optim.Adam"}}
+CLI = {"optimizer": {"class_path": "Adam"}}
+HALVING = {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "gamma": 0.5, "interval": "step"}
+LOOP = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 4, "precision": "16-mixed"}
+DEEPSPEED = {"optimizer": {"type": "Adam"}, "train_batch_size": 8}
+TRAINER = {"learning_rate": 0.5, "max_steps": 10}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        # Another program's file, which shares a few keys with a tool's.
+        ({"optim": "adam", "lr": 0.1, "weight_decay": 0.1}, "lr: The other keys suggest espnet2"),
+        ({"optim": "adam", "optim_conf": {"lr": 1}, "weight_decay": 0.1}, "weight_decay: The"),
+        ({"optimizer": "adam", "optim_conf": {"lr": 1}}, "optimizer: The other keys"),
+        ({"optim": "sgd", "clip": 0.25}, "clip: The other keys"),
+        ({"optim": "adam", "train_conf": {"accum_grad": 4}}, "train_conf.accum_grad: The other"),
+        ({"lr": 0.1, "num_train_epochs": 2}, "lr: The other keys suggest huggingface"),
+        (TRAINER | {"momentum": 0.9}, "momentum: The other keys"),
+        (TRAINER | {"vit_lr": 0.1}, "vit_lr: The other keys"),
+        ({"learning_rate": 0.1, "epochs": 90}, "epochs: The other keys"),
+        (
+            {"opt": "adamw", "lr": 0.1, "scheduler": "step"},
+            "scheduler: The other keys suggest timm",
+        ),
+        ({"opt": "adam", "lr": 0.1, "grad_clip": 1}, "fit espnet1 and timm"),
+        ({"opt": "sgd", "grad-clip": 1}, "grad-clip: The other keys suggest espnet1"),
+        ({"batchsize": 32, "lr": 0.1}, "fit no other tool's"),
+        (DEEPSPEED | {"lr_scheduler": {"type": "StepLR"}}, "lr_scheduler: The other keys"),
+        # Other files.
+        (ADAM | {"defaults": ["_self_", {"trainer": "gpu"}]}, "defaults: 'trainer' may hold"),
+        (ADAM | {"defaults": ["base"]}, "defaults: 'base' may hold"),
+        (ADAM | {"defaults": [{"data@_global_": "mnist"}]}, "defaults: 'data@_global_' may"),
+        (ADAM | {"defaults": [{"encoder/optimizer": "sgd"}]}, "defaults: 'encoder/optimizer'"),
+        (ADAM | {"defaults": ["/experiment/data"]}, "defaults: '/experiment' may hold"),
+        (TRAINER | {"defaults": [{"override /model": "big"}]}, "defaults: 'override /model'"),
+        ({"defaults": [{"optimizer": "adam"}]}, "defaults: 'optimizer' may hold"),
+        ({"opt": "noam", "config2": "conf/more.yaml"}, "config2: Other files are not read"),
+        ({"opt": "noam", "config3": "more"}, "config3: Other files are not read"),
+        (TRAINER | {"_base_": ["common.yaml"]}, "_base_: Other files"),
+        (CLI | {"config": ["base.yaml"]}, "config: Other files"),
+        (CLI | {"trainer": "trainer.yaml"}, "trainer: Other files"),
+        # Class paths.
+        (ADAM | {"trainer": "${absent}"}, "trainer: Cannot resolve"),
+        (ADAM | {"trainer": {"precision": "${absent}"}}, "trainer.precision: Cannot resolve"),
+        (ADAM | {"trainer": LOOP, "gradient_clip_val": 2}, "trainer.gradient_clip_val: This diff"),
+        (ADAM | {"t": LOOP, "trainer": "${t}", "trainer.precision": 32}, "trainer.precision: "),
+        (ADAM | {"sched": {"_target_": "my.Ramp"}}, "sched._target_: 'my.Ramp' cannot"),
+        (ADAM | {"policy": {"_target_": "my.WarmupRamp"}}, "policy._target_: 'my.WarmupRamp'"),
+        (ADAM | {"lr_scheduler": {"main": {"_target_": "my.Ramp"}}}, "lr_scheduler.main._target_"),
+        (
+            {"gen_opt": ADAM["optimizer"], "gen_sched": {"_target_": "my.Ramp"}},
+            "gen_sched._target_",
+        ),
+        (ADAM | {"sched": "cosine"}, "sched: This scheduler has no _target_"),
+        ({"optimizer": ADAM["optimizer"] | {"params": "${g}"}, "g": [{}]}, "optimizer.params: "),
+        ({"optimizer": {"class_path": "Adam", "lr": 0.1}}, "optimizer.lr: The class's arguments"),
+        ({"optimizer": {"class_path": "AdamW", "weight_decay": 0}}, "optimizer.weight_decay: "),
+        (
+            ADAM | {"c": ["StochasticWeightAveraging"], "trainer": {"callbacks": "${c}"}},
+            "trainer.callbacks: StochasticWeightAveraging changes",
+        ),
+        # DeepSpeed.
+        (DEEPSPEED | {"fp16": {"enabled": "auto"}}, "fp16.enabled: 'auto'"),
+        (DEEPSPEED | {"zero_optimization": {"zenflow": {}}}, "zero_optimization.zenflow: "),
+        (TRAINER | {"deepspeed": {"gradient_clipping": 2}}, "deepspeed.gradient_clipping: The Tr"),
+        (
+            TRAINER | {"gradient_accumulation_steps": 2, "deepspeed": {"zero_optimization": {}}},
+            "deepspeed.gradient_accumulation_steps: ",
+        ),
+        # Settings that mean something else.
+        ({"class_name": "Nadam", "config": {"decay": 0.004}}, "config.decay: This key marks"),
+        ({"class_name": "SGD", "config": {"lr": 1, "decay": 0, "clipnorm": 1}}, "config.clipnorm"),
+        ({"sched": "cosine", "lr": 0.1, "start_epoch": 5}, "start_epoch: "),
+    ],
+)
+def test_a_setting_that_would_be_lost_is_an_error(config, message):
+    with pytest.raises(of.OptFactoryError, match=re.escape(message)):
+        load(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"opt": "adam", "lr": 0.1, "accum-grad": 2}, "lr: The file is taken for ASR's"),
+        (DEEPSPEED | {"optimizer": {"type": "Adam", "lr": 1}}, "optimizer.lr: DeepSpeed does not"),
+        (TRAINER | {"max_grad_norm": 2, "deepspeed": {"fp16": {}}}, "max_grad_norm: DeepSpeed"),
+        (ADAM | {"kl_schedule": {"_target_": "my.Ramp"}}, "kl_schedule._target_: This is taken"),
+        ({"model": ADAM | {"warmup_steps": 5}}, "model.warmup_steps: Only your program"),
+        (ADAM | {"lr": 0.1}, "lr: Only your program"),
+    ],
+)
+def test_a_setting_that_the_tool_may_not_read_warns(config, message):
+    with pytest.warns(of.OptFactoryWarning, match=message):
+        of.load_recipe(config)
+
+
+def test_naming_the_dialect_leaves_out_the_keys_that_it_does_not_read():
+    assert of.load_recipe({"optim": "adam", "lr": 0.1}, dialect="espnet2").lr_at(0) == 1e-3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        ADAM | {"trainer": "${t}", "t": LOOP},
+        ADAM | {"trainer": LOOP | {"precision": "${p}"}, "p": 16},
+        ADAM | {"lightning": {"trainer": LOOP}},
+        ADAM | {"train": {"pl_trainer": LOOP}},
+        ADAM | {"training": LOOP},
+        ADAM | {"runner": {"_target_": "lightning.Trainer", **LOOP}},
+        ADAM | {"trainer": LOOP, "hydra": {"sweeper": {"trainer.precision": "choice(16, 32)"}}},
+        CLI | {f"trainer.{key}": value for key, value in LOOP.items()},
+        CLI | {"trainer": LOOP | {"precision": 32}, "trainer.precision": 16},
+        {"optimizer.class_path": "Adam", "trainer": {"class_path": "my.Fit", "init_args": LOOP}},
+        {"fit": CLI | {"trainer": LOOP}, "test": {"trainer": {"precision": 32}}},
+    ],
+)
+def test_the_trainer_is_found(config):
+    recipe = of.load_recipe(config)
+    assert (recipe.clip.limit, recipe.accumulate, recipe.nonfinite) == (0.5, 4, "skip")
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        {"sched": HALVING},
+        {"anything": HALVING},
+        {"scheduler": "${s}", "s": HALVING},
+        {"lr_policy": HALVING | {"_target_": "exponentiallr"}},
+    ],
+)
+def test_the_scheduler_is_found(scheduler):
+    assert of.load_recipe(ADAM | scheduler).lr_at(1) == 5e-4
+
+
+def test_defaults_that_bring_no_optimization_settings_are_left_alone():
+    groups = [{"data": "mnist"}, {"override hydra/job_logging": "none"}, "logger/wandb"]
+    defaults = ["_self_", *groups, {"model/backbone": "resnet"}, {"experiment": None}]
+    assert of.load_recipe(ADAM | {"defaults": defaults}) == of.load_recipe(ADAM)
+    cleared = of.load_recipe(ADAM | {"defaults": ["base"]}, overrides=["defaults=null"])
+    assert cleared == of.load_recipe(ADAM)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nonfinite"),
+    [
+        ({}, "allow"),
+        ({"bf16": {"enabled": True}}, "skip"),
+        ({"zero_optimization": {"stage": 2}, "fp16": {"enabled": "auto"}}, "skip"),
+        (
+            {"zero_optimization": {"stage": 1}}
+            | {"bf16": {"enabled": True, "check_grad_overflow": False}},
+            "allow",
+        ),
+    ],
+)
+def test_deepspeed_skips_an_overflow_with_zero_or_half_precision(settings, nonfinite):
+    assert of.load_recipe(DEEPSPEED | settings).nonfinite == nonfinite
+
+
+def test_the_deepspeed_section_may_be_json_text():
+    config = cases("huggingface_deepspeed")["deepspeeds_scheduler"]
+    assert load(config | {"deepspeed": json.dumps(config["deepspeed"])}) == load(config)
+
+
+def test_a_space_in_freeze_mods_freezes_nothing_and_warns():
+    with pytest.warns(of.OptFactoryWarning, match="freeze-mods: ESPnet keeps the space in ' dec.'"):
+        recipe = of.load_recipe({"opt": "noam", "freeze-mods": "enc., dec."})
+    assert recipe == of.load_recipe({"opt": "noam", "freeze-mods": "enc."})
+
+
+def test_a_keras_training_config_is_read():
+    optimizer = {"class_name": "Adam", "config": {"lr": 0.5, "decay": 0.0}}
+    saved = {"optimizer_config": optimizer, "loss": "mse"}
+    assert load(saved) == load({"training_config": saved}) == load(optimizer)
