@@ -2,9 +2,11 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -127,6 +129,7 @@ MOMENT = "parameters/b.bias/exp_avg"
 DAMAGE = {
     f"lacks '{MOMENT}'": lambda a, r, p, m: a.pop(MOMENT),
     "'b.bias' lacks 'exp_avg'": lambda a, r, p, m: p[3]["slots"].remove("exp_avg"),
+    "half of an accumulation": lambda a, r, p, m: p[3]["slots"].remove("grad_sum"),
     "'exp_avg' of 'b.bias' has shape": lambda a, r, p, m: a.update({MOMENT: np.zeros(5)}),
     "not floating-point": lambda a, r, p, m: a.update({MOMENT: np.zeros(4, int)}),
     "'updates' is -1": lambda a, r, p, m: a.update({"progress/updates": np.array(-1.0)}),
@@ -218,3 +221,30 @@ def test_a_process_killed_while_saving_leaves_the_previous_file_whole(tmp_path):
     assert (state["exp_avg"] == state["step"]).all() and (
         state["exp_avg_sq"] == state["step"]
     ).all()
+
+
+def test_a_file_reaches_the_disk_before_it_replaces_one_and_soon_otherwise(tmp_path, monkeypatch):
+    path, events, model = tmp_path / "state", [], NumPy("adam", draw(0))
+    fsync, replace = os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), events.append(os.fstat(fd).st_ino)))
+    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), events.append("renamed")))
+    for replaces in (False, True):
+        events.clear()
+        model.save(path)
+        for thread in threading.enumerate():
+            if thread.name == "optfactory-save":
+                thread.join()
+        order = [path.stat().st_ino, "renamed"][:: 1 if replaces else -1]
+        assert events[:3] == [*order, tmp_path.stat().st_ino]
+
+
+def test_a_full_disk_leaves_the_previous_file_whole(path):
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model = NumPy("adam", {"w": np.zeros(100_000, "float32")})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(StateError, match="cannot be written"):
+            model.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -175,6 +176,9 @@ UNFIT = {
     "in another way": lambda: trained(regrouped),
     "lacks 'exp_avg'": lambda: edited(lambda saved: saved["state"][2].pop("exp_avg")),
     "has shape": lambda: edited(lambda saved: saved["state"][2].update(exp_avg=torch.zeros(1))),
+    "no tensor": lambda: edited(lambda saved: saved["state"][2].update(exp_avg=np.zeros(3))),
+    "not one number": lambda: edited(lambda saved: saved["state"][2].update(step="2")),
+    "no count": lambda: edited(lambda saved: saved["state"][2].update(step=torch.tensor(-1.0))),
     "lr": lambda: edited(lambda saved: saved["param_groups"][0].update(lr=-1.0)),
     "longer accumulation": lambda: trained(
         lambda params: of.build({"optimizer": "adam", "accumulate": 3}, params)
@@ -300,3 +304,22 @@ def test_a_chainer_trainer_resumes_from_its_snapshot_bit_for_bit(name, size, tmp
 
     expected = run(8)
     np.testing.assert_array_equal(run(8, resume=True), expected)
+
+
+def test_a_state_file_remembers_the_switches_that_were_taken_over(tmp_path):
+    params, path = parameters(), tmp_path / "state.safetensors"
+    (opt := of.build("adam", params)).load_state_dict(
+        trained(partial(torch.optim.Adam, amsgrad=True))
+    )
+    of.save_state(opt, path)
+    with pytest.raises(StateError, match="saved with amsgrad=True, and has False"):
+        of.load_state(of.build("adam", params), path)
+    of.load_state(resumed := of.build("adam", [{"params": params, "amsgrad": True}]), path)
+    torch.testing.assert_close(stored(resumed)["state"], stored(opt)["state"], rtol=0, atol=0)
+
+
+def test_rates_that_one_group_cannot_hold_are_reported(tmp_path):
+    params, path = parameters(), tmp_path / "state.safetensors"
+    of.save_state(of.build("adam", [{"params": params[:1], "lr": 1}, {"params": params[1:]}]), path)
+    with pytest.warns(UserWarning, match="lr from 0.001 to 1.0, and all continue with 0.001"):
+        of.load_state(of.build("adam", params), path)

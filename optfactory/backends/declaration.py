@@ -35,13 +35,15 @@ class Snapshot:
 
     `infos` lists the parameters that are not frozen. `slots` maps their names to their state, as
     NumPy arrays in PyTorch's layout; counters such as `step` have no dimensions. `options` maps
-    the same names to the numeric hyperparameters as they stand, which a user may have changed.
+    the same names to the numeric hyperparameters as they stand, which a user may have changed,
+    and `switches` to the others, which decide the formula.
     """
 
     progress: dict[str, float]
     infos: list[ParameterInfo]
     slots: dict[str, dict[str, Any]]
     options: dict[str, dict[str, float]]
+    switches: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class Run(ABC):

@@ -223,15 +223,15 @@ class EagerRun(Run):
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
 
     def snapshot(self, state: Any) -> Snapshot:
-        slots, options = {}, {}
+        slots, options, switches = {}, {}, {}
         for work in self.works():
             numbers = dict(zip(work.settings.rule.numbers, work.settings.numbers, strict=True))
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
                 if self.recipe.state_dtype != "float32":
                     held = expanded(self.library, name, param, held)
                 slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
-                options[name] = numbers
-        return Snapshot(dict(self.progress), self.infos(), slots, options)
+                options[name], switches[name] = numbers, dict(work.settings.formula.switches)
+        return Snapshot(dict(self.progress), self.infos(), slots, options, switches)
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         self.show(self.scheduled())

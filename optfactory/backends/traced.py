@@ -162,7 +162,7 @@ class TracedRun(Run):
                     if slot.scalar:
                         parts = list(host[f"{batch.key}:{name}"][list(block.seats)].astype(float))
                     elif f"{block.key}:{name}" in host:
-                        parts = block.split(_NUMPY, host[f"{block.key}:{name}"], block.starts)
+                        parts = block.split(_NUMPY, host[f"{block.key}:{name}"])
                     else:
                         continue
                     for position, part in zip(block.positions, parts, strict=True):
@@ -172,9 +172,13 @@ class TracedRun(Run):
                             part if own_shape else info.to_canonical(_NUMPY, part)
                         )
         infos = [info for info in update.infos if info.name in options]
-        return Snapshot(
-            {name: host[name].item() for name in update.progress}, infos, slots, options
-        )
+        switches = {
+            update.infos[position].name: dict(batch.formula.switches)
+            for batch in update.batches
+            for position in batch.positions
+        }
+        progress = {name: host[name].item() for name in update.progress}
+        return Snapshot(progress, infos, slots, options, switches)
 
     def restore(self, snapshot: Snapshot, state: Any) -> Any:
         update, _, hyperparams = self.read(state)

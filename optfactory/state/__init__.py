@@ -42,5 +42,5 @@ def load_state(
         recipe, saved = file.read(path)
         (check_same_optimizer if new_recipe else check_same_recipe)(recipe, run.recipe)
         if new_recipe:
-            saved.options = {}
+            saved.options, saved.switches = {}, {}
         return run.restore(fitted(saved, run.snapshot(state), run.recipe, rename), state)

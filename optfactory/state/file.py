@@ -3,19 +3,16 @@
 import json
 import math
 import os
-import secrets
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.errors import ArgumentError, StateError, shown
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.state.writing import write_atomically
 
 FORMAT, VERSION = "optfactory-state", 1
 COUNTERS = ("updates", "micro_batches", "skips")
@@ -34,8 +31,7 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
     parameters = []
     for info in snapshot.infos:
         slots = snapshot.slots.get(info.name, {})
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        arrays |= {_key(info.name, slot): np.asarray(x, order="C") for slot, x in slots.items()}
+        arrays |= {_key(info.name, slot): np.asarray(x) for slot, x in slots.items()}
         parameters.append(
             {
                 "name": info.name,
@@ -44,6 +40,7 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
                 "shape": info.canonical_shape,
                 "slots": list(slots),
                 "options": {k: float(v) for k, v in snapshot.options.get(info.name, {}).items()},
+                "switches": snapshot.switches.get(info.name, {}),
             }
         )
     metadata = {
@@ -53,33 +50,25 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
         "parameters": json.dumps(parameters),
     }
     try:
-        with _replacing(path) as draft:
-            save_file(arrays, draft, metadata)
-    except (OSError, SafetensorError) as error:
+        write_atomically(path, _pieces(arrays, metadata))
+    except OSError as error:
         raise StateError(f"The state cannot be written: {_cause(error)}.") from error
 
 
-@contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """Yield a new file's name, and move that file to `path` once it is complete."""
-    path = os.path.realpath(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise StateError("This is not a regular file, so it cannot be replaced by one.")
-    folder, name = os.path.split(path)
-    os.makedirs(folder, exist_ok=True)
-    draft = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.tmp")
-    open(draft, "x").close()
-    try:
-        mode = stat.S_IMODE(os.stat(path if os.path.exists(path) else draft).st_mode)
-        yield draft
-        if os.path.exists(path):  # A power cut must not leave unwritten blocks in its place.
-            with open(draft, "rb+") as written:
-                os.fsync(written.fileno())
-        os.chmod(draft, mode)
-        os.replace(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.remove(draft)
+def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memoryview]:
+    """The bytes of a safetensors file. That library writes only whole files, or copies of all."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    keys, end = sorted(arrays, key=lambda key: -arrays[key].itemsize), 0  # So each is aligned.
+    for key in keys:
+        array = arrays[key]
+        offsets = [end, end := end + array.nbytes]
+        header[key] = {"dtype": f"F{8 * array.itemsize}", "shape": array.shape}
+        header[key]["data_offsets"] = offsets
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield memoryview(len(text).to_bytes(8, "little") + text)
+    for array in map(arrays.__getitem__, keys):
+        yield np.ascontiguousarray(array, f"<f{array.itemsize}").reshape(-1).view(np.uint8).data
 
 
 def read(path: str) -> tuple[dict[str, Any], Snapshot]:
@@ -138,6 +127,9 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         slots = snapshot.slots[name] = {slot: arrays[_key(name, slot)] for slot in entry["slots"]}
         for counter in slots.keys() & {"step", "micro_batches"}:
             _count(_key(name, counter), slots[counter].item())
+        if ("grad_sum" in slots) != ("micro_batches" in slots):
+            raise ValueError(f"{shown(name)} has only half of an accumulation window")
+        snapshot.switches[name] = _typed(entry.get("switches", {}), dict)
         options = snapshot.options[name] = _typed(entry["options"], dict)
         if any(math.isnan(value) for value in options.values()):
             raise ValueError(f"a hyperparameter of {shown(name)} is NaN")

@@ -1,5 +1,6 @@
 """Check a file's state against a running optimizer's, and put it under the model's names."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.errors import OptFactoryWarning, StateError, at
+from optfactory.errors import OptFactoryWarning, StateError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, kernel_axes
 from optfactory.rules import Rule
@@ -36,11 +37,14 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | 
                 f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
                 f"{old.shape} (both in PyTorch's layout)."
             )
+        # A lazy parameter is not yet in the group that its shape will put it in.
+        unsettled = by_shape and (old.shape is None) != (new.shape is None)
+        if not unsettled:
+            switches = saved.switches.get(old.name, {}), running.switches.get(new.name, {})
+            _check_switches(new.name, *switches)
         result.slots[new.name] = _slots(
             new.name, saved.slots[old.name], running.slots.get(new.name, {}), rules
         )
-        # A lazy parameter is not yet in the group that its shape will put it in.
-        unsettled = by_shape and (old.shape is None) != (new.shape is None)
         result.options[new.name] = {} if unsettled else saved.options.get(old.name, {})
         _check_options(new.name, result.options[new.name], running.options.get(new.name, {}), rules)
     return result
@@ -88,6 +92,16 @@ def _slots(
                 f"not {np.shape(running[key])}."
             )
     return {key: array for key, array in saved.items() if key in running or key in switched}
+
+
+def _check_switches(name: str, saved: Mapping[str, Any], running: Mapping[str, Any]) -> None:
+    """The recipes can agree where a group's dict, or a `state_dict` taken over, set one."""
+    for key in sorted(saved.keys() & running.keys()):
+        if json.dumps(saved[key]) != json.dumps(running[key]):
+            raise StateError(
+                f"{name!r} was saved with {key}={shown(saved[key])}, and has {shown(running[key])} "
+                "here. Set that as it was or, to go on under this recipe, pass new_recipe=True."
+            )
 
 
 def _check_options(

@@ -1,6 +1,8 @@
 """Check a `state_dict`, ours or torch.optim's, and fit it before anything changes."""
 
+import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -110,9 +112,11 @@ def _state(
     run: TorchRun, settings: Settings, name: str, param: torch.Tensor, held: Mapping[str, Any]
 ) -> dict[str, Any]:
     held = {key: value for key, value in held.items() if value is not None}
-    for key in held.keys() - settings.rule.state.keys() - set(RESERVED_SLOTS):
-        if not is_range(key):
+    for key, value in held.items():
+        if not (key in settings.rule.state or key in RESERVED_SLOTS or is_range(str(key))):
             raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
+        if fault := _fault(settings.rule, key, value):
+            raise StateError(f"The saved {key!r} of {name!r} is {fault}: {shown(value)}.")
     state = {k: v.detach().clone() if torch.is_tensor(v) else v for k, v in held.items()}
     # torch.optim.SGD counts no steps. All that matters to it is whether it has taken one.
     state.setdefault("step", int(bool(held)))
@@ -123,6 +127,15 @@ def _state(
         if not is_range(key) and settings.rule.state[key].when is None:
             raise StateError(f"The saved state of {name!r} lacks {key!r}.")
     return state
+
+
+def _fault(rule: Rule, key: str, value: Any) -> str | None:
+    counts = key in ("step", "micro_batches")
+    if not (counts or (key in rule.state and rule.state[key].scalar)):
+        return None if torch.is_tensor(value) else "no tensor"
+    if not (value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Real)):
+        return "not one number"
+    return "no count" if counts and not 0 <= float(value) < math.inf else None
 
 
 def _progress(run: TorchRun, saved: Mapping[str, Any]) -> dict[str, Any]:

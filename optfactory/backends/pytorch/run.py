@@ -1,8 +1,10 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter, is_
+from statistics import mode
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from optfactory.backends.pytorch.sharding import (
 from optfactory.backends.pytorch.targets import GivenGroup
 from optfactory.engines.planning import check_dtype
 from optfactory.engines.work import Work
-from optfactory.errors import StateError, TargetError, at
+from optfactory.errors import OptFactoryWarning, StateError, TargetError, at
 from optfactory.options import Frozen
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
@@ -211,9 +213,18 @@ class TorchRun(EagerRun):
 
     def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
         for reader, group in zip(self.readers(), self.param_groups, strict=True):
-            saved = options.get(group["param_names"][0], {}) if group["params"] else {}
-            for name in saved.keys() & set(reader.rule.numbers):
-                write(reader.rule, group, name, saved[name])
+            saved = [options.get(name, {}) for name in group["param_names"]]
+            for name in set(reader.rule.numbers) - set(reader.ours["scheduled"]):
+                if values := [own[name] for own in saved if name in own]:
+                    write(reader.rule, group, name, value := mode(values))
+                    if len(set(values)) > 1:
+                        warnings.warn(
+                            f"The parameters of one group were saved with {name} from "
+                            f"{min(values)} to {max(values)}, and all continue with {value}. "
+                            "Build the optimizer on the same groups.",
+                            OptFactoryWarning,
+                            stacklevel=5,
+                        )
 
     def current_lr(self, state: Any) -> float:
         if "lr" in self.recipe.schedules:
