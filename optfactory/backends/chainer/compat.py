@@ -19,7 +19,8 @@ def import_chainer() -> Any:
         return import_module("chainer")
     except (ImportError, AttributeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "chainer":
-            raise
+            advice = "It builds only with setuptools<81: see optfactory's README"
+            raise ModuleNotFoundError(f"{error}. {advice}", name="chainer") from None
     for name in [name for name in sys.modules if name.partition(".")[0] == "chainer"]:
         del sys.modules[name]
     # This module only warns of odd installations, through pkg_resources and numpy.distutils.

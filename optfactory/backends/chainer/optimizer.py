@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter, is_
 from typing import Any
 
 import chainer
@@ -12,14 +11,6 @@ from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.pipeline import initial_progress
-
-_RULE, _ENABLED, _LOSS_SCALE = (
-    attrgetter("update_rule"),
-    attrgetter("enabled"),
-    attrgetter("_loss_scale"),
-)
-_PRE_HOOKS = attrgetter("_hookable._pre_update_hooks")
-_POST_HOOKS = attrgetter("_hookable._post_update_hooks")
 
 
 class _MainHyperparameter(Hyperparameter):
@@ -83,8 +74,11 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             del loss
         params = self.optfactory_run.params
         grads = _gradients(params)
-        if not (self._loss_scaling_is_dynamic or _PRE_HOOKS(self) or _POST_HOOKS(self)):
-            self.t += 1
+        hooks = self._hookable
+        if not (
+            self._loss_scaling_is_dynamic or hooks._pre_update_hooks or hooks._post_update_hooks
+        ):
+            self.optfactory_run.calls += 1
             self._apply(grads)
             return
         # Chainer's hooks and overflow check need zeros in place of missing gradients.
@@ -106,14 +100,8 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
     def _apply(self, grads: list[Any]) -> None:
         run = self.optfactory_run
         params, rules = run.params, run.rules
-        scales = set(map(_LOSS_SCALE, params))
-        if (
-            len(scales) == 1
-            and all(map(_ENABLED, rules))
-            and all(map(is_, map(_RULE, params), rules))
-            and not (any(map(_PRE_HOOKS, rules)) or any(map(_POST_HOOKS, rules)))
-        ):
-            run.step(run.works(grads), 1 / float(scales.pop() or 1.0))
+        if _are_treated_alike(params, rules):
+            run.step(run.works(grads), 1 / float(params[0]._loss_scale or 1.0))
             return
         ours = [
             p.update_rule is rule and rule.enabled for p, rule in zip(params, rules, strict=True)
@@ -159,6 +147,18 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         if loading:
             run.show(run.scheduled())
             run.refresh()
+
+
+def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:
+    """Whether all have their own enabled rules, no hooks, and one loss scale."""
+    scale = params[0]._loss_scale
+    for param, rule in zip(params, rules, strict=True):
+        hooks = rule._hookable
+        if param.update_rule is not rule or not rule.enabled or param._loss_scale != scale:
+            return False
+        if hooks._pre_update_hooks or hooks._post_update_hooks:
+            return False
+    return True
 
 
 def _gradients(params: Sequence[Any]) -> list[Any]:

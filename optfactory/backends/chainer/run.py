@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 from optfactory.backends.chainer.targets import find_parameters
@@ -17,8 +16,6 @@ from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.pipeline import initial_progress
-
-_STATE, _OVERRIDES = attrgetter("_state"), attrgetter("hyperparam.overrides")
 
 
 class ChainerRun(GroupedRun):
@@ -116,7 +113,7 @@ class ChainerRun(GroupedRun):
         """`grads` goes by the order of `params`."""
         self.notice_new_arrays()
         arrays = [param._data[0] for param in self.params]
-        states = list(map(_STATE, self.rules))
+        states = [rule._state for rule in self.rules]
         columns: list[Any] = [arrays, grads or [None] * len(arrays), states]
         works = []
         for settings, names, own in zip(
@@ -124,7 +121,7 @@ class ChainerRun(GroupedRun):
         ):
             whole = len(own) == len(arrays)
             works.append(Work(settings, names, *(columns if whole else _picked(columns, own))))
-        if any(map(_OVERRIDES, self.rules)):
+        if any([rule.hyperparam.overrides for rule in self.rules]):
             return [
                 split
                 for work, own in zip(works, self.groups.values(), strict=True)

@@ -1,42 +1,58 @@
-"""Run one kernel on several threads, in a way that survives `fork` and concurrent callers."""
+"""Run one kernel on several threads, in a way that survives `fork` and concurrent callers.
+
+An executor's futures would cost as much as a small model's update.
+"""
 
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 
 @cache
-def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="optfactory")
+def _inbox(helper: int) -> SimpleQueue[Any]:
+    """Start a helper thread, and return where it takes its jobs from."""
+    jobs: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_serve, args=[jobs], name=f"optfactory-{helper}", daemon=True).start()
+    return jobs
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_executor.cache_clear)
+    os.register_at_fork(after_in_child=_inbox.cache_clear)
 
 
-def run(kernel: Callable[..., None], arguments: tuple[Any, ...], threads: int) -> None:
+def _serve(jobs: SimpleQueue[Any]) -> None:
+    while True:
+        claim, kernel, arguments = jobs.get()
+        if claim.acquire(blocking=False):
+            kernel(*arguments)
+            claim.release()
+
+
+def run(kernel: Callable[..., None], arguments: tuple[int, ...], threads: int) -> None:
     """Call the kernel here and on `threads - 1` helpers.
 
-    Each call claims chunks until none are left. A helper that starts late, because the
+    Each call takes chunks until none are left. A helper that starts late, because the
     framework's own threads are still spinning, therefore delays nothing.
     """
-    helpers = []
+    claims = [threading.RLock() for _ in range(threads - 1)]
     try:
         with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
-            for _ in range(threads - 1):
-                helpers.append(_executor().submit(kernel, *arguments))
+            for helper, claim in enumerate(claims):
+                _inbox(helper).put((claim, kernel, arguments))
         kernel(*arguments)
     finally:
-        # The arrays must outlive every helper, even if Ctrl-C arrives meanwhile.
+        # Taking a claim waits for its helper, or keeps it from starting. The arrays must outlive
+        # every helper, even if Ctrl-C arrives meanwhile.
         interrupt = None
-        for helper in helpers:
-            while not (helper.cancel() or helper.done()):
-                try:
-                    helper.exception()
-                except KeyboardInterrupt as error:
-                    interrupt = error
+        while claims:
+            try:
+                claims[-1].acquire()
+                claims.pop()
+            except KeyboardInterrupt as error:
+                interrupt = error
         if interrupt:
             raise interrupt
