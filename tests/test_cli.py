@@ -212,3 +212,9 @@ def test_bad_input_is_one_clean_line(recipe, arguments, message):
     result = run(*arguments, exit_code=2)
     assert result.stdout == "" and result.stderr.startswith("Error: ")
     assert message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_errors_speak_of_the_command_line(tmp_path):
+    assert "optimizer.lr" in run("explain", "adam", "lr=1", exit_code=2).stderr
+    (path := tmp_path / "args.yaml").write_text("{opt: sgd, lr: 0.1, sched: cosine}")
+    assert "--steps-per-epoch" in run("convert", path, exit_code=2).stderr

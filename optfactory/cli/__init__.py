@@ -20,6 +20,14 @@ from optfactory.cli import (
 from optfactory.cli.output import note
 from optfactory.errors import OptFactoryError
 
+# The loader's advice names Python arguments.
+_FLAGS = {
+    "total_steps= when loading": "--total-steps",
+    "steps_per_epoch= when loading": "--steps-per-epoch",
+    "pass dialect= one of": "pass --dialect with one of",
+    "allow_imports=True": "--allow-imports",
+}
+
 
 class _CleanErrors(TyperGroup):
     """Exits with 2 on bad input, which leaves 1 for a check that ran and failed."""
@@ -30,7 +38,10 @@ class _CleanErrors(TyperGroup):
                 warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
                 return super().invoke(ctx)
         except OptFactoryError as error:
-            note(f"Error: {error}")
+            message = str(error)
+            for advice, flag in _FLAGS.items():
+                message = message.replace(advice, flag)
+            note(f"Error: {message}")
             raise typer.Exit(2) from None
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from optfactory.errors import OptFactoryError, at, unknown
+from optfactory.errors import at, unknown
 
 if TYPE_CHECKING:
     from optfactory.recipe.model import Recipe
@@ -28,13 +28,6 @@ AllowImports = Annotated[
     typer.Option("--allow-imports", help="Let the recipe name module:Class, which runs its code."),
 ]
 
-# The loader's advice names Python arguments.
-_FLAGS = {
-    "total_steps= when loading": "--total-steps",
-    "steps_per_epoch= when loading": "--steps-per-epoch",
-    "allow_imports=True": "--allow-imports",
-}
-
 
 def read_recipes(
     source: str, overrides: list[str] | None, name: str | None, **loading: Any
@@ -45,12 +38,7 @@ def read_recipes(
     path = Path(source)
     is_file = path.suffix or len(path.parts) != 1
     data: Any = source if is_file else {"optimizer": source}
-    try:
-        recipes = load_recipes(data, overrides=overrides or (), **loading)
-    except OptFactoryError as error:
-        for advice, flag in _FLAGS.items():
-            error.args = (str(error.args[0]).replace(advice, flag),)
-        raise
+    recipes = load_recipes(data, overrides=overrides or (), **loading)
     if name is None:
         return recipes
     if name not in recipes:

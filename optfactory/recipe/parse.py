@@ -26,6 +26,8 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     stated, rest = split_keys(data, *KEYS)
     for key in rest:
         with at(str(key)):
+            if spelled(key) in ("lr", "learning_rate", "weight_decay", "convention"):
+                raise ArgumentError(f"This key belongs to the optimizer: optimizer.{spelled(key)}.")
             raise unknown("key", key, KEYS[:-1])
     sections = {name: value for name, value in stated.items() if value is not None}
     if "optimizer" not in sections:
