@@ -10,13 +10,15 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import harness
 from harness import print_head, print_row, race
 
 import optfactory as of
 
 BLOCK = [(768, 256), (768,), (256, 256), (256,), (1024, 256), (1024,), (256, 1024), (256,)]
 MODELS = {
-    "600 small": [(32, 32), (32,)] * 300,
+    "tiny MLP": harness.MODELS["tiny MLP"],
+    "600 small": harness.MODELS["600 small"],
     "transformer, 5M": BLOCK * 6,
     "4 large, 16M": [(2048, 2048)] * 4,
 }
@@ -55,6 +57,7 @@ def mlx():
         opt = make(params)
         opt.init(params)
         state = [params, opt.state]
+        mx.eval(grads, state)
         update = partial(opt.update, params)
         update = mx.compile(update, state, state) if compiled else update
         return lambda: (update(grads), mx.eval(state))
@@ -70,7 +73,9 @@ def mlx():
     for name, makers in pairs.items():
         for model, shapes in MODELS.items():
             for mode, compiled in (("eager", False), ("mx.compile", True)):
-                times = race({i: stepper(make, shapes, compiled) for i, make in enumerate(makers)})
+                steps = {i: stepper(make, shapes, compiled) for i, make in enumerate(makers)}
+                # Compiled steps are close, so telling them apart takes more rounds.
+                times = race(steps, seconds=1.5 if compiled else 0.3)
                 ours, own = times[0] * 1e3, times[1] * 1e3
                 print_row(name, model, mode, f"{ours:.2f}", f"{own:.2f}", f"{ours / own:.2f}")
 

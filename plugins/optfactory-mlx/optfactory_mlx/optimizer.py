@@ -8,6 +8,7 @@ from mlx import optimizers
 from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
+from optfactory_mlx.parameters import assign
 from optfactory_mlx.run import MlxRun
 
 
@@ -27,6 +28,9 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def init(self, parameters: Any) -> None:
         """Do nothing: the state was allocated when the optimizer was built."""
+
+    def update(self, model: Any, gradients: Any) -> None:
+        assign(model, self.apply_gradients(gradients, model))
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
         return self.optfactory_run.step(gradients, parameters)

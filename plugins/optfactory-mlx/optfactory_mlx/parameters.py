@@ -24,6 +24,18 @@ def trainable(target: Any) -> Any:
     return target.trainable_parameters() if isinstance(target, nn.Module) else target
 
 
+def assign(target: Any, new: Any) -> None:
+    """Put new parameters into a module or tree, and keep those that `new` leaves out."""
+    if isinstance(target, nn.Module):
+        target.update(new)
+        return
+    for key, value in new.items() if isinstance(new, dict) else enumerate(new):
+        if isinstance(value, dict | list):
+            assign(target[key], value)
+        else:
+            target[key] = value
+
+
 def leaves(target: Any) -> dict[str, mx.array]:
     """A target's parameters by dotted name."""
     found = tree_flatten(trainable(target))

@@ -11,7 +11,7 @@ from optfactory.backends.traced import LACKS as TRACED_LACKS
 from optfactory.backends.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
-from optfactory_mlx.parameters import describe, leaves, trainable
+from optfactory_mlx.parameters import assign, describe, leaves, trainable
 from optfactory_mlx.state import State, dtype_named
 
 LACKS = {
@@ -35,7 +35,7 @@ class MlxRun(TracedRun):
         if not params:
             raise TargetError("The target holds no trainable parameters.")
         self.target, self.engine = target, engine
-        self._dtypes = {name: param.dtype for name, param in params.items()}
+        self._forms = {name: (param.dtype, param.shape) for name, param in params.items()}
         dtypes = [dtype_name(param) for param in params.values()]
         # MLX fuses each tensor's update into one kernel, which packing would only add to.
         apart = range(len(params))
@@ -68,19 +68,19 @@ class MlxRun(TracedRun):
     ) -> tuple[Any, dict[str, mx.array], tuple[mx.array, ...]]:
         grads, old = dict(tree_flatten(gradients)), dict(tree_flatten(params))
         for name, param in old.items():
-            if name not in self._dtypes or self._dtypes[name] != param.dtype:
+            if self._forms.get(name) != (param.dtype, param.shape):
                 raise TargetError(
-                    f"{name!r} was added, unfrozen or cast after the optimizer was built. "
+                    f"{name!r} was added, unfrozen, cast or resized after the optimizer was built. "
                     "Build it again."
                 )
         step = self.update(
-            [grads.get(name) for name in self._dtypes],
-            [old.get(name) for name in self._dtypes],
+            [grads.get(name) for name in self._forms],
+            [old.get(name) for name in self._forms],
             *self.state.split(state),
             measure=measure,
             flush=flush,
         )
-        increments = dict(zip(self._dtypes, step.increments, strict=True))
+        increments = dict(zip(self._forms, step.increments, strict=True))
 
         def moved(name: str, param: mx.array) -> mx.array:
             increment = increments[name]
@@ -105,7 +105,7 @@ class MlxRun(TracedRun):
         target = self.target if params is None else params
         if self.recipe.accumulate > 1:
             no_gradients = tree_map(lambda _: None, trainable(target))
-            target.update(self.step(no_gradients, target, flush=True))
+            assign(target, self.step(no_gradients, target, flush=True))
 
 
 def _evaluate(array: mx.array) -> bool:

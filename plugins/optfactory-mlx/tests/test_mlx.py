@@ -192,6 +192,22 @@ def test_update_counts_that_part_ways_survive_compiling_and_loading(tmp_path):
     assert fresh.state["batch0:step"].tolist() == [3, 2]
 
 
+def test_a_nested_tree_keeps_the_parameters_that_have_no_gradient():
+    params = {"layer": {"w": mx.ones(2), "b": mx.ones(2)}, "heads": [mx.ones(1), mx.ones(1)]}
+    opt = of.build("sgd", params)
+    opt.update(params, {"layer": {"w": mx.ones(2)}, "heads": [mx.ones(1)]})
+    assert flat(params).tolist() == [0, 0, 1, 1, 0, 1]
+    with pytest.raises(of.OptFactoryError, match="resized"):
+        opt.apply_gradients({"heads": [mx.ones(1)]}, {"heads": [mx.ones(3)]})
+
+
+def test_a_shared_layer_gets_one_update():
+    layer = nn.Linear(3, 3)
+    model, before = nn.Sequential(layer, layer), flat(layer.parameters())
+    after = train(model, of.build({"optimizer": "sgd", "clip": {"norm": 0.01}}, model), [0])
+    assert np.linalg.norm(after[: before.size] - before) == pytest.approx(0.01, rel=1e-3)
+
+
 def test_bfloat16_weights_decay():
     params = {"w": mx.ones(4, mx.bfloat16)}
     opt = of.build("adamw", params, lr=1e-2, weight_decay=0.01)
@@ -209,7 +225,7 @@ def test_frozen_layers_stay_and_unfreezing_is_an_error():
     train(model, opt, range(2))
     assert (flat(model.layers[0].parameters()) == before).all()
     model.unfreeze()
-    with pytest.raises(of.OptFactoryError, match="layers.0.* was added, unfrozen or cast"):
+    with pytest.raises(of.OptFactoryError, match="layers.0.* was added, unfrozen, cast"):
         train(model, opt, range(1))
 
 
