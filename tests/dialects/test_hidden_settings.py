@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import pytest
 from dialects.toy import cases, load
@@ -56,7 +57,7 @@ TRAINER = {"learning_rate": 0.5, "max_steps": 10}
         (ADAM | {"trainer": LOOP, "gradient_clip_val": 2}, "trainer.gradient_clip_val: This diff"),
         (ADAM | {"t": LOOP, "trainer": "${t}", "trainer.precision": 32}, "trainer.precision: "),
         (ADAM | {"sched": {"_target_": "my.Ramp"}}, "sched._target_: 'my.Ramp' cannot"),
-        (ADAM | {"policy": {"_target_": "my.WarmupRamp"}}, "policy._target_: 'my.WarmupRamp'"),
+        (ADAM | {"policy": {"_target_": "my.WarmupCosine"}}, "policy._target_: 'my.WarmupCosine'"),
         (ADAM | {"lr_scheduler": {"main": {"_target_": "my.Ramp"}}}, "lr_scheduler.main._target_"),
         (
             {"gen_opt": ADAM["optimizer"], "gen_sched": {"_target_": "my.Ramp"}},
@@ -64,8 +65,8 @@ TRAINER = {"learning_rate": 0.5, "max_steps": 10}
         ),
         (ADAM | {"sched": "cosine"}, "sched: This scheduler has no _target_"),
         ({"optimizer": ADAM["optimizer"] | {"params": "${g}"}, "g": [{}]}, "optimizer.params: "),
-        ({"optimizer": {"class_path": "Adam", "lr": 0.1}}, "optimizer.lr: The class's arguments"),
-        ({"optimizer": {"class_path": "AdamW", "weight_decay": 0}}, "optimizer.weight_decay: "),
+        ({"optimizer": {"class_path": "SGD", "init_args": {}, "lr": 1}}, "optimizer.lr: The class"),
+        ({"seed_everything": 0, "optimizer": {"lr": 1}}, "optimizer: No optimizer here has a"),
         (
             ADAM | {"c": ["StochasticWeightAveraging"], "trainer": {"callbacks": "${c}"}},
             "trainer.callbacks: StochasticWeightAveraging changes",
@@ -98,6 +99,7 @@ def test_a_setting_that_would_be_lost_is_an_error(config, message):
         (ADAM | {"kl_schedule": {"_target_": "my.Ramp"}}, "kl_schedule._target_: This is taken"),
         ({"model": ADAM | {"warmup_steps": 5}}, "model.warmup_steps: Only your program"),
         (ADAM | {"lr": 0.1}, "lr: Only your program"),
+        ({"optim": "adam", "freeze_param": "encoder"}, "freeze_param: .* write it as a list"),
     ],
 )
 def test_a_setting_that_the_tool_may_not_read_warns(config, message):
@@ -139,8 +141,22 @@ def test_the_trainer_is_found(config):
         {"lr_policy": HALVING | {"_target_": "exponentiallr"}},
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_the_scheduler_is_found(scheduler):
     assert of.load_recipe(ADAM | scheduler).lr_at(1) == 5e-4
+
+
+def test_a_class_that_the_program_fixes_is_named_in_an_override():
+    config = {"seed_everything": 0, "optimizer": {"lr": 0.5}, "lr_scheduler": {"gamma": 0.5}}
+    classes = ["optimizer.class_path=SGD", "lr_scheduler.class_path=ExponentialLR"]
+    assert load(config, overrides=classes).lr_at(3) == 0.25
+
+
+def test_the_datas_keys_and_the_trainers_lists_are_left_alone():
+    data = {"train": {"transforms": [{"_target_": "my.Scale", "clip": True, "keys": ["a"]}]}}
+    config = ADAM | {"data": data, "trainer": {"devices": [0, 1]}}
+    with warnings.catch_warnings(action="error"):
+        assert of.load_recipe(config) == of.load_recipe(ADAM)
 
 
 def test_defaults_that_bring_no_optimization_settings_are_left_alone():
@@ -177,6 +193,10 @@ def test_a_space_in_freeze_mods_freezes_nothing_and_warns():
     with pytest.warns(of.OptFactoryWarning, match="freeze-mods: ESPnet keeps the space in ' dec.'"):
         recipe = of.load_recipe({"opt": "noam", "freeze-mods": "enc., dec."})
     assert recipe == of.load_recipe({"opt": "noam", "freeze-mods": "enc."})
+
+
+def test_timm_has_no_schedule_when_sched_is_null():
+    assert of.load_recipe({"opt": "adamw", "lr": 0.5, "sched": None}).lr_at(0) == 0.5
 
 
 def test_a_keras_training_config_is_read():

@@ -99,7 +99,7 @@ def test_a_short_config_is_recognised(config, dialect):
 
 def test_dialect_settles_what_the_keys_cannot():
     config = {"opt": "adam", "lr": 0.5, "weight_decay": 0.1}
-    assert of.load_recipe(config, dialect="ESPnet1").lr_at(0) == 1e-3
+    assert load(config, dialect="ESPnet1").lr_at(0) == 1e-3
     assert load(config, dialect="timm").lr_at(0) == 1e-5
     with pytest.raises(of.OptFactoryError, match="Did you mean 'timm'"):
         of.load_recipe(config, dialect="tim")

@@ -11,8 +11,10 @@ from optfactory.recipe.dialects.config import Config, Keys
 _SUFFIX = r"s?(_conf(ig)?|_cfg|_init|_fn|_partial)?(?![a-z])"
 _SCHEDULER = re.compile(rf"(?<![a-z])(lr_?)?sched(uler?)?{_SUFFIX}", re.IGNORECASE)
 _OPTIMIZER = re.compile(rf"(?<![a-z])opt(im(i[zs]er)?)?{_SUFFIX}", re.IGNORECASE)
-_RATE_KEY = re.compile(r"lr_?(sched|policy|decay)|learning_rate|warm_?up", re.IGNORECASE)
-_RATE_PATH = re.compile(r"(?i:lr_?schedul|warm_?up)|schedule_with|[a-z]LR$|CosineAnnealing")
+_RATE_KEY = re.compile(r"lr_?(sched|policy|decay|warm)|learning_rate|^warm_?up(_sched|$)", re.I)
+_RATE_PATH = re.compile(
+    r"(?i:lr_?schedul)|schedule_with|[a-z]LR$|CosineAnnealing|Warm[uU]p\w*(Sched|Cosine|Linear)"
+)
 _DOTTED = re.compile(r"(\w+\.)*(trainer|optimizer|(lr_)?scheduler)(\.[\w+]+)*")
 # Hydra's own settings, and LightningCLI's for the commands that do not train.
 _NOT_TRAINING = ("hydra", "validate", "test", "predict")
@@ -44,7 +46,7 @@ class Node(NamedTuple):
         if re.fullmatch("optimi[sz]ers?", outer) and not re.search("loss|criterion", key):
             return "optimizer"
         names = f"{key} {self.path}".lower()
-        return "unclear" if "sched" in names and "noise" not in names else None
+        return "unclear" if re.search("sched|warm_?up", names) and "noise" not in names else None
 
     @property
     def owner(self) -> tuple[str, ...]:
@@ -55,13 +57,15 @@ class Node(NamedTuple):
 
 def mappings(data: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[Any, Any]]]:
     """Yield each mapping that bears on training, outermost first, with the keys that lead to it."""
-    if isinstance(data, list):
-        data = dict(enumerate(data))
     if isinstance(data, Mapping):
         yield keys, data
-        for key, child in data.items():
-            if keys or key not in _NOT_TRAINING:
-                yield from mappings(child, (*keys, str(key)))
+    elif isinstance(data, list):
+        data = dict(enumerate(data))
+    else:
+        return
+    for key, child in data.items():
+        if keys or key not in _NOT_TRAINING:
+            yield from mappings(child, (*keys, str(key)))
 
 
 def nodes(data: Mapping[Any, Any], marker: str) -> list[Node]:

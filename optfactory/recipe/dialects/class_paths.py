@@ -23,14 +23,18 @@ from optfactory.recipe.dialects.strays import LOOP_SECTION, setting_of, strays
 from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
+_ELSEWHERE = re.compile(r"data|callback|logger|transform|^\d+$")
 _SCHEDULER_SETTINGS = ("extras", "lr_scheduler_config", "scheduler_config")
 _PER_UPDATE_PATH = re.compile(r"OneCycleLR$|CyclicLR$|\.get_", re.IGNORECASE)
 
 
 def _recognises(marker: str, data: Mapping[Any, Any]) -> bool:
-    return any(node.role != "unclear" for node in nodes(data, marker)) or any(
-        key.endswith(f"optimizer.{marker}") for key in map(str, data)
-    )
+    if any(node.role != "unclear" for node in nodes(data, marker)):
+        return True
+    # A LightningCLI program may fix the optimizer's class, and the file then names none.
+    fixed = marker == "class_path" and "seed_everything" in data and "optimizer" in data
+    dotted = any(key.endswith(f"optimizer.{marker}") for key in map(str, data))
+    return dotted or (fixed and not nodes(data, "_target_"))
 
 
 def _convert(marker: str, config: Config, run: RunLength) -> Section:
@@ -41,7 +45,9 @@ def _convert(marker: str, config: Config, run: RunLength) -> Section:
     optimizers = [node for node in found if node.role == "optimizer"]
     if not optimizers:
         raise config.refusal(
-            "optimizer", f"No optimizer here has a {marker}. If the program fixes it, add one."
+            "optimizer",
+            f"No optimizer here has a {marker}. If the program fixes the class, name it with an "
+            f"override such as optimizer.{marker}=torch.optim.SGD.",
         )
     schedulers = _schedulers(config, found, optimizers, marker)
     shared = _torchtune_loop(config) if marker == "_component_" else read_trainer(config, marker)
@@ -59,7 +65,7 @@ def _convert(marker: str, config: Config, run: RunLength) -> Section:
         raise open_at(config, node.keys).refusal(
             marker, "Cannot tell which optimizer this scheduler is for. Each can have one."
         )
-    _flag_the_programs_keys(config, optimizers)
+    _flag_the_programs_keys(config, optimizers, marker)
     return {"optimizers": recipes} if len(recipes) > 1 else recipes.popitem()[1]
 
 
@@ -91,18 +97,18 @@ def _refuse_unmarked_scheduler(config: Config, optimizer: Node, marker: str) -> 
                 section.refuse_if_on(key, why=f"This scheduler has no {marker} of its own.")
 
 
-def _flag_the_programs_keys(config: Config, optimizers: list[Node]) -> None:
+def _flag_the_programs_keys(config: Config, optimizers: list[Node], marker: str) -> None:
     """Only the program knows what it does with keys of its own, but these sound like ours."""
     sections = [config, *(section for node in optimizers for section in _around(config, node))]
     for keys, _ in mappings(config.data):
-        if any(map(LOOP_SECTION.fullmatch, keys)) and "callbacks" not in keys:
+        if any(map(LOOP_SECTION.fullmatch, keys)) and not any(map(_ELSEWHERE.search, keys)):
             sections.append(open_at(config, keys))
     why = "Only your program knows what this does, so it is not in the recipe."
     for section, key, lost in strays(config, sections):
-        if lost and section.data[key]:
+        if lost and section.peek(key) and marker not in keys_of(section.peek(key)):
             section.caution(key, why)
         elif lost:
-            section.ignore(key, why="switched off")
+            section.ignore(key, why="adds nothing")
     for section in sections:
         if section.peek("param_groups"):
             section.caution("param_groups", why)
@@ -119,7 +125,7 @@ def _optimizer(section: Config, marker: str) -> Section:
 
 
 def _arguments(node: Config, marker: str) -> Config:
-    if marker == "class_path":
+    if marker == "class_path" and (node.states("init_args") or node.states("dict_kwargs")):
         args = node.section("init_args")
         for key in node.unread():
             if node.peek(key) not in (None, {}) and key not in ("interval", "frequency", "monitor"):

@@ -108,6 +108,13 @@ def _spared(config: Config) -> list[Section]:
 
 
 def _frozen(config: Config) -> list[Section]:
+    if isinstance(config.peek("freeze_param"), str) and config.is_on("freeze_param"):
+        config.caution(
+            "freeze_param",
+            "ESPnet reads text here letter by letter, so it freezes nothing, here as there. To "
+            "freeze this, write it as a list.",
+        )
+        return []
     names = [glob.escape(str(name)) for name in config.values("freeze_param", Option(""), [])]
     return [{"match": [name, f"{name}.*"], "frozen": True, "optional": True} for name in names]
 

@@ -14,6 +14,8 @@ from optfactory.recipe.schedules.spec import RunLength
 _OPTIMIZERS = {
     name: name for name in "sgd adam adamw adamax nadam rmsprop adagrad adadelta lion lamb".split()
 }
+_MODEL_KEYS = ("compile_config", "training_config")
+_OPTIMIZER_KEYS = ("optimizer", "optimizer_config")
 _BARE_KEYS = {"clipnorm", "global_clipnorm", "use_ema", "beta_1", "epsilon", "nesterov"}
 _CLIPS = {"clipnorm": "tensor_norm", "global_clipnorm": "norm", "clipvalue": "value"}
 _EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
@@ -21,16 +23,15 @@ _EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
-    inner = [data.get("optimizer"), data.get("optimizer_config")]
+    holders = [data, *map(data.get, _MODEL_KEYS)]
+    inner = [one.get(key) for one in holders if isinstance(one, Mapping) for key in _OPTIMIZER_KEYS]
     if {"class_name", "config"} <= keys or any("class_name" in keys_of(one) for one in inner):
-        return True
-    if "optimizer_config" in keys_of(data.get("training_config")):
         return True
     return "name" in keys and bool(keys & {"learning_rate", "lr"} and keys & _BARE_KEYS)
 
 
 def _convert(config: Config, run: RunLength) -> Section:
-    for key in ("compile_config", "training_config", "optimizer", "optimizer_config"):
+    for key in (*_MODEL_KEYS, *_OPTIMIZER_KEYS):
         if isinstance(config.peek(key), Mapping):
             config = config.section(key)
     scaled = str(config.data.get("class_name")) == "LossScaleOptimizer"

@@ -27,7 +27,7 @@ class _Clock(NamedTuple):
 
 def read_schedule(config: Config, lr: float, run: RunLength) -> Section | None:
     """Return the schedule of the rate, if there is one."""
-    reader = config.pick("sched", _SCHEDULERS, "cosine")
+    reader = config.pick("sched", _SCHEDULERS, "none" if config.states("sched") else "cosine")
     schedule = None
     if reader:
         config.refuse_if_on("lr_noise", why="Random noise on the rate cannot be honoured.")
