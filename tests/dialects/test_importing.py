@@ -202,6 +202,17 @@ def test_a_plugin_is_recognised_beside_a_broken_one(monkeypatch):
         assert of.load_recipe({"base_lr": 0.25}).lr_at(0) == 0.25
 
 
+def test_a_plugin_may_read_the_mapping_itself(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", {})
+
+    def convert(config, run):
+        return {"optimizer": {"name": config.data["solver"], "lr": config.data["lr"]}}
+
+    of.register("solver", Dialect(recognises=lambda data: "solver" in data, convert=convert))
+    assert of.load_recipe({"solver": "sgd", "lr": 0.25}).lr_at(0) == 0.25
+
+
 def test_convert_writes_the_recipe_and_reports_each_key(tmp_path):
     source, target = tmp_path / "train.json", tmp_path / "recipe.yaml"
     source.write_text(json.dumps(WARMUP | {"encoder": "conformer"}))

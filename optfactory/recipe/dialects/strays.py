@@ -57,6 +57,8 @@ def _settings(config: Config, status: str) -> set[str | None]:
 
 def check_strays(config: Config, dialect: str, guessed: bool) -> None:
     """Report stray keys. One that would be lost is an error, unless the user named the dialect."""
+    if not any(note.status in ("used", "defaulted") for note in config.notes.values()):
+        return  # The dialect read `config.data` itself, so there is no account of its keys.
     inner = [
         config.section(key)
         for key in list(config.unread())
