@@ -23,7 +23,12 @@ class ArrayPart(Part):
         self._counters = [name for name, slot in self.slots.items() if slot.scalar]
         self._grads: dict[int, Array] = {}
         device = self.library.device(self.params[0])
-        self._batch_size = self.library.batch_size(device) if self.formula.elementwise else 0
+        self._batch_size = self.library.batch_size(device)
+        # A rule on whole tensors takes several at once if they are plain, and of one shape.
+        self._kinds = [
+            self.formula.elementwise or (row if self.library.obstacle(p) else tuple(p.shape))
+            for row, p in enumerate(self.params)
+        ]
         self._sizes = [math.prod(param.shape) for param in self.params]
 
     def is_current(self) -> bool:
@@ -54,9 +59,9 @@ class ArrayPart(Part):
         for row in self._grads:
             member = self.members[row]
             counts = [float(member.state[name]) for name in self._counters]
-            alike.setdefault((member.work, scales[row], *counts), []).append(row)
+            alike.setdefault((self._kinds[row], member.work, scales[row], *counts), []).append(row)
         with np.errstate(all="ignore"):
-            for (work, factor, *counts), rows in alike.items():
+            for (_, work, factor, *counts), rows in alike.items():
                 counters = dict(zip(self._counters, counts, strict=True))
                 for batch in self._batches(rows):
                     self._update(batch, settings[work], factor, counters)
@@ -78,7 +83,7 @@ class ArrayPart(Part):
     ) -> None:
         library, xp = self.library, self.library.xp
         members: list[Member] = [self.members[row] for row in rows]
-        pack = library.pack if len(rows) > 1 else library.pack_one
+        pack = library.pack if len(rows) > 1 or self.formula.elementwise else library.pack_one
         stored = {
             name: [member.state[name] for member in members]
             for name in self.slots
@@ -87,16 +92,16 @@ class ArrayPart(Part):
         state = {name: pack(arrays) for name, arrays in stored.items() if name not in counters}
         params = [member.param for member in members]
         grad, param = pack([self._grads[row] for row in rows]), pack(params)
-        if self.grad_dtype != working_dtype(self.dtype):
-            grad = xp.astype(grad, working_dtype(self.dtype))
         numbers = {name: settings.options[name] for name in self.formula.numbers}
-        increment, changed = self.formula.apply(
-            xp, self.dtype, grad, param, state | counters, numbers, scale
-        )
+
+        def run(grad: Array, param: Array, state: dict[str, Array]) -> Any:
+            if self.grad_dtype != working_dtype(self.dtype):
+                grad = xp.astype(grad, working_dtype(self.dtype))
+            return self.formula.apply(xp, self.dtype, grad, param, state | counters, numbers, scale)
+
+        whole = len(rows) > 1 and not self.formula.elementwise
+        increment, changed = (library.for_packs(run) if whole else run)(grad, param, state)
         # A rule may return one of its inputs, which the writes below are about to change.
         inputs = {id(operand) for operand in (param, *state.values())}
         changed = {name: new * 1 if id(new) in inputs else new for name, new in changed.items()}
-        if increment is not None:
-            library.add_to(params, increment)
-        for name, new in changed.items():
-            library.assign(stored[name], new)
+        library.write(params, increment, [(stored[name], new) for name, new in changed.items()])

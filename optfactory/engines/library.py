@@ -84,11 +84,24 @@ class Library(ABC):
 
     def pack(self, arrays: Sequence[Array]) -> Array:
         """One operand that stands for all these arrays."""
-        return arrays[0]
+        return self.pack_one(arrays)
+
+    def for_packs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Adapt a matrix rule's `function(grad, param, state)` to packs of one shape."""
+        return function
 
     def pack_one(self, arrays: Sequence[Array]) -> Array:
         """The operand for a single array: all of it, even if it is sharded."""
         return arrays[0]
+
+    def write(
+        self, params: Sequence[Array], increment: Array, slots: Sequence[tuple[Any, Array]]
+    ) -> None:
+        """Add a formula's increment, if any, and put each new value in its slot's arrays."""
+        if increment is not None:
+            self.add_to(params, increment)
+        for stored, new in slots:
+            self.assign(stored, new)
 
     @abstractmethod
     def add_to(self, arrays: Sequence[Array], operand: Array) -> None:

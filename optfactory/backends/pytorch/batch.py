@@ -1,7 +1,8 @@
-"""Many tensors as one operand, so that a formula runs through PyTorch's `_foreach` operations."""
+"""Many tensors as one operand, which records a formula for `foreach.write` to run."""
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NoReturn
 
 import torch
@@ -10,50 +11,84 @@ from optfactory.errors import EngineError
 from optfactory.rules import Namespace
 
 
-def each(function: Callable[..., Any], *operands: Any) -> Any:
-    """Apply a function tensor by tensor. Without a `Batch` among the operands, just call it."""
-    size = next((len(x.tensors) for x in operands if isinstance(x, Batch)), None)
-    if size is None:
-        return function(*operands)
-    columns = [x.tensors if isinstance(x, Batch) else [x] * size for x in operands]
-    return Batch(list(map(function, *columns)))
-
-
-def _foreach(name: str) -> Callable[..., Any]:
-    function = getattr(torch, f"_foreach_{name}")
-    return lambda *operands: Batch(function(*(getattr(x, "tensors", x) for x in operands)))
+def _foreach(name: str) -> Callable[..., "Batch"]:
+    return lambda *operands: Batch((), name, operands)
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: each(function, *operands)
+    """For what has no `_foreach` form. Without a `Batch` among the operands, it is just called."""
+
+    def one_by_one(*operands: Any) -> list[Any]:
+        columns = [x if isinstance(x, list | tuple) else repeat(x) for x in operands]
+        return list(map(function, *columns))
+
+    def record(*operands: Any) -> Any:
+        batched = any(isinstance(operand, Batch) for operand in operands)
+        return Batch((), one_by_one, operands) if batched else function(*operands)
+
+    return record
 
 
 class Batch:
-    """Tensors of one dtype and device."""
+    """Tensors of one dtype and device, or an operation that is yet to give some."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], op: Any = None, operands: tuple[Any, ...] = ()
+    ) -> None:
+        self.tensors, self.op, self.operands = tensors, op, operands
 
     __add__ = __radd__ = _foreach("add")
     __mul__ = __rmul__ = _foreach("mul")
-    __sub__, __truediv__, __neg__ = _foreach("sub"), _foreach("div"), _foreach("neg")
-    __pow__, __abs__ = _foreach("pow"), _foreach("abs")
+    __abs__ = _foreach("abs")
     __lt__, __le__, __eq__ = _each(operator.lt), _each(operator.le), _each(operator.eq)
     __gt__, __ge__, __ne__ = _each(operator.gt), _each(operator.ge), _each(operator.ne)
     __and__ = __rand__ = _each(operator.and_)
     __or__ = __ror__ = _each(operator.or_)
+    __rpow__ = _each(lambda exponent, base: base**exponent)
+
+    def __neg__(self) -> Any:
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
 
     def __rsub__(self, number: float) -> Any:
         return -self + number
 
-    def __rtruediv__(self, number: float) -> Any:
-        return Batch(torch._foreach_reciprocal(list(self.tensors))) * number
+    def __truediv__(self, other: Any) -> Any:
+        is_number = not isinstance(other, Batch) and abs(other) > 1e-30
+        return self * (1 / other) if is_number else Batch((), "div", (self, other))
 
-    def __rpow__(self, number: float) -> Any:
-        return each(operator.pow, number, self)
+    def __rtruediv__(self, number: float) -> Any:
+        return Batch((), "reciprocal", (self,)) * number
+
+    def __pow__(self, power: Any) -> Any:
+        is_square = not isinstance(power, Batch) and power == 2
+        return self * self if is_square else Batch((), "pow", (self, power))
 
     def __bool__(self) -> NoReturn:
         raise EngineError("The rule branches on an array's values. It should use xp.where.")
+
+
+def on_stacks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a formula for one whole tensor take batches of tensors of one shape."""
+
+    def run(grad: Batch, param: Batch, state: dict[str, Batch]) -> tuple[Batch, dict[str, Any]]:
+        numbers = {}
+
+        def one(*operands: Any) -> tuple[Any, dict[str, Any]]:
+            increment, changed = function(*operands)
+            numbers.update({k: x for k, x in changed.items() if not torch.is_tensor(x)})
+            return increment, {k: x for k, x in changed.items() if k not in numbers}
+
+        grads, params, *slots = (
+            torch.stack(list(x.tensors)) for x in (grad, param, *state.values())
+        )
+        increment, changed = torch.vmap(one)(grads, params, dict(zip(state, slots, strict=True)))
+        batches = {name: Batch(stack.unbind()) for name, stack in changed.items()}
+        return Batch(increment.unbind()), batches | numbers
+
+    return run
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -90,4 +125,6 @@ XP = Namespace(
     astype=_each(lambda x, dtype: x.to(getattr(torch, dtype))),
     norm=torch.linalg.vector_norm,
     permute_dims=torch.permute,
+    add_scaled=lambda spent, x, factor: spent.add_(x, alpha=factor),
+    divide_floored=lambda x, spent, floor: spent.clamp_min_(floor).reciprocal_().mul_(x),
 )

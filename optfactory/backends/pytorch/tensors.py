@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optfactory.backends.pytorch import native
-from optfactory.backends.pytorch.batch import XP, Batch
+from optfactory.backends.pytorch import foreach, native
+from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
 from optfactory.engines.library import Library, Watch, dense_order
 from optfactory.rules import Array
 
@@ -61,26 +61,27 @@ class TorchTensors(Library):
 
     def batch_size(self, device: str) -> int:
         # On a CPU, temporaries that stay in the cache matter more than the number of calls.
-        return 2**18 if device == "cpu" else 2**26
+        return 2**20 if device == "cpu" else 2**26
 
     def pack(self, arrays: Sequence[Tensor]) -> Batch:
         return Batch(arrays)
 
+    def for_packs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return on_stacks(function)
+
+    def write(
+        self, params: Sequence[Tensor], increment: Array, slots: Sequence[tuple[Any, Array]]
+    ) -> None:
+        batched = any(isinstance(new, Batch) for new in (increment, *(new for _, new in slots)))
+        (foreach.write if batched else super().write)(params, increment, slots)
+
     def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
-        if isinstance(operand, Tensor):
-            arrays[0].add_(operand)
-        else:
-            addend = list(operand.tensors) if isinstance(operand, Batch) else operand
-            torch._foreach_add_(list(arrays), addend)
+        for array in arrays:
+            array.add_(operand)
 
     def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
-        if isinstance(operand, Tensor):
-            arrays[0].copy_(operand)
-        elif isinstance(operand, Batch):
-            torch._foreach_copy_(list(arrays), list(operand.tensors))
-        else:
-            for array in arrays:
-                array.fill_(operand)
+        for array in arrays:
+            (array.copy_ if isinstance(operand, Tensor) else array.fill_)(operand)
 
     def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
         wide = torch.float32 if arrays[0].device.type == "mps" else torch.float64

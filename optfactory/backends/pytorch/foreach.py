@@ -1,0 +1,135 @@
+"""Run a recorded formula in few `_foreach` calls: in place, and with products folded into sums.
+
+Each call is a pass over memory, and each new tensor costs about as much again.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optfactory.backends.pytorch.batch import Batch
+
+Tensors = Sequence[Tensor]
+_LARGEST_FACTOR = 1e30
+"""PyTorch refuses a folded factor that overflows the tensors' dtype."""
+
+
+def write(params: Tensors, increment: Any, slots: Sequence[tuple[Tensors, Any]]) -> None:
+    """As `Library.write`."""
+    evaluation = _Evaluation([increment, *(new for _, new in slots)], slots)
+    if isinstance(increment, Batch):
+        name, operands, factor = evaluation.term(increment)
+        addends = list(map(evaluation.value, operands))
+    results = [(stored, evaluation.value(new)) for stored, new in slots]
+    if isinstance(increment, Batch):
+        _add(name + "_", params, addends, factor)
+    elif increment is not None:
+        torch._foreach_add_(list(params), increment)
+    for stored, new in results:
+        if isinstance(new, int | float):
+            for tensor in stored:
+                tensor.fill_(new)
+        elif new is not stored:
+            torch._foreach_copy_(list(stored), new)
+
+
+def _add(name: str, base: Tensors, addends: list[Any], factor: float) -> Any:
+    keyword = "alpha" if len(addends) == 1 else "value"
+    return getattr(torch, f"_foreach_{name}")(base, *addends, **{keyword: factor})
+
+
+class _Evaluation:
+    """Computes each batch once. It goes by `id`, since comparing batches records a comparison."""
+
+    def __init__(self, results: list[Any], slots: Sequence[tuple[Tensors, Any]]) -> None:
+        self._values: dict[int, Tensors] = {}
+        self._uses: Counter[int] = Counter()
+        pending = list(results)
+        while pending:
+            if isinstance(batch := pending.pop(), Batch):
+                self._uses[id(batch)] += 1
+                pending += batch.operands if self._uses[id(batch)] == 1 else ()
+        self._waiting = dict(self._uses)
+        self._homes = {id(new): stored for stored, new in slots if isinstance(new, Batch)}
+        self._temporaries: set[int] = set()
+
+    def term(self, batch: Batch) -> tuple[str, list[Batch], float]:
+        """The call that adds this batch to another, with its operands and factor."""
+        batch, factor = self._unscaled(batch)
+        name, operands = "add", [batch]
+        if self._is_private(batch) and batch.op in ("mul", "div"):
+            if all(isinstance(operand, Batch) for operand in batch.operands):
+                first, own = self._unscaled(batch.operands[0])
+                if abs(factor * own) < _LARGEST_FACTOR:
+                    name, operands = f"addc{batch.op}", [first, batch.operands[1]]
+                    factor *= own
+        return name, operands, factor
+
+    def _unscaled(self, batch: Batch) -> tuple[Batch, float]:
+        factor = 1.0
+        while self._is_private(batch) and batch.op == "mul":
+            operand, number = batch.operands
+            if isinstance(number, Batch) or not abs(factor * number) < _LARGEST_FACTOR:
+                break
+            batch, factor = operand, factor * number
+        return batch, factor
+
+    def _is_private(self, batch: Batch) -> bool:
+        return self._uses[id(batch)] == 1
+
+    def value(self, batch: Any, home: Tensors | None = None) -> Any:
+        """The batch's tensors. `home` is the slot that it leads to, which it may overwrite."""
+        if not isinstance(batch, Batch):
+            return batch
+        if not batch.operands:
+            return batch.tensors
+        if id(batch) not in self._values:
+            home = self._homes.get(id(batch), home if self._is_private(batch) else None)
+            self._values[id(batch)] = self._compute(batch, home)
+        return self._values[id(batch)]
+
+    def _compute(self, batch: Batch, home: Tensors | None) -> Any:
+        if callable(batch.op):  # Its result may be its operand, so neither is ever overwritten.
+            return batch.op(*map(self.value, batch.operands))
+        name, (base, *others), factor = batch.op, batch.operands, None
+        if name == "add" and isinstance(others[0], Batch):
+            base, addend = sorted(batch.operands, key=lambda x: self._merit_as_addend(x, home))
+            name, others, factor = self.term(addend)
+        # The others go first: they may still need what the base is about to overwrite.
+        arguments = [self.value(operand) for operand in others]
+        tensors = self.value(base, home)
+        in_place = self._may_overwrite(base, tensors, home, arguments)
+        name += "_" * in_place
+        if factor is None:
+            result = getattr(torch, f"_foreach_{name}")(tensors, *arguments)
+        else:
+            is_mask = not tensors[0].is_floating_point()
+            floats = torch._foreach_mul(tensors, 1.0) if is_mask else tensors
+            result = _add(name, floats, arguments, factor)
+        for operand in (base, *others):
+            self._release(operand)
+        if not (in_place and tensors is home):
+            self._temporaries.add(id(batch))
+        return tensors if in_place else result
+
+    def _merit_as_addend(self, batch: Batch, home: Tensors | None) -> int:
+        """The calls that folding it would save. What can be updated in place is the better base."""
+        _, operands, factor = self.term(batch)
+        while batch.operands and isinstance(batch.operands[0], Batch) and self._is_private(batch):
+            batch = batch.operands[0]
+        return 0 if batch.tensors is home else len(operands) + (factor != 1)
+
+    def _may_overwrite(self, base: Batch, tensors: Any, home: Any, arguments: list[Any]) -> bool:
+        dtypes = {x[0].dtype for x in (tensors, *arguments) if isinstance(x, list | tuple)}
+        ours = tensors is home or id(base) in self._temporaries
+        alike = len(dtypes) == 1 and dtypes.pop().is_floating_point
+        return ours and alike and self._waiting[id(base)] == 1
+
+    def _release(self, batch: Any) -> None:
+        if isinstance(batch, Batch):
+            self._waiting[id(batch)] -= 1
+            if not self._waiting[id(batch)]:
+                self._values.pop(id(batch), None)
