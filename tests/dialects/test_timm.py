@@ -25,6 +25,7 @@ CHANGES = [
     {"opt_eps": 1e-3, "opt_betas": [0.8, 0.9], "clip_grad": 1.0, "grad_accum_steps": 2},
     {"clip_grad": 0.1, "clip_mode": "value"},
     {"sched": "none"},
+    {"sched": None},
     {"sched": "plateau"},
     {"sched": "step", "decay_epochs": 2.4},
     {"sched": "wsd", "decay_epochs": 0.4, "lr_decay_fn": "cosine"},
