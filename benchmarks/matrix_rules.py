@@ -3,14 +3,13 @@
 Run: python benchmarks/matrix_rules.py [RULE ...]. Needs timm and pytorch_optimizer.
 """
 
-import statistics
 import sys
-import time
 from functools import partial
 from importlib import import_module, util
 
 import pytorch_optimizer
 import torch
+from harness import print_head, print_row, race
 
 import optfactory
 
@@ -62,37 +61,22 @@ def parameters(shapes):
     return params
 
 
-def median_times(optimizers, seconds=6.0):
-    """Each optimizer's median step in milliseconds, taking turns so that noise hits all alike."""
-    for optimizer in optimizers.values():
-        optimizer.step()
-    times = {name: [] for name in optimizers}
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(times["optfactory"]) < 3:
-        for name, optimizer in optimizers.items():
-            start = time.perf_counter()
-            optimizer.step()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
 def main():
-    print("| Rule | Model | Tensors | Values | optfactory | Fastest peer | Time ratio |")
-    print("|---|---|---|---|---|---|---|")
+    print_head("Rule", "Model", "Tensors", "Values", "optfactory", "Fastest peer", "Time ratio")
     for rule in sys.argv[1:] or PEERS:
         for model, shapes in models(rule).items():
             makers = {"optfactory": partial(optfactory.build, rule), **PEERS[rule]}
-            times = median_times(
-                {n: make(parameters(shapes), **DECAY) for n, make in makers.items()}
-            )
+            steps = {name: make(parameters(shapes), **DECAY).step for name, make in makers.items()}
+            times = {name: 1e3 * seconds for name, seconds in race(steps, seconds=4).items()}
             ours = times.pop("optfactory")
             peer = min(times, key=times.get)
             values = sum(torch.Size(shape).numel() for shape in shapes)
-            print(
-                f"| {rule} | {model} | {len(shapes)} | {values / 1e6:.1f}M | {ours:.1f} ms "
-                f"| {times[peer]:.1f} ms ({peer}) | {ours / times[peer]:.2f} |",
-                flush=True,
+            figures = (
+                f"{ours:.1f} ms",
+                f"{times[peer]:.1f} ms ({peer})",
+                f"{ours / times[peer]:.2f}",
             )
+            print_row(rule, model, len(shapes), f"{values / 1e6:.1f}M", *figures)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Step and compile time of the JAX and Keras backends, against Optax's and Keras's own.
 
-python benchmarks/traced.py jax
-KERAS_BACKEND=jax python benchmarks/traced.py keras
+Run: python benchmarks/traced.py jax|keras [TEXT], for the cases whose names hold the text.
 """
 
 import os
-import statistics
 import sys
 import time
+from functools import partial
 
+import harness
+import jax
 import numpy as np
 
 import optfactory as of
@@ -21,34 +22,30 @@ RECIPE = {
 }
 BLOCK = [(256, 768), (768,), (256, 256), (256,), (256, 1024), (1024,), (1024, 256), (256,)]
 MODELS = {
-    "600 small": [(32, 32), (32,)] * 300,
+    "600 small": harness.MODELS["600 small"],
+    "tiny MLP": harness.MODELS["tiny MLP"],
     "transformer, 5M": BLOCK * 6,
     "4 large, 16M": [(2048, 2048)] * 4,
-    "matrices, 1.6M": [(256, 768), (256, 256), (256, 1024), (1024, 256)] * 2,
+    "8 matrices, 1.6M": BLOCK[::2] * 2,
 }
 
 
-def timed(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
-def report(case, makers, rounds):
+def report(case, makers):
     """Each maker returns a function that takes one step, and compiles on its first call."""
-    steps = [make() for make in makers]
-    first = [timed(step) for step in steps]
-    times = zip(*([timed(step) for step in steps] for _ in range(rounds)), strict=True)
-    ours, peer = (statistics.median(own) * 1e3 for own in times)
-    print(
-        f"| {case} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} "
-        f"| {first[0]:.2f} | {first[1]:.2f} | {first[0] / first[1]:.2f} |",
-        flush=True,
-    )
+    steps, first = {}, dict.fromkeys(makers, float("inf"))
+    for _ in range(1 if "600" in case else 2):
+        for name, make in makers.items():
+            jax.clear_caches()  # Or the second would use what the first traced.
+            steps[name] = make()
+            start = time.perf_counter()
+            steps[name]()
+            first[name] = min(first[name], time.perf_counter() - start)
+    ours, peer = (1e3 * seconds for seconds in harness.race(steps, seconds=2).values())
+    figures = ours, peer, ours / peer, first["ours"], first["peer"], first["ours"] / first["peer"]
+    harness.print_row(case, *(f"{figure:.2f}" for figure in figures))
 
 
 def jax_cases():
-    import jax
     import optax
 
     def stepper(shapes, make):
@@ -87,15 +84,17 @@ def jax_cases():
         "adafactor": lambda _: optax.adafactor(1e-2),
         "muon": lambda _: optax.contrib.muon(1e-3, weight_decay=0.1),
     }
-    cases = [("adamw", model) for model in list(MODELS)[:3]] + [("recipe", "transformer, 5M")]
-    cases += [(name, "matrices, 1.6M") for name in list(peers)[2:]]
+    cases = [("adamw", model) for model in list(MODELS)[:4]] + [("recipe", "transformer, 5M")]
+    cases += [(name, "8 matrices, 1.6M") for name in list(peers)[2:]]
     # JAX's start-up is charged to neither side.
     stepper([(3, 3)], peers["adamw"])()
     stepper([(3, 3)], lambda params: of.build("adamw", params))()
     for name, model in cases:
-        spec = RECIPE if name == "recipe" else name
-        makes = [lambda params, spec=spec: of.build(spec, params), peers[name]]
-        yield f"{name}, {model}", [lambda m=m, s=MODELS[model]: stepper(s, m) for m in makes]
+        makes = {
+            "ours": partial(of.build, RECIPE if name == "recipe" else name),
+            "peer": peers[name],
+        }
+        yield f"{name}, {model}", {k: partial(stepper, MODELS[model], m) for k, m in makes.items()}
 
 
 def keras_cases():
@@ -119,15 +118,16 @@ def keras_cases():
     fitter(1, 2, lambda model: of.build("adamw", model))()
     cases = [("adamw", 60, 32), ("adamw", 4, 768)] + [(name, 4, 192) for name in list(peers)[1:]]
     for name, depth, width in cases:
-        makes = [lambda model, n=name: of.build(n, model), lambda _, n=name: peers[n]()]
-        makers = [lambda m=m, size=(depth, width): fitter(*size, m) for m in makes]
+        makes = {"ours": partial(of.build, name), "peer": lambda _, name=name: peers[name]()}
+        makers = {side: partial(fitter, depth, width, make) for side, make in makes.items()}
         yield f"{name}, 20 steps of {depth} layers of {width}", makers
 
 
 if __name__ == "__main__":
     framework, wanted = (*sys.argv[1:], "jax")[0], "".join(sys.argv[2:])
-    print("| Case | Ours, ms | Peer, ms | Ratio | Our first call, s | Peer's, s | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    harness.print_head(
+        "Case", "Ours, ms", "Peer, ms", "Ratio", "Our first call, s", "Peer's, s", "Ratio"
+    )
     for case, makers in {"jax": jax_cases, "keras": keras_cases}[framework]():
         if wanted in case:
-            report(case, makers, rounds=21 if framework == "jax" else 7)
+            report(case, makers)

@@ -25,23 +25,21 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     size = xp.maximum(xp.norm(param), h.eps[1] * root_size)
     step *= size / xp.maximum(xp.norm(step), h.d * root_size) * (-h.d * xp.minimum(h.lr, h.t**-0.5))
     if not is_zero(h.weight_decay):
-        step -= h.lr * h.weight_decay * param
+        step = xp.add_scaled(step, param, -h.lr * h.weight_decay)
     return step, new
 
 
 def normalised(xp: Namespace, grad: Array, state: Values, share: Array, floor: float) -> Update:
-    """The gradient over its running root mean square. Reusing `x` frees large temporaries early."""
-    x = grad * grad
+    """The gradient over its running root mean square, with one large temporary at a time."""
     if grad.ndim < 2:
-        new = {"variance": xp.lerp(state.variance, x, share)}
-        x = xp.sqrt(new["variance"])
-    else:
-        rows = xp.lerp(state.row_var, xp.mean(x, -1), share)
-        columns = xp.lerp(state.col_var, xp.mean(x, -2), share)
-        new = {"row_var": rows, "col_var": columns}
-        x = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), floor)) * xp.sqrt(columns)
-    x = xp.maximum(x, floor)
-    return grad / x, new
+        variance = xp.lerp(state.variance, grad * grad, share)
+        return xp.divide_floored(grad, xp.sqrt(variance), floor), {"variance": variance}
+    square = grad * grad
+    rows = xp.lerp(state.row_var, xp.mean(square, -1), share)
+    columns = xp.lerp(state.col_var, xp.mean(square, -2), share)
+    del square
+    root = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), floor)) * xp.sqrt(columns)
+    return xp.divide_floored(grad, root, floor), {"row_var": rows, "col_var": columns}
 
 
 def row_shape(shape: Shape) -> Shape | None:

@@ -31,7 +31,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     else:
         step *= -h.lr * math.sqrt(max(1, rows / columns))
     if not is_zero(h.weight_decay):
-        step -= h.lr * h.weight_decay * param
+        step = xp.add_scaled(step, param, -h.lr * h.weight_decay)
     return step, {"momentum_buffer": buffer}
 
 

@@ -110,6 +110,20 @@ class Namespace:
             return self._function("lerp")(start, end, share)
         return (1 - share) * start + share * end
 
+    # These two may overwrite an operand: on a CPU, a second large temporary costs page faults.
+
+    def add_scaled(self, spent: Array, x: Array, factor: Array) -> Array:
+        """`spent + factor * x`. Do not use `spent` again."""
+        if "add_scaled" in self._overrides and isinstance(factor, int | float):
+            return self._function("add_scaled")(spent, x, factor)
+        return spent + factor * x
+
+    def divide_floored(self, x: Array, spent: Array, floor: float) -> Array:
+        """`x / maximum(spent, floor)`, for tensors of one shape. Do not use `spent` again."""
+        if "divide_floored" in self._overrides:
+            return self._function("divide_floored")(x, spent, floor)
+        return x / self.maximum(spent, floor)
+
     def resolution(self, x: Array) -> float:
         """The machine epsilon of a float32 or float64 tensor."""
         return 2.0**-52 if "64" in str(x.dtype) else 2.0**-23
