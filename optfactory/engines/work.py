@@ -27,12 +27,14 @@ def checked_value(rule: Rule, name: str, value: Any) -> Any:
 class Settings:
     """One group's checked option values. Users can change them, so each step revises them."""
 
-    def __init__(self, rule: Rule, options: Mapping[str, Any], recipe: Recipe) -> None:
+    def __init__(
+        self, rule: Rule, options: Mapping[str, Any], recipe: Recipe, formula: Formula | None = None
+    ) -> None:
         self.rule = rule
         self.options = {name: options[name] for name in rule.options}
         self._recipe = recipe
         clip_value = recipe.clip.limit if recipe.clip and recipe.clip.kind == "value" else None
-        self.formula = formula_for(
+        self.formula: Formula = formula or formula_for(
             rule, self.options, recipe.schedules, clip_value, recipe.state_dtype
         )
         self.values = list(self.options.values())
@@ -43,10 +45,13 @@ class Settings:
         if values == self.values:
             return self
         options = dict(self.options)
-        for (name, old), new in zip(self.options.items(), values, strict=True):
+        formula: Formula | None = self.formula
+        for name, old, new in zip(self.options, self.values, values, strict=True):
             if new is not old and new != old:
                 options[name] = checked_value(self.rule, name, new)
-        return Settings(self.rule, options, self._recipe)
+                # A number matters to the formula only where zero switches a slot off.
+                formula = formula if name in self.rule.numbers and old and options[name] else None
+        return Settings(self.rule, options, self._recipe, formula)
 
 
 class Work(NamedTuple):
