@@ -2,21 +2,39 @@
 
     python benchmarks/state.py [--rounds N] [--folder FOLDER]
 
-Each round saves to a new file, then over it, where only save_state waits for the disk.
-Loads read from the page cache, and include `load_state_dict`.
+Each job starts with an idle disk. Saving over a file, only save_state waits for the disk.
+Loads read from the page cache, and torch.load includes `load_state_dict`.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import torch
+from harness import print_head, print_row
 
 import optfactory as of
 
 MODELS = {"100 x 250,000": (100, 250_000), "2,000 x 12,500": (2_000, 12_500)}
+JOBS = ("save to a new name", "save over a file", "load")
+
+
+def seconds(job, folder):
+    """Time a job, then let what it left for later finish."""
+    started = time.perf_counter()
+    job()
+    elapsed = time.perf_counter() - started
+    for thread in threading.enumerate():
+        if thread.name == "optfactory-save":
+            thread.join()
+    for path in folder.iterdir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    return elapsed
 
 
 def measure(count, size, folder, rounds):
@@ -27,23 +45,15 @@ def measure(count, size, folder, rounds):
     ours.step()
     peer.step()
     own, theirs = folder / "own", folder / "theirs"
-    jobs = {
-        "save_state": lambda: of.save_state(ours, own),
-        "torch.save": lambda: torch.save(peer.state_dict(), theirs),
-        "save_state, over": lambda: of.save_state(ours, own),
-        "torch.save, over": lambda: torch.save(peer.state_dict(), theirs),
-        "load_state": lambda: of.load_state(ours, own),
-        "torch.load": lambda: peer.load_state_dict(torch.load(theirs)),
-    }
-    times = {name: [] for name in jobs}
+    saves = lambda: of.save_state(ours, own), lambda: torch.save(peer.state_dict(), theirs)
+    loads = lambda: of.load_state(ours, own), lambda: peer.load_state_dict(torch.load(theirs))
+    times = {job: [] for job in JOBS}
     for _ in range(rounds):
-        for name, job in jobs.items():
-            started = time.perf_counter()
-            job()
-            times[name].append(time.perf_counter() - started)
-        for path in (own, theirs):
-            path.unlink()
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+        for job, pair in zip(JOBS, (saves, saves, loads), strict=True):
+            times[job].append([seconds(run, folder) for run in pair])
+        own.unlink()
+        theirs.unlink()
+    return {job: list(map(statistics.median, zip(*times[job], strict=True))) for job in JOBS}
 
 
 if __name__ == "__main__":
@@ -51,9 +61,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="on the disk to measure")
     args = parser.parse_args()
+    print_head("Tensors x values", "Job", "optfactory, ms", "PyTorch, ms", "Ratio")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        rows = {name: measure(*model, Path(folder), args.rounds) for name, model in MODELS.items()}
-    jobs = list(next(iter(rows.values())))
-    print(f"| Tensors x values | {' | '.join(jobs)} |\n|---|{'--:|' * len(jobs)}")
-    for name, row in rows.items():
-        print(f"| {name} | {' | '.join(f'{seconds * 1e3:.0f} ms' for seconds in row.values())} |")
+        for name, model in MODELS.items():
+            for job, (own, peer) in measure(*model, Path(folder), args.rounds).items():
+                print_row(name, job, f"{own * 1e3:.0f}", f"{peer * 1e3:.0f}", f"{own / peer:.2f}x")

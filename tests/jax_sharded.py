@@ -17,8 +17,8 @@ weights = {f"b{i}": rng.standard_normal(4, "float32") for i in range(16)}
 weights |= {name: rng.standard_normal((8, 4), "float32") for name in ("table", "hidden.kernel")}
 
 
-def train(params):
-    tx = of.build(RECIPE, params)
+def train(params, recipe=RECIPE):
+    tx = of.build(recipe, params)
 
     def step(params, state):
         updates, state = tx.update(params, state, params)
@@ -42,3 +42,12 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     slots = state.slots["exp_avg"]["table"], state.slots["momentum_buffer"]["hidden.kernel"]
     for array in (params["table"], params["hidden.kernel"], *slots):
         assert array.addressable_shards[0].data.shape == (2, 4)
+    for code in ("bfloat16", "int8"):
+        recipe = {"optimizer": RECIPE["optimizer"], "state_dtype": code}
+        whole, _ = train(jax.device_put({"table": weights["table"]}), recipe)
+        with jax.set_mesh(mesh):
+            table = jax.device_put(weights["table"], NamedSharding(mesh, specs["table"]))
+            params, state = train({"table": table}, recipe)
+        np.testing.assert_allclose(params["table"], whole["table"], atol=1e-5)
+        codes = state.slots["exp_avg"]["table"]
+        assert codes.dtype == code and codes.addressable_shards[0].data.shape == (2, 4)

@@ -384,10 +384,3 @@ def test_the_recipe_key_round_trips_and_the_keyword_overrides_it():
 def test_what_cannot_work_is_refused_when_building(spec, state_dtype, message):
     with pytest.raises(optfactory.OptFactoryError, match=f"(?s)state_dtype.*{message}"):
         optfactory.build(spec, torch.nn.Linear(3, 3), state_dtype=state_dtype)
-
-
-@pytest.mark.parametrize("backend", ["jax", "keras"])
-def test_traced_backends_say_that_they_lack_it(backend):
-    assert "state_dtype" in registry.find("backends", backend).lacks
-    with pytest.raises(optfactory.OptFactoryError, match="eager backends"):
-        after_zero_gradients(backend, "auto", "float16", 1, state_dtype="int8")

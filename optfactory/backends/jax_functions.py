@@ -1,6 +1,7 @@
 """JAX's array functions for the traced engine. Keras shares them, and needs no Optax."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ def _astype(x: jax.Array, dtype: str) -> jax.Array:
     return jax.lax.optimization_barrier(cast) if dtype in SIXTEEN_BIT else cast
 
 
-def _offsets(values: Sequence[int], counter: jax.Array) -> Sequence[Any]:
+def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
     """Hide constant offsets from XLA, behind a condition that always holds.
 
     On a CPU it compiles equal kernels once, but each constant offset makes a kernel of its own:
@@ -28,17 +29,19 @@ def _offsets(values: Sequence[int], counter: jax.Array) -> Sequence[Any]:
         or not isinstance(counter, jax.core.Tracer)
         or jax.default_backend() != "cpu"
     ):
-        return values
-    # Each offset is the sum of two digits, so that there are few to hide.
-    unit = 1 << (max(values).bit_length() + 1) // 2
-    digits = [
-        {x: np.uint32(x) for x in xs}
-        for xs in zip(*((v % unit, v - v % unit) for v in values), strict=True)
-    ]
+        return int
+
+    def digits_in(unit: int) -> list[dict[int, Any]]:
+        pairs = zip(*((v % unit, v - v % unit) for v in values), strict=True)
+        return [{x: np.uint32(x) for x in set(xs)} for xs in pairs]
+
+    # Each offset is the sum of two digits. Layers repeat, so some unit leaves few digits to hide.
+    unit = min(values[1:64], key=lambda unit: sum(map(len, digits_in(unit))))
+    digits = digits_in(unit)
     low, high = jax.lax.cond(
         counter >= 0, lambda: digits, lambda: jax.tree.map(np.zeros_like, digits)
     )
-    return [low[v % unit] + high[v - v % unit] for v in values]
+    return cache(lambda v: jax.lax.add(low[v % unit], high[v - v % unit]))
 
 
 def has_sharded_type(x: Any) -> bool:
@@ -54,12 +57,20 @@ def _whole(x: jax.Array) -> Any:
     return jax.sharding.reshard(x, everywhere)
 
 
+def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`lax` traces in half the time, which counts when there are hundreds of leaves."""
+    if x.shape == shape:
+        return x
+    return (jnp.reshape if -1 in shape else jax.lax.reshape)(_whole(x), shape)
+
+
 FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
+    view=jax.lax.bitcast_convert_type,
     matmul=lambda a, b: _whole(a) @ _whole(b),
-    reshape=lambda x, shape: jnp.reshape(_whole(x), shape),
+    reshape=_reshape,
     offsets=_offsets,
-    rows=jax.lax.dynamic_slice_in_dim,
+    rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
     take=lambda x, indices: jnp.take(x, indices, mode="clip"),
 )

@@ -7,14 +7,16 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
+from optfactory.engines.compact.traced import Coder
+from optfactory.engines.formula import is_range
 from optfactory.engines.traced.layout import Batch, StateSpec
-from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
+from optfactory.engines.traced.operands import ArrayFunctions, Trace, dtype_name
 from optfactory.engines.traced.update import Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
@@ -45,18 +47,23 @@ LACKS = {
     "nonfinite: raise": "A compiled update cannot raise. Use nonfinite: skip.",
     "observer: time": "A compiled update has no time of its own on the host. Use a profiler.",
     "engine: fused": "The framework's own compiler fuses the update. Use engine='auto'.",
-    "state_dtype": "Only the eager backends store state as bfloat16 or int8. Remove state_dtype.",
+    "state_dtype": "This backend stores no state as bfloat16 or int8. Remove state_dtype.",
 }
-_NUMPY = ArrayFunctions(np, permute_dims=np.transpose)
+_NUMPY = ArrayFunctions(
+    np,
+    permute_dims=np.transpose,
+    astype=lambda x, dtype: x.astype(dtype),
+    view=lambda x, dtype: x.view(dtype),
+)
 
 
-def check_traceable(recipe: Recipe, engine: str) -> None:
-    """Refuse what a traced update cannot do."""
+def check_traceable(recipe: Recipe, engine: str, lacks: Mapping[str, str] = LACKS) -> None:
+    """Refuse what a traced update cannot do. A backend with `state_dtype` passes its `lacks`."""
     if engine == "fused":
         raise EngineError(LACKS["engine: fused"])
-    if recipe.state_dtype != "float32":
+    if recipe.state_dtype != "float32" and "state_dtype" in lacks:
         with at("state_dtype", source=recipe.source):
-            raise ArgumentError(LACKS["state_dtype"])
+            raise ArgumentError(lacks["state_dtype"])
     if recipe.nonfinite == "raise":
         with at("nonfinite", source=recipe.source):
             raise ArgumentError(LACKS["nonfinite: raise"])
@@ -76,6 +83,9 @@ def as_float(scalar: Array) -> float:
 
 class TracedRun(Run):
     """A `Run` over a `TracedUpdate`. A backend supplies `read`, `write` and `flush`."""
+
+    forget_compiled: Callable[[], None] | None = None
+    """Once a step is traced, a backend sets this to what makes its framework trace again."""
 
     def __init__(self, recipe: Recipe, update: TracedUpdate) -> None:
         self.recipe, self.update = recipe, update
@@ -101,6 +111,9 @@ class TracedRun(Run):
         if isinstance(observer, Time):
             raise ArgumentError(LACKS["observer: time"])
         super().add_observer(observer)
+        if self.forget_compiled:  # What was compiled without the observer would never serve it.
+            self.forget_compiled()
+            self.forget_compiled = None
 
     def notify(self, applied: Array, updates: Array, lr: Array, grad_norm: Array) -> None:
         """Tell the observers of a call, given its results on the host."""
@@ -155,6 +168,9 @@ class TracedRun(Run):
         main = {**hyperparams, **update.scheduled(arrays)}
         options = _options(update, {name: as_float(self.to_numpy(x)) for name, x in main.items()})
         host = {key: self.to_numpy(array) for key, array in arrays.items()}
+        for coder, keys in _coders(update):
+            stored = {name: host.pop(key) for name, key in keys.items()}
+            host |= {keys[name]: x.array for name, x in coder.decoded(stored).items()}
         slots: dict[str, dict[str, Any]] = {name: {} for name in options}
         for batch in update.batches:
             for name, slot in batch.slots.items():
@@ -203,12 +219,28 @@ class TracedRun(Run):
                         stored(batch, p, name, False) for p in batch.positions
                     ]
                 for block in batch.blocks:
-                    if f"{block.key}:{name}" in update.specs:
+                    if f"{block.key}:{name}" in update.specs and not is_range(name):
                         parts = [stored(batch, p, name, not slot.shape) for p in block.positions]
                         arrays[f"{block.key}:{name}"] = block.join(_NUMPY, parts)
+        for coder, keys in _coders(update):
+            specs = {name: update.specs[key] for name, key in keys.items()}
+            blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+            values = {name: arrays[key] for name, key in keys.items() if key in arrays}
+            arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank).items()}
         arrays = {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
         now = {name: as_float(self.to_numpy(x)) for name, x in hyperparams.items()}
         return self.write(state, arrays, _main_options(update, now, snapshot.options))
+
+
+def _coders(update: TracedUpdate) -> Iterator[tuple[Coder, dict[str, str]]]:
+    """For each block with compact state: its coder on the host, and its arrays' keys by slot."""
+    for batch in update.batches:
+        compact = batch.formula.compact_slots(batch.dtype)
+        names = [name for name in batch.slots if name in compact or is_range(name)]
+        for block in batch.blocks if compact else ():
+            trace = Trace(_NUMPY, update.wide)
+            coder = Coder(_NUMPY, trace, batch.formula, batch.dtype, block.shapes)
+            yield coder, {name: f"{block.key}:{name}" for name in names}
 
 
 def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:

@@ -3,8 +3,7 @@
 from optfactory.backends.declaration import Backend
 from optfactory.backends.jax.parameters import describe
 from optfactory.backends.jax.state import State
-from optfactory.backends.jax.transformation import build
-from optfactory.backends.traced import LACKS
+from optfactory.backends.jax.transformation import LACKS, build
 from optfactory.builder import PortableBuilders
 
 __all__ = ["OPTIMIZER_FACTORY_DICT", "State", "backend"]

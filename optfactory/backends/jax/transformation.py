@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optfactory.backends import traced
 from optfactory.backends.jax.parameters import describe, parameter_tree, with_parameters
 from optfactory.backends.jax.state import CONFLICT, LEFT, State, assemble, disassemble
 from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.errors import ArgumentError, StateError, TargetError
-from optfactory.observing import Observer
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
+
+LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -30,7 +32,7 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
 
 def build(recipe: Recipe, target: Any, engine: str) -> Transformation:
     """Build the transformation for a pytree of parameters, or of their shapes and dtypes."""
-    check_traceable(recipe, engine)
+    check_traceable(recipe, engine, LACKS)
     run = JaxRun(recipe, parameter_tree(target))
     transformation = Transformation(run.init, run.step)
     transformation.optfactory_run = run
@@ -56,7 +58,6 @@ class JaxRun(TracedRun):
         self._sharded = {name for name, x in zip(names, leaves, strict=True) if _is_sharded(x)}
         self._sharded.update(sharded)
         self._bound: dict[Any, TracedUpdate] = {}
-        self._traced = False
         self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
         self._shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), target
@@ -110,7 +111,7 @@ class JaxRun(TracedRun):
             raise StateError(f"Expected the state that init returned, not {type(state).__name__}.")
         result, new_state, seen = self._compiled(updates, state, params, self.measures)
         if isinstance(seen[0], jax.core.Tracer):
-            self._traced = True
+            self.forget_compiled = jax.clear_caches
             if self.observers:
                 jax.debug.callback(self.notify, *seen)
             return result, new_state
@@ -141,8 +142,7 @@ class JaxRun(TracedRun):
             for leaf, increment in zip(leaves, step.increments, strict=True)
         ]
         new_state = _restructured(assemble(update, treedef, step.state, numbers), like=state)
-        seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
-        return jax.tree.unflatten(treedef, increments), new_state, seen
+        return jax.tree.unflatten(treedef, increments), new_state, step.seen
 
     def _is_idle_decay(self, name: str) -> bool:
         return "weight_decay" in name and not self._numbers[name]
@@ -161,13 +161,6 @@ class JaxRun(TracedRun):
             f"The recipe's schedule sets {', '.join(self.recipe.schedules)}, and other code wrote "
             "to the same entry of state.hyperparams. Keep one of the two."
         )
-
-    def add_observer(self, observer: Observer) -> None:
-        super().add_observer(observer)
-        if self._traced:
-            # What was compiled without the observer would never serve it.
-            jax.clear_caches()
-            self._traced = False
 
     def flush(self, state: Any, params: Any) -> tuple[Any, Any]:
         """Return the new parameters and the new state."""

@@ -13,6 +13,7 @@ from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.backends.traced import TracedUpdate, as_float
+from optfactory.engines.formula import is_range
 from optfactory.engines.work import Settings, Work
 from optfactory.recipe.parameters import ParameterInfo
 
@@ -84,7 +85,11 @@ class InPlaceRun(EagerRun):
                         states[position][name] = seat
                 for block in batch.blocks:
                     if (array := arrays.get(f"{block.key}:{name}")) is not None:
-                        parts = block.split(PLATFORM.functions, array.detach(), block.starts)
+                        parts = (
+                            block.split_ranges(array.detach())
+                            if is_range(name)
+                            else block.split(PLATFORM.functions, array.detach())
+                        )
                         for position, part in zip(block.positions, parts, strict=True):
                             states[position][name] = (
                                 part if slot.shape else self._turned(part, position)

@@ -10,7 +10,7 @@ import keras
 
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
-from optfactory.backends.keras.run import KerasRun
+from optfactory.backends.keras.run import LACKS, KerasRun
 from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, OptFactoryWarning, TargetError, at
 from optfactory.recipe.loading import load_recipe
@@ -20,7 +20,7 @@ from optfactory.recipe.parameters import ParameterInfo
 
 def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
     """Build the optimizer for a model, which need not be built yet, or for a list of variables."""
-    check_traceable(recipe, "auto" if PLATFORM.in_place else engine)
+    check_traceable(recipe, "auto" if PLATFORM.in_place else engine, LACKS)
     optimizer = RecipeOptimizer(recipe, target)
     optimizer.optfactory_run.engine = engine
     if getattr(target, "built", True):
@@ -172,7 +172,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         config = keras.saving.deserialize_keras_object(dict(config), custom_objects)
         infos = [ParameterInfo(**_with_tuples(info)) for info in config["parameters"]]
         recipe = load_recipe(config["recipe"])
-        check_traceable(recipe, "auto")
+        check_traceable(recipe, "auto", LACKS)
         optimizer = cls(recipe, infos=infos, name=config["name"])
         for name, value in {**config["numbers"], "lr": config["learning_rate"]}.items():
             if name not in recipe.schedules:

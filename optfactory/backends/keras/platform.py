@@ -27,7 +27,7 @@ class Platform:
     is_traced: Callable[[Any], bool] = lambda array: False
     updating: Callable[[], AbstractContextManager[Any]] = nullcontext
     call_host: Callable[..., Any] | None = lambda function, *arrays: function(*arrays)
-    forget_compiled: Callable[[], None] = lambda: None
+    forget_compiled: Callable[[], None] | None = None
     in_place: bool = False
 
 
@@ -55,6 +55,7 @@ def _torch() -> Platform:
         torch,
         asarray=keras.ops.convert_to_tensor,
         astype=lambda x, dtype: x.to(getattr(torch, dtype)),
+        view=lambda x, dtype: x.view(getattr(torch, dtype)),
         permute_dims=torch.permute,
         take=lambda x, indices: x.index_select(0, indices),
     )

@@ -1,15 +1,17 @@
 """The traced engine over Keras variables."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from optfactory.backends import traced
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
-from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable
+from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
 from optfactory.engines.formula import working_dtype
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.observing import Observer
@@ -17,7 +19,7 @@ from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 
 LACKS = {
-    **traced.LACKS,
+    **{feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"},
     "observers on TensorFlow": "Keras on TensorFlow cannot call observers from a compiled step.",
     "tf.distribute": "The update does not sum gradients over a strategy's replicas.",
     "engine: fused": "Only Keras on PyTorch has it. JAX and TensorFlow fuse the update themselves.",
@@ -39,7 +41,6 @@ class KerasRun(TracedRun):
         self.variables: list[Any] = []
         self.state: dict[str, Any] = {}
         self.engine = "auto"
-        self._traced = False
         self._in_place: Any = None
 
     def plan(self, variables: Sequence[Any]) -> TracedUpdate:
@@ -76,10 +77,9 @@ class KerasRun(TracedRun):
         self.infos = self.update.infos
         for key, spec in self.update.specs.items():
             layout = {} if spec.position is None else _layout(variables[spec.position])
-            initializer = keras.initializers.Constant(spec.initial)
             name = key.replace(":", "_").replace(".", "_")
             self.state[key] = self.optimizer.add_variable(
-                spec.shape, initializer, spec.dtype, name=name, **layout
+                spec.shape, _initializer(spec), spec.dtype, name=name, **layout
             )
         if PLATFORM.in_place:
             from optfactory.backends.keras.in_place import InPlaceRun
@@ -110,12 +110,11 @@ class KerasRun(TracedRun):
                     exact = astype(param, working_dtype(variable.dtype)) + change
                     variable.assign(astype(exact, variable.dtype))
             self.write(None, {k: x for k, x in step.state.items() if x is not arrays[k]}, {})
-        is_traced = PLATFORM.is_traced(step.state["updates"])
-        self._traced |= is_traced
         if self.observers and PLATFORM.call_host:
-            seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
-            PLATFORM.call_host(self._notify, *seen)
-        if self.recipe.nonfinite == "skip" and not is_traced:
+            PLATFORM.call_host(self._notify, *step.seen)
+        if PLATFORM.is_traced(step.state["updates"]):
+            self.forget_compiled = PLATFORM.forget_compiled
+        elif self.recipe.nonfinite == "skip":
             self.check_skips(int(step.state["skips"]), not int(step.state["micro_batches"]))
 
     def _fetch(self) -> None:
@@ -137,10 +136,6 @@ class KerasRun(TracedRun):
         if PLATFORM.call_host is None:
             raise ArgumentError(LACKS["observers on TensorFlow"])
         super().add_observer(observer)
-        if self._traced:
-            # What was compiled without the observer would never serve it.
-            PLATFORM.forget_compiled()
-            self._traced = False
 
     def to_numpy(self, array: Any) -> Any:
         return array if isinstance(array, float) else keras.ops.convert_to_numpy(array)
@@ -183,6 +178,13 @@ class KerasRun(TracedRun):
         variable = self.optimizer.learning_rate
         if lr is not None and isinstance(variable, keras.Variable):
             variable.assign(lr if isinstance(lr, float) else keras.ops.cast(lr, variable.dtype))
+
+
+def _initializer(spec: StateSpec) -> Any:
+    """JAX compiles a program to fill each shape, which takes longer than copying a few MB."""
+    if math.prod(spec.shape) > 1 << 22:
+        return keras.initializers.Constant(spec.initial) if spec.initial else "zeros"
+    return lambda shape, dtype: np.full(shape, spec.initial, dtype)
 
 
 def _value(variable: Any) -> Any:

@@ -1,7 +1,7 @@
 """The codes on a framework's arrays, which are first copied into rows of one block each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -9,7 +9,44 @@ import numpy as np
 from optfactory.engines.compact.codes import BFLOAT16, BINADE, MAGNITUDE, Bits
 from optfactory.engines.formula import BLOCK
 from optfactory.engines.library import Library
-from optfactory.rules import Array
+from optfactory.rules import Array, Namespace
+
+
+def array_bits(
+    xp: Namespace,
+    dtype: str,
+    lane: Array,
+    reinterpret: Callable[[Array, str], Array],
+    copysign: Callable[[Array, Array], Array],
+    row_max: Callable[[Array], Array],
+) -> Bits:
+    """The codes' operations on matrices of this working dtype, with one block a row."""
+
+    def pattern(x: Array) -> Array:
+        return reinterpret(xp.astype(x, "float32"), "int32")
+
+    def value(pattern: Array) -> Array:
+        return xp.astype(reinterpret(pattern, "float32"), dtype)
+
+    return Bits(
+        lane=lane,
+        level=lambda x: xp.astype(xp.astype(pattern(x) & MAGNITUDE, "float32"), dtype),
+        magnitude=lambda level: value(xp.astype(xp.astype(level, "float32"), "int32")),
+        binade=lambda x: value(pattern(x) & BINADE),
+        truncated=lambda x: value(pattern(x) & BFLOAT16),
+        copysign=copysign,
+        code=lambda x, zero: xp.astype(xp.astype(x, "int32"), dtype) + zero,
+        larger=xp.maximum,
+        smaller=xp.minimum,
+        block_max=row_max,
+        block_min=lambda x: -row_max(-x),
+    )
+
+
+def row_lengths(sizes: Sequence[int]) -> Array:
+    """A column of how many values each row holds, where each array starts on a new row."""
+    rows = [np.minimum(np.arange(size, 0, -BLOCK), BLOCK) for size in sizes]
+    return np.concatenate(rows).astype("float32")[:, None]
 
 
 class Blocks:
@@ -22,38 +59,20 @@ class Blocks:
         self.bits = self._bits()
 
     def _bits(self) -> Bits:
-        library, xp, dtype = self._library, self._library.xp, self._dtype
+        library, dtype = self._library, self._dtype
 
         def on_device(values: Array) -> Array:
             return library.conform(library.from_numpy(values, self._like), self._like, dtype, False)
 
-        def pattern(x: Array) -> Array:
-            return library.reinterpret(xp.astype(x, "float32"), "int32")
-
-        def value(pattern: Array) -> Array:
-            return xp.astype(library.reinterpret(pattern, "float32"), dtype)
-
-        lengths = np.full((self._rows, 1), BLOCK, "float32")
-        for first, size in zip(self._firsts, self._sizes, strict=True):
-            lengths[first + size // BLOCK : first - (-size // BLOCK)] = size % BLOCK
         lane = on_device(np.arange(BLOCK, dtype="float32"))
-        inside = lane < on_device(lengths)
-
-        def block_max(x: Array) -> Array:
-            return library.row_max(xp.where(inside, x, -math.inf))
-
-        return Bits(
-            lane=lane + library.full(self._like, (self._rows, 1), dtype, 0.0),
-            level=lambda x: xp.astype(xp.astype(pattern(x) & MAGNITUDE, "float32"), dtype),
-            magnitude=lambda level: value(xp.astype(xp.astype(level, "float32"), "int32")),
-            binade=lambda x: value(pattern(x) & BINADE),
-            truncated=lambda x: value(pattern(x) & BFLOAT16),
-            copysign=library.copysign,
-            code=lambda x, zero: xp.astype(xp.astype(x, "int32"), dtype) + zero,
-            larger=xp.maximum,
-            smaller=xp.minimum,
-            block_max=block_max,
-            block_min=lambda x: -block_max(-x),
+        inside = lane < on_device(row_lengths(self._sizes))
+        return array_bits(
+            library.xp,
+            dtype,
+            lane + library.full(self._like, (self._rows, 1), dtype, 0.0),
+            library.reinterpret,
+            library.copysign,
+            lambda x: library.row_max(library.xp.where(inside, x, -math.inf)),
         )
 
     def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:

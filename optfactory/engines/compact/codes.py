@@ -91,13 +91,15 @@ def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array
 
 
 def to_int8(
-    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array
+    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array, unsteady: bool = False
 ) -> tuple[Array, Array, Array]:
     """The codes, top and bottom. With a `last_top` of 0, what `from_int8` gave is kept exactly.
 
     A value that decays for ever must not stretch its block's grid. So among signed values, as in
     a momentum, one below 2^-24 of the last top is dropped. Among others, which may be divisors,
     one is held up at 2^-48 of it, but never above 2^-30, so that a spike lifts no neighbour.
+
+    `unsteady` is for a compiler that may compute `x` once for each use, and round it differently.
     """
     level = bits.level(x)
     alive = level > bits.larger(-last_top - 24 * OCTAVE, 0.0)
@@ -108,8 +110,10 @@ def to_int8(
     bottom = bits.smaller(top, bits.larger(bits.block_min(xp.where(alive, level, 2.0**31)), floor))
     steps, zero = _grid(xp, least)
     density = steps / bits.larger(top - bottom, 1.0)
-    rank = xp.where(size < bits.larger(bottom, 1.0), 0.0, (size - bottom) * density + (chance + 1))
-    return bits.code(bits.copysign(rank, kept), zero), xp.where(least < 0, -top, top), bottom
+    rise = (xp.clip(size, bottom, top) if unsteady else size) - bottom
+    rank = xp.where(size <= bottom / 2, 0.0, rise * density + (chance + 1))
+    codes = bits.code(bits.copysign(rank, kept), zero)
+    return bits.larger(codes, -128.0) if unsteady else codes, xp.where(least < 0, -top, top), bottom
 
 
 def apply(

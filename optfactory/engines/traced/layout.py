@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from optfactory.engines.formula import ACCUMULATION, Formula, formula_for, working_dtype
-from optfactory.engines.traced.operands import ArrayFunctions
+from optfactory.engines.compact.traced import stored_as
+from optfactory.engines.formula import (
+    ACCUMULATION,
+    BLOCK,
+    Formula,
+    formula_for,
+    is_range,
+    working_dtype,
+)
+from optfactory.engines.traced.operands import ArrayFunctions, Offset, dtype_name
 from optfactory.recipe.groups import Group, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -17,8 +25,10 @@ from optfactory.rules import Array, Slot
 
 SMALL = 16384
 """Up to this many values, copying a tensor into a pack costs less than its own kernels."""
-MANY = 16
-"""The fewest small tensors worth packing."""
+MANY, MANY_SHAPES = 16, 4
+"""The fewest small tensors worth packing, to run fewer kernels, or shapes, to compile fewer."""
+ROW = 32
+"""The least width of a pack. Narrower rows would not fill a processor's vectors."""
 
 COUNTERS = ("step", "micro_batches", "updates", "skips")
 
@@ -38,13 +48,15 @@ class StateSpec:
 class Block:
     """What a formula runs on: one parameter, or small ones packed into the rows of one matrix.
 
-    `positions` index the model's parameters, and `seats` their batch's vectors.
+    Zeros fill a packed parameter's last row, so that each row is one parameter's. `positions`
+    index the model's parameters, and `seats` their batch's vectors.
     """
 
     key: str
     positions: tuple[int, ...]
     seats: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
+    compact: bool = False
 
     @property
     def packed(self) -> bool:
@@ -52,11 +64,11 @@ class Block:
 
     @cached_property
     def _width(self) -> int:
-        return math.gcd(*map(math.prod, self.shapes))
+        return BLOCK if self.compact else max(ROW, math.gcd(*map(math.prod, self.shapes)))
 
     @cached_property
     def _rows(self) -> list[int]:
-        return [math.prod(shape) // self._width for shape in self.shapes]
+        return [-(-math.prod(shape) // self._width) for shape in self.shapes]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,29 +77,42 @@ class Block:
     def join(self, functions: ArrayFunctions, arrays: Sequence[Array]) -> Array:
         if not self.packed:
             return arrays[0]
-        return functions.concatenate([functions.reshape(x, (-1, self._width)) for x in arrays])
+        pieces = []
+        for array, shape in zip(arrays, self.shapes, strict=True):
+            pieces.append(functions.reshape(array, (math.prod(shape),)))
+            if gap := -math.prod(shape) % self._width:
+                pieces.append(functions.asarray(np.zeros(gap), dtype_name(array)))
+        return functions.reshape(functions.concatenate(pieces), self.shape)
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
-        """Each packed parameter's first row; for one alone, its seat."""
-        return (0, *accumulate(self._rows[:-1])) if self.packed else self.seats
+        """Where each packed parameter begins in the flattened pack; for one alone, its seat."""
+        if not self.packed:
+            return self.seats
+        return tuple(row * self._width for row in (0, *accumulate(self._rows[:-1])))
 
-    def split(
-        self, functions: ArrayFunctions, array: Array, starts: Sequence[Array]
-    ) -> list[Array]:
+    def split(self, functions: ArrayFunctions, array: Array, offset: Offset = int) -> list[Array]:
         if not self.packed:
             return [array]
+        flat = functions.reshape(array, (math.prod(self.shape),))
         return [
-            functions.reshape(functions.rows(array, start, count), shape)
-            for start, count, shape in zip(starts, self._rows, self.shapes, strict=True)
+            functions.reshape(functions.rows(flat, offset(start), math.prod(shape)), shape)
+            for start, shape in zip(self.starts, self.shapes, strict=True)
         ]
 
-    def pick(self, functions: ArrayFunctions, starts: Sequence[Array], vector: Array) -> Array:
+    def split_ranges(self, array: Array) -> list[Array]:
+        """Each parameter's share of an array with one value for each block of compact state."""
+        ends = accumulate(self._rows) if self.packed else ()
+        return [array[end - n : end, 0] for end, n in zip(ends, self._rows, strict=False)] or [
+            array
+        ]
+
+    def pick(self, functions: ArrayFunctions, offset: Offset, vector: Array) -> Array:
         """This block's elements of a batch's vector, shaped to broadcast against it."""
         if not self.packed:
-            return functions.reshape(functions.rows(vector, starts[0], 1), ())
+            return functions.reshape(functions.rows(vector, offset(self.starts[0]), 1), ())
         seats = functions.asarray(np.repeat(self.seats, self._rows), "int32")
-        return functions.reshape(functions.take(vector, seats), (-1, 1))
+        return functions.reshape(functions.take(vector, seats), (self.shape[0], 1))
 
 
 @dataclass(frozen=True)
@@ -103,9 +128,15 @@ class Batch:
     slots: dict[str, Slot]
 
     def specs(self, infos: Sequence[ParameterInfo], wide: str) -> Iterator[tuple[str, StateSpec]]:
-        working = working_dtype(self.dtype)
+        options, working = self.group.optimizer.options, working_dtype(self.dtype)
+        fillings = {
+            name: (working, self.formula.initial_value(slot, options))
+            for name, slot in self.slots.items()
+        }
+        for name, code in self.formula.compact_slots(self.dtype).items():
+            fillings |= stored_as(code, name, fillings[name][1])
         for name, slot in self.slots.items():
-            initial = self.formula.initial_value(slot, self.group.optimizer.options)
+            dtype, initial = fillings[name]
             if slot.scalar:
                 dtype = "int32" if name in COUNTERS else wide
                 yield f"{self.key}:{name}", StateSpec((len(self.positions),), dtype, initial, name)
@@ -115,9 +146,10 @@ class Batch:
                 shape = (
                     slot.shape(infos[first].canonical_shape or ()) if slot.shape else block.shape
                 )
+                shape = (block.shape[0], 1) if block.packed and is_range(name) else shape
                 like = None if slot.shape or block.packed else first
                 if shape is not None:
-                    yield f"{block.key}:{name}", StateSpec(shape, working, initial, name, like)
+                    yield f"{block.key}:{name}", StateSpec(shape, dtype, initial, name, like)
 
 
 def make_batches(
@@ -133,15 +165,20 @@ def make_batches(
     batches: list[Batch] = []
     for group, everyone in members(groups).items():
         scheduled = group.follows & recipe.schedules.keys()
-        formula = formula_for(group.optimizer.rule, group.optimizer.options, scheduled, limit)
-        packs = formula.elementwise and kind != "tensor_norm"
+        spec = group.optimizer
+        formula = formula_for(spec.rule, spec.options, scheduled, limit, recipe.state_dtype)
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(batches)}"
             positions = tuple(position for position in everyone if dtypes[position] == dtype)
-            blocks = _blocks(key, positions, infos, apart if packs else set(positions))
             slots = formula.slots(dtype) | (
                 ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {}
             )
+            # Packing saves the kernels that write each tensor's slots, if there are any.
+            stateful = any(not slot.scalar for slot in slots.values())
+            packs = stateful and formula.elementwise and kind != "tensor_norm"
+            blocks = _blocks(key, positions, infos, apart if packs else set(positions))
+            if formula.compact_slots(dtype):
+                blocks = tuple(replace(block, compact=True) for block in blocks)
             batches.append(Batch(key, group, formula, dtype, positions, blocks, slots))
     return batches
 
@@ -158,6 +195,7 @@ def _blocks(
     small = [
         p for p in positions if p not in apart and 0 < math.prod(infos[p].shape or ()) <= SMALL
     ]
-    packed = set(small) if len(small) >= MANY else set()
+    pays = len(small) >= MANY or len({infos[p].shape for p in small}) >= MANY_SHAPES
+    packed = set(small) if pays else set()
     alone = [block(f"{key}.{seats[p]}", [p]) for p in positions if p not in packed]
     return (*alone, block(f"{key}.pack", small)) if packed else tuple(alone)

@@ -10,21 +10,23 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from optfactory.rules import Array, Namespace
 
 Pick: TypeAlias = Callable[[Array], Array]
+Offset: TypeAlias = Callable[[int], Array]
 Axes: TypeAlias = tuple[int, ...] | None
 
 
 class ArrayFunctions:
     """A framework's functions under NumPy's names: those in `overrides`, else in `module`.
 
-    Needed are those of `Namespace` but `norm` and `lerp`, and `asarray(values, dtype)`, `sum`,
-    `max`, `matmul`, `zeros_like`, `concatenate` and `take`. Dtypes are given by name. The operands
-    of one call are always arrays of one dtype, apart from conditions and indices.
+    Needed are the elementwise ones of `Namespace`, `astype`, `asarray(values, dtype)`, `mean`,
+    `reshape`, `permute_dims`, `sum`, `max`, `matmul`, `zeros_like`, `concatenate` and `take`.
+    Dtypes are given by name. The operands of one call are always arrays of one dtype, apart from
+    conditions and indices.
     """
 
     def __init__(self, module: Any, **overrides: Callable[..., Any]) -> None:
@@ -36,9 +38,9 @@ class ArrayFunctions:
             raise AttributeError(name)
         return getattr(self._module, name)
 
-    def offsets(self, values: Sequence[int], counter: Array) -> Sequence[Array]:
-        """These integers, as `rows` takes them. `counter` is an array that is never negative."""
-        return values
+    def offsets(self, values: Sequence[int], counter: Array) -> Offset:
+        """What turns these integers into offsets for `rows`. `counter` is never negative."""
+        return int
 
     def rows(self, x: Array, offset: Array, count: int) -> Array:
         return x[offset : offset + count]
@@ -46,8 +48,13 @@ class ArrayFunctions:
 
 def dtype_name(array: Array) -> str:
     """The name of an array's dtype, which every framework prints with its own decoration."""
-    found = re.search(r"bool|(b?float|u?int|complex)\d+\w*", str(array.dtype))
-    return found[0] if found else str(array.dtype)
+    return _bare_name(array.dtype)
+
+
+@lru_cache(maxsize=None, typed=True)
+def _bare_name(dtype: Any) -> str:
+    found = re.search(r"bool|(b?float|u?int|complex)\d+\w*", str(dtype))
+    return found[0] if found else str(dtype)
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

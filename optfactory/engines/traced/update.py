@@ -3,14 +3,15 @@
 import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from optfactory.engines.compact.traced import Coder
 from optfactory.engines.formula import ACCUMULATION, DTYPES, SIXTEEN_BIT, scaled, working_dtype
 from optfactory.engines.traced.layout import COUNTERS, Batch, Block, StateSpec, make_batches
-from optfactory.engines.traced.operands import ArrayFunctions, Operand, Trace
+from optfactory.engines.traced.operands import ArrayFunctions, Offset, Operand, Trace
 from optfactory.errors import TargetError
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups
@@ -32,6 +33,11 @@ class Step(NamedTuple):
     state: dict[str, Array]
     applied: Array
     lr: Array
+
+    @property
+    def seen(self) -> tuple[Array, ...]:
+        """What observers are told: the arguments of `TracedRun.notify`."""
+        return self.applied, self.state["updates"], self.lr, self.state["grad_norm"]
 
 
 class TracedUpdate:
@@ -126,7 +132,6 @@ class _Pass:
 
     def run(self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool) -> Step:
         recipe, xp, wide = self.recipe, self.xp, self.update.wide
-        self.locate([block for batch in self.update.batches for block in batch.blocks])
         for batch in self.update.batches:
             self.collect(batch, grads)
         closes: Array = True
@@ -161,11 +166,14 @@ class _Pass:
         updates = self.xp.astype(self.progress["updates"], self.update.wide)
         return pipeline.scheduled(self.xp, self.recipe, {**self.progress, "updates": updates})
 
-    def locate(self, blocks: Sequence[Block]) -> None:
-        distinct = sorted({start for block in blocks for start in block.starts})
-        offsets = self.functions.offsets(distinct, self.state["updates"])
-        by_start = dict(zip(distinct, offsets, strict=True))
-        self.starts = {block.key: [by_start[start] for start in block.starts] for block in blocks}
+    @cached_property
+    def offset(self) -> Offset:
+        blocks = [block for batch in self.update.batches for block in batch.blocks]
+        shapes = [shape for block in blocks for shape in block.shapes]
+        if len(shapes) - len(set(shapes)) < 2:  # Only tensors of one shape can share a kernel.
+            return int
+        starts = sorted({start for block in blocks for start in block.starts})
+        return self.functions.offsets(starts, self.progress["updates"].array)
 
     def collect(self, batch: Batch, grads: Sequence[Array | None]) -> None:
         """Find each block's gradient: this micro-batch's, or the sum of the window's."""
@@ -237,7 +245,7 @@ class _Pass:
                 # Adding -0.0 changes no bit of any weight.
                 increment = self.xp.where(moves, increment, -0.0)
                 increment = self.trace.array(increment, working_dtype(batch.dtype))
-                parts = block.split(self.functions, increment, self.starts[block.key])
+                parts = block.split(self.functions, increment, self.offset)
                 increments.update(zip(block.positions, parts, strict=True))
         # Counted as an integer, since float32 stops counting at 2**24.
         changed["step"] = self.trace.number(self.state[keys["step"]]) + 1
@@ -265,6 +273,11 @@ class _Pass:
         forth, back = info.to_canonical, info.to_stored
         keys = {n: key for n in formula.slots(batch.dtype) if (key := f"{block.key}:{n}") in specs}
         state = {name: turned(self.read(block, key), forth, name) for name, key in keys.items()}
+        if block.compact:
+            pick = partial(block.pick, self.functions, self.offset)
+            coder = Coder(self.functions, self.trace, formula, batch.dtype, block.shapes, pick)
+            stored = {name: self.state[key] for name, key in keys.items()}
+            state |= coder.decoded(stored)
         if params is None and batch.dtype in SIXTEEN_BIT:
             raise TargetError("The update of 16-bit parameters reads them, so pass them too.")
         param = params and turned(self.tensor(block, params, batch.dtype), forth)
@@ -277,6 +290,8 @@ class _Pass:
             if params is None:
                 raise TargetError(NEEDS_PARAMETERS) from error
             raise
+        if block.compact:
+            changed |= coder.encoded(changed, stored, changed[formula.counter])
         new = {key: turned(changed[n], back, n) for n, key in keys.items() if n in changed}
         self.store(new, moves, block)
         return turned(increment, back), changed
@@ -292,7 +307,7 @@ class _Pass:
         return self.operand(block, block.join(self.functions, parts))
 
     def operand(self, block: Block | None, array: Array) -> Operand:
-        pick = partial(block.pick, self.functions, self.starts[block.key]) if block else None
+        pick = partial(block.pick, self.functions, self.offset) if block else None
         return Operand(self.trace, array, pick)
 
     def read(self, block: Block | None, key: str) -> Operand:
