@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -160,7 +161,8 @@ class Library(ABC):
         """Tell the framework that a kernel changed these arrays."""
 
 
-def dense_order(shape: Sequence[int], strides: Sequence[int], step: int) -> list[int] | None:
+@lru_cache(4096)
+def dense_order(shape: tuple[int, ...], strides: tuple[int, ...], step: int) -> list[int] | None:
     """The long axes, from fastest to slowest, if the values fill one run of memory."""
     if 0 in shape:
         return []

@@ -111,7 +111,7 @@ class TorchTensors(Library):
             return "its values are not one run of memory"
         if _is_freed(array):
             return "its memory has been freed"
-        return "it is not aligned" if self.span(array)[0] % array.element_size() else None
+        return "it is not aligned" if array.data_ptr() % array.element_size() else None
 
     def span(self, array: Tensor) -> tuple[int, int]:
         if type(array) not in _PLAIN or array.layout != torch.strided or not array.numel():
