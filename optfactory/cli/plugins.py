@@ -38,7 +38,9 @@ def plugins(
             mark = "" if item.problem is None else f" ({item.status})"
             provided.setdefault((owner, item.kind), []).append(item.name + mark)
         print_table(("Distribution", "Kind", "Names"), [(*k, v) for k, v in provided.items()])
-        for problem in dict.fromkeys(f"{i.status}: {i.problem}" for i in found if i.problem):
+        # A missing framework is told once, not again for its twin.
+        told = [i for i in found if i.is_fault or (i.problem and i.kind != "twins")]
+        for problem in dict.fromkeys(f"{i.status}: {i.problem}" for i in told):
             say(f"\n{problem}")
     if any(item.is_fault for item in found):
         raise typer.Exit(1)

@@ -54,8 +54,9 @@ def expect_purity(spec: Spec) -> None:
     if np.shape(increment) != _SHAPE:
         raise ConformanceError(f"A {_SHAPE} weight got an increment of {np.shape(increment)}.")
     for name, value in changed.items():
-        if np.shape(value) not in ((), np.shape(state.get(name))):
+        declared = np.shape(state.get(name, 0.0))
+        if np.shape(value) not in ((), declared):
             raise ConformanceError(
-                f"The slot {name!r} has shape {np.shape(state.get(name))} for a {_SHAPE} weight, "
+                f"The slot {name!r} has shape {declared} for a {_SHAPE} weight, "
                 f"and was given a value of shape {np.shape(value)}."
             )

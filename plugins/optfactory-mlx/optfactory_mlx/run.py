@@ -19,7 +19,7 @@ LACKS = {
     "observers under mx.compile": "A step under mx.compile cannot call observers. Remove them.",
 }
 
-
+_LARGE = 2**17
 _FUNCTIONS = ArrayFunctions(
     mx,
     asarray=lambda values, dtype: mx.array(values, dtype_named(dtype)),
@@ -87,7 +87,8 @@ class MlxRun(TracedRun):
             return param if increment is None else (param + increment).astype(param.dtype)
 
         seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
-        return tree_map_with_path(moved, params), self.state.joined(step.state, state), seen
+        entries = tree_map(_in_its_own_kernel, self.state.joined(step.state, state))
+        return tree_map_with_path(moved, params), entries, seen
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
         arrays, numbers = self.state.split(self.state.entries)
@@ -106,6 +107,16 @@ class MlxRun(TracedRun):
         if self.recipe.accumulate > 1:
             no_gradients = tree_map(lambda _: None, trainable(target))
             assign(target, self.step(no_gradients, target, flush=True))
+
+
+def _in_its_own_kernel(array: mx.array) -> mx.array:
+    """Keep a large array of new state from being fused with its parameter's update, on a CPU.
+
+    Only a kernel with one output writes over its input. One with several allocates them, and the
+    page faults cost more than the extra pass. `contiguous` copies nothing, but ends a fusion.
+    """
+    alone = array.size >= _LARGE and mx.default_device() == mx.cpu
+    return mx.contiguous(array) if alone else array
 
 
 def _evaluate(array: mx.array) -> bool:

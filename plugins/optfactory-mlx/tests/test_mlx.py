@@ -111,6 +111,21 @@ def test_new_numbers_reach_a_compiled_step():
     assert params["w"].item() == pytest.approx(0.4 - 0.2 * (2 + 0.5 * 0.4))
 
 
+def test_a_large_parameter_is_updated_without_a_copy_and_old_values_that_are_held_stay():
+    mx.enable_compile()
+    params, grads = {"w": mx.ones(2**18)}, {"w": mx.ones(2**18)}
+    first = params["w"]
+    with mx.stream(mx.cpu):
+        opt = of.build("sgd", params, momentum=0.5)
+        for _ in range(2):
+            mx.eval(params, grads, opt.state), mx.synchronize(), mx.reset_peak_memory()
+            before = mx.get_active_memory()
+            opt.update(params, grads)
+        mx.eval(params, opt.state)
+    assert mx.get_peak_memory() - before < first.nbytes
+    assert (first == 1).all() and (params["w"] == -1.5).all()
+
+
 def test_options_are_checked_attributes():
     opt = of.build("adam", make_model(), lr=0.5)
     assert (opt.learning_rate.item(), opt.betas, opt.eps) == (0.5, [0.9, 0.999], 1e-8)
