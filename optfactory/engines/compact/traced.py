@@ -92,7 +92,8 @@ class Coder:
             rows, *ranges = codes.to_int8(
                 xp, self._bits, self._in_rows(x), chance(self._bits.lane), last, unsteady=True
             )
-            new[name] = self._shaped(rows)
+            # This always holds. It gives the new codes the sharding of the old ones.
+            new[name] = xp.where(self._tensor(stored[name]) < 128, self._shaped(rows), 0.0)
             for key, levels in zip((top, bottom), ranges, strict=True):
                 new[key] = xp.reshape(levels, tuple(stored[key].shape))
         return {key: xp.astype(x, dtype_name(stored[key])) for key, x in new.items()}
