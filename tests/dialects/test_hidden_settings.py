@@ -83,6 +83,7 @@ TRAINER = {"learning_rate": 0.5, "max_steps": 10}
         ({"class_name": "Nadam", "config": {"decay": 0.004}}, "config.decay: This key marks"),
         ({"class_name": "SGD", "config": {"lr": 1, "decay": 0, "clipnorm": 1}}, "config.clipnorm"),
         ({"sched": "cosine", "lr": 0.1, "start_epoch": 5}, "start_epoch: "),
+        ({"opt": "adamw", "lr": 0.1, "sched": None}, "sched: timm refuses null"),
     ],
 )
 def test_a_setting_that_would_be_lost_is_an_error(config, message):
@@ -193,10 +194,6 @@ def test_a_space_in_freeze_mods_freezes_nothing_and_warns():
     with pytest.warns(of.OptFactoryWarning, match="freeze-mods: ESPnet keeps the space in ' dec.'"):
         recipe = of.load_recipe({"opt": "noam", "freeze-mods": "enc., dec."})
     assert recipe == of.load_recipe({"opt": "noam", "freeze-mods": "enc."})
-
-
-def test_timm_has_no_schedule_when_sched_is_null():
-    assert of.load_recipe({"opt": "adamw", "lr": 0.5, "sched": None}).lr_at(0) == 0.5
 
 
 def test_a_keras_training_config_is_read():

@@ -25,7 +25,6 @@ CHANGES = [
     {"opt_eps": 1e-3, "opt_betas": [0.8, 0.9], "clip_grad": 1.0, "grad_accum_steps": 2},
     {"clip_grad": 0.1, "clip_mode": "value"},
     {"sched": "none"},
-    {"sched": None},
     {"sched": "plateau"},
     {"sched": "step", "decay_epochs": 2.4},
     {"sched": "wsd", "decay_epochs": 0.4, "lr_decay_fn": "cosine"},
@@ -49,6 +48,8 @@ def timm():
     """timm's optimizers and schedulers, without the models, which need torchvision."""
     package = module_from_spec(find_spec("timm"))
     models = SimpleNamespace(group_parameters=None)
+    # Leaving the patch unloads what was imported inside it, and Triton cannot be loaded twice.
+    import_module("torch._dynamo")
     with patch.dict(sys.modules, {"timm": package, "timm.models": models}):
         import_module("timm.optim")
         import_module("timm.scheduler")

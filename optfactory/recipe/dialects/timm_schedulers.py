@@ -27,7 +27,9 @@ class _Clock(NamedTuple):
 
 def read_schedule(config: Config, lr: float, run: RunLength) -> Section | None:
     """Return the schedule of the rate, if there is one."""
-    reader = config.pick("sched", _SCHEDULERS, "none" if config.states("sched") else "cosine")
+    if config.states("sched") and "sched" not in config:
+        raise config.refusal("sched", "timm refuses null here. For no schedule, write none.")
+    reader = config.pick("sched", _SCHEDULERS, "cosine")
     schedule = None
     if reader:
         config.refuse_if_on("lr_noise", why="Random noise on the rate cannot be honoured.")
