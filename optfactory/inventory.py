@@ -1,8 +1,9 @@
 """Examine every installed plugin."""
 
 import re
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from importlib_metadata import PackageNotFoundError, version
 
@@ -32,13 +33,13 @@ class Finding(NamedTuple):
         return self.problem is not None and self.status != "unavailable"
 
 
-def inventory(load: bool = True) -> list[Finding]:
+def inventory(load: bool = True, track: Callable[[Any], Iterable[Any]] = iter) -> list[Finding]:
     """Return a finding for each plugin. Without `load`, nothing is imported."""
     entries = sorted(registry.entries(), key=lambda entry: (entry.distribution, entry))
     versions = {name: _version(name) for name in {entry.distribution for entry in entries}}
     return [
         Finding(e.distribution, versions[e.distribution], e.kind, e.name, *_examine(e, load))
-        for e in entries
+        for e in track(entries)
     ]
 
 

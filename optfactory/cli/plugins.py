@@ -1,5 +1,6 @@
 """`optfactory plugins`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -7,7 +8,7 @@ import typer
 from optfactory import registry
 from optfactory.cli.arguments import AsJson
 from optfactory.cli.compare import choose_keras_backend
-from optfactory.cli.output import print_json, print_table, say
+from optfactory.cli.output import print_json, print_table, progress, say
 
 
 def plugins(
@@ -28,7 +29,7 @@ def plugins(
 
     # What a plugin prints on import is no part of the result.
     with redirect_stdout(stderr):
-        found = inventory(load)
+        found = inventory(load, partial(progress, label="Importing the plugins") if load else iter)
     if as_json:
         print_json([item._asdict() for item in found])
     else:

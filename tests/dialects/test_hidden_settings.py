@@ -44,7 +44,7 @@ TRAINER = {"learning_rate": 0.5, "max_steps": 10}
         (ADAM | {"defaults": [{"data@_global_": "mnist"}]}, "defaults: 'data@_global_' may"),
         (ADAM | {"defaults": [{"encoder/optimizer": "sgd"}]}, "defaults: 'encoder/optimizer'"),
         (ADAM | {"defaults": ["/experiment/data"]}, "defaults: '/experiment' may hold"),
-        (TRAINER | {"defaults": [{"override /model": "big"}]}, "defaults: 'override /model'"),
+        ({"model": ADAM, "defaults": [{"override /model": "big"}]}, "defaults: 'override /model'"),
         ({"defaults": [{"optimizer": "adam"}]}, "defaults: 'optimizer' may hold"),
         ({"opt": "noam", "config2": "conf/more.yaml"}, "config2: Other files are not read"),
         ({"opt": "noam", "config3": "more"}, "config3: Other files are not read"),
@@ -162,7 +162,7 @@ def test_the_datas_keys_and_the_trainers_lists_are_left_alone():
 
 def test_defaults_that_bring_no_optimization_settings_are_left_alone():
     groups = [{"data": "mnist"}, {"override hydra/job_logging": "none"}, "logger/wandb"]
-    defaults = ["_self_", *groups, {"model/backbone": "resnet"}, {"experiment": None}]
+    defaults = ["_self_", *groups, {"model": "resnet"}, {"experiment": None}]
     assert of.load_recipe(ADAM | {"defaults": defaults}) == of.load_recipe(ADAM)
     cleared = of.load_recipe(ADAM | {"defaults": ["base"]}, overrides=["defaults=null"])
     assert cleared == of.load_recipe(ADAM)

@@ -25,9 +25,11 @@ def refuse_includes(config: Config) -> None:
     config.refuse_if_on("config2", "config3", why=_MERGE)
     refuse_files(config, *_INCLUDES)
     entries = config.peek("defaults")
+    # Some projects keep the optimizer in the model's group. One that has it at the top does not.
+    has_optimizer = any(setting_of(str(key)) == "optimizer" for key in config.data)
     for entry in entries if isinstance(entries, list) else ():
         for group in _groups(entry):
-            if not _is_unrelated(group):
+            if not _is_unrelated(group, model_too=has_optimizer):
                 raise config.refusal(
                     "defaults",
                     f"{shown(group)} may hold optimization settings, and other files are not read. "
@@ -51,9 +53,9 @@ def _groups(entry: Any) -> list[str]:
     return [] if entry == "_self_" else [re.sub(r"(?<=\w)/[^/@]*(?=@|$)", "", str(entry))]
 
 
-def _is_unrelated(group: str) -> bool:
+def _is_unrelated(group: str, model_too: bool) -> bool:
     path, _, package = re.sub(r"^((optional|override)\s+)+", "", group).partition("@")
     parts = path.strip("/").split("/")
     if package == "_global_" or any(map(setting_of, [*parts, *package.split(".")])):
         return False
-    return any(map(_UNRELATED_GROUP.fullmatch, parts))
+    return any(map(_UNRELATED_GROUP.fullmatch, parts)) or (model_too and "model" in parts)
