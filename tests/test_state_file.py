@@ -154,6 +154,11 @@ def test_a_truncated_file_is_refused(path, length):
     assert_refused(path, "cut short")
 
 
+def test_a_frameworks_checkpoint_is_told_apart(tmp_path):
+    np.savez(tmp_path / "snapshot.npz", t=1)
+    assert_refused(tmp_path / "snapshot.npz", "load_npz")
+
+
 def test_a_missing_file_is_reported(tmp_path):
     assert_refused(tmp_path / "absent", "No such file")
     assert_refused(tmp_path, "directory")

@@ -87,6 +87,13 @@ def read(path: str) -> tuple[dict[str, Any], Snapshot]:
     except KeyError as error:
         raise StateError(f"The file is damaged: it lacks {error}.") from None
     except (SafetensorError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        from zipfile import is_zipfile
+
+        if is_zipfile(path):
+            raise StateError(
+                "This is a framework's own checkpoint. Load it into the optimizer as that "
+                "framework does, such as with load_npz or load_state_dict."
+            ) from None
         raise StateError(f"The file is damaged, cut short, or no state file: {error}.") from None
 
 
