@@ -213,3 +213,24 @@ def test_the_update_is_the_same_after_transposing(name, options, run):
     expected = transposed(reference(name, options, weights, grads))
     found = run(name, options, transposed(weights), [transposed(step) for step in grads])
     assert_each_close(found, expected, transposed(weights), 1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", ["lamb", "lars", "adafactor", "muon"])
+def test_tensors_of_one_shape_update_as_they_do_alone(rule, dtype):
+    torch.manual_seed(0)
+    shapes = [(5, 3), (4,), (2, 3, 2), (), (0, 2)] * 3
+    together = [(10.0**-i * torch.randn(s)).to(dtype) for i, s in enumerate(shapes, -1)]
+    together[5].zero_()
+    alone = [tensor.clone() for tensor in together]
+    groups = [together, *([tensor] for tensor in alone)]
+    optimizers = [
+        optfactory.build(rule, group, engine="array", weight_decay=0.1) for group in groups
+    ]
+    for step in range(3):
+        for index, (a, b) in enumerate(zip(together, alone, strict=True)):
+            a.grad = b.grad = None if index == step else torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone)

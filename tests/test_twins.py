@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optfactory as of
-from optfactory.testing import MODELS, Architecture, make_twin
+from optfactory.testing import MODELS, Architecture, compare_twins, make_twin
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -148,3 +148,9 @@ def test_wrong_weights_are_refused_whole():
 def test_bad_requests(make, message):
     with pytest.raises(of.OptFactoryError, match=message):
         make()
+
+
+def test_keras_gru_biases_are_vectors_to_a_selector():
+    recipe = {"optimizer": {"name": "sgd", "lr": 0.1}, "groups": [{"max_ndim": 1, "lr": 0}]}
+    backends = ["pytorch", "keras"]
+    assert compare_twins(of.load_recipe(recipe), "gru_cell", backends=backends, steps=1).agree

@@ -33,9 +33,9 @@ RECIPE = {
     "clip": {"norm": 1.0},
     "accumulate": 2,
 }
-# The sixteen small ones are packed together, and the rest are not.
+# The sixteen small ones are packed, in one row or two with zeros after, and the rest are not.
 SHAPES = {"head.kernel": (3, 2), "embed.embedding": (3, 2)} | {
-    f"small.w{i:02}": (2, 2) if i % 2 else (2,) for i in range(16)
+    f"small.w{i:02}": (7, 5) if i % 2 else (2,) for i in range(16)
 }
 
 
