@@ -276,7 +276,7 @@ def test_the_rate_is_read_in_the_middle_of_an_epoch():
 def test_an_error_in_fit_is_not_hidden():
     model = regressor("sgd")
     fit(model)
-    with pytest.raises((TypeError, ValueError, RuntimeError), match="(?i)shape|size|dimension"):
+    with pytest.raises(Exception, match="(?i)incompatible shapes|size of tensor"):
         model.fit(X, X[:, :2], verbose=0)
 
 
