@@ -57,3 +57,12 @@ def test_the_last_of_more_than_two_billion_values(device):
     param.grad = torch.ones_like(param)
     fused("sgd", [param]).step()
     assert param[[0, 2**31 - 1, -1]].tolist() == [-1] * 3
+
+
+def test_a_step_refuses_to_be_captured_in_a_graph(device):
+    param = torch.ones(3, device=device, requires_grad=True)
+    optimizer, param.grad = optfactory.build("adam", [param]), torch.ones_like(param)
+    with torch.cuda.device(device), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        param.grad.mul_(2)
+        with pytest.raises(optfactory.OptFactoryError, match="CUDA graph"):
+            optimizer.step()

@@ -7,6 +7,7 @@ from arrays import draw
 from eager import Driver
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_rules import FUSED
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import optfactory as of
@@ -24,6 +25,7 @@ OPERATIONS = [
     lambda xp, a, b: xp.where(a > 0.1, b, 0.5 * a),
     lambda xp, a, b: a + (a > 0.1) * (b > 0.1) * 0.5,
     lambda xp, a, b: ((a > 0.1) + 0.5 * (b > 0.1)) * a,
+    lambda xp, a, b: xp.astype(a, "float64"),
 ]
 PICK = st.integers(0, 100)
 
@@ -73,3 +75,35 @@ def test_a_step_makes_about_as_few_passes_as_torch_optims(name):
             opt.step()
         counts.append(passes.count)
     assert 0 < counts[0] <= counts[1] + 2
+
+
+class SlowOnAGpu(TorchDispatchMode):
+    """Notes what would launch a kernel per tensor: a plain call, or mixed dtypes in a batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = str(function)
+        if "_foreach" in name:
+            dtypes = {x[0].dtype for x in args if isinstance(x, list)}
+            slow = len(dtypes) > 1 and "copy" not in name
+        else:
+            slow = torch.is_tensor(args[0]) and args[0].ndim and "empty_like" not in name
+        self.calls |= {name} if slow else set()
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", sorted(FUSED))
+def test_built_in_rules_keep_to_the_batched_path(name, dtype):
+    params = [torch.ones(3, dtype=dtype, requires_grad=True) for _ in range(2)]
+    for options in FUSED[name]:
+        opt = of.build(name, params, engine="array", **options)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        opt.step()
+        with SlowOnAGpu() as slow:
+            opt.step()
+        assert not slow.calls

@@ -267,6 +267,99 @@ def test_two_optimizers_step_in_two_threads(backend, monkeypatch):
     assert all((driver.weights()["w"] == -30).all() for driver in drivers)
 
 
+def test_threads_that_share_an_optimizer_each_update_once():
+    param = torch.zeros(2**22, requires_grad=True)
+    opt, param.grad = of.build("sgd", [param]), torch.ones(2**22)
+    threads = [threading.Thread(target=lambda: [opt.step() for _ in range(10)]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert param.eq(-30).all()
+
+
+@pytest.mark.parametrize("which", ["param", "grad", "state"])
+def test_freed_memory_is_an_error_that_changes_nothing(which):
+    other, param = params = [torch.zeros(3, requires_grad=True) for _ in range(2)]
+    opt = of.build("sgd", params, momentum=0.5)
+    other.grad, param.grad = torch.ones(3), torch.ones(3)
+    opt.step()
+    freed = {"param": param, "grad": param.grad, "state": opt.state[param]["momentum_buffer"]}
+    freed[which].untyped_storage().resize_(0)
+    with pytest.raises(of.OptFactoryError, match="freed"):
+        opt.step()
+    freed[which].untyped_storage().resize_(12)
+    opt.step()
+    assert other.tolist() == [-2.5] * 3
+
+
+def test_a_zero_gradient_that_has_no_memory_is_not_freed():
+    param = torch.ones(3, requires_grad=True)
+    opt = of.build("sgd", [param], weight_decay=0.5)
+    param.sgn().sum().backward()
+    opt.step()
+    assert param.tolist() == [0.5] * 3
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_parameter_may_be_resized_until_its_first_update(accumulate):
+    param = torch.zeros(2, requires_grad=True)
+    opt = of.build({"optimizer": "adam", "accumulate": accumulate}, [param], lr=0.5)
+
+    def update(size):
+        param.data = torch.zeros(size)
+        param.grad = torch.ones(size)
+        for _ in range(accumulate):
+            opt.step()
+
+    update(3)
+    assert param.tolist() == pytest.approx([-0.5] * 3)
+    with pytest.raises(of.OptFactoryError, match="has shape"):
+        update(4)
+
+
+def test_names_follow_parameters_that_move_between_groups():
+    a, b, c, d, e = (torch.zeros(1, requires_grad=True) for _ in range(5))
+    opt = of.build("adam", [{"params": [("a", a), ("b", b)]}, {"params": [("c", c)]}])
+    first, second = (group["params"] for group in opt.param_groups)
+
+    def names():
+        return [group["param_names"] for group in opt.state_dict()["param_groups"]]
+
+    first[0], second[0] = c, a
+    assert names() == [["c", "b"], ["a"]]
+    second.append(first.pop())
+    assert names() == [["c"], ["a", "b"]]
+    first[0] = d
+    second.append(e)
+    assert list(of.engine_report(opt)) == ["a", "b", "c", "1.2"]
+    opt.load_state_dict(opt.state_dict())
+
+
+def test_state_made_while_saving_in_inference_mode_can_be_updated():
+    param = torch.zeros(1)
+    opt = of.build("sgd", [param], momentum=0.5, engine="array")
+    param.requires_grad_().grad = torch.ones(1)
+    with torch.inference_mode():
+        opt.state_dict()
+    opt.step()
+    assert param.item() == -1
+
+
+def test_an_update_that_ctrl_c_follows_is_not_applied_again(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    param = torch.zeros(1, requires_grad=True)
+    opt, param.grad = of.build({"optimizer": "sgd", "accumulate": 2}, [param]), torch.ones(1)
+    opt.step()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TorchTensors, "written", interrupt)
+        opt.step()
+    opt.step()
+    assert param.item() == -1
+
+
 @pytest.mark.huge
 def test_a_tensor_past_two_billion_values_updates_to_its_end():
     # Pages of zeros that are only read take no memory, so this needs 8 GB for the weights alone.

@@ -1,6 +1,7 @@
 """One update of a whole recipe, for frameworks whose arrays change in place."""
 
 import math
+import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,7 +33,7 @@ class EagerRun(Run):
     library: Library
     runner: type[Runner] = Runner
     progress: dict[str, Any]
-    transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled")
+    transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled", "_lock")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
@@ -48,6 +49,7 @@ class EagerRun(Run):
         self._updater = self.runner(self.library, self.engine, wide_grads=wide_grads)
         self._accumulator = self.runner(self.library, self.engine, ACCUMULATION)
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
+        self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in self.transient}
@@ -112,6 +114,10 @@ class EagerRun(Run):
 
         With `may_overflow`, a loss scaler is at work, and its overflows are skipped quietly.
         """
+        with self._lock:  # The kernels' tables serve one step at a time.
+            self._step(works, scale, may_overflow)
+
+    def _step(self, works: Sequence[Work], scale: float, may_overflow: bool) -> None:
         started = perf_counter()
         self._loss_scaled = may_overflow
         if self.recipe.accumulate == 1:
@@ -161,18 +167,25 @@ class EagerRun(Run):
                     self._skip(works, powers)
                     return
                 factors = self._clipped(scale, self._norm, powers)
-            self._updater.apply(works, factors)
+            try:
+                self._updater.apply(works, factors)
+            except KeyboardInterrupt:  # Python raises it once the kernel has done its work.
+                self._count_update()
+                raise
         finally:
             self._updater.release()
-        self.progress.update(pipeline.after_window(NUMBERS, self.progress, True))
-        if self.recipe.schedules:
-            self.show(self.scheduled())
+        self._count_update()
         seconds, self._seconds = self._seconds, 0.0
         if self.observers:
             seconds += perf_counter() - started
             update = Update(int(self.progress["updates"]) - 1, lr, self._norm, seconds)
             for observer in tuple(self.observers):
                 observer.on_update(update)
+
+    def _count_update(self) -> None:
+        self.progress.update(pipeline.after_window(NUMBERS, self.progress, True))
+        if self.recipe.schedules:
+            self.show(self.scheduled())
 
     def _clipped(self, scale: float, norm: float, powers: NDArray[np.float64]) -> Scale:
         clip = self.recipe.clip

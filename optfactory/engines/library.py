@@ -17,6 +17,9 @@ Watch: TypeAlias = Callable[[Sequence[Array]], NDArray[np.int64] | None]
 The next call may overwrite the result.
 """
 
+FREED = "its memory has been freed"
+"""The one `Library.obstacle` that the array engine cannot get past either."""
+
 
 class Library(ABC):
     """One kind of mutable array. `xp` works on its arrays, and on what `pack` returns."""

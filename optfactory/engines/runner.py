@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from optfactory.engines.array import ArrayPart
 from optfactory.engines.compact.part import CompactArrayPart
 from optfactory.engines.formula import Formula, working_dtype
-from optfactory.engines.library import Library
+from optfactory.engines.library import FREED, Library
 from optfactory.engines.planning import choose_engine, fitted_state, overlapping
 from optfactory.engines.work import Member, Part, Scale, Work
+from optfactory.errors import StateError, TargetError
 from optfactory.rules import Array
 
 
@@ -50,8 +51,8 @@ class Runner:
             objects += states
             outline.append((settings.formula, len(params)))
         if not self._holds(outline, objects, grads):
-            self._outline = None
-            self._plan(works)
+            self._outline, self._objects = None, []  # Old state is freed before new is made.
+            self._plan(works, grads)
             self._outline, self._objects = outline, objects
         for part, positions in self._parts:
             part.take(grads if len(positions) == len(grads) else [grads[i] for i in positions])
@@ -67,7 +68,7 @@ class Runner:
                 return False
         return True
 
-    def _plan(self, works: Sequence[Work]) -> None:
+    def _plan(self, works: Sequence[Work], grads: Sequence[Array | None]) -> None:
         library = self._library
         self._parts, self._dormant = [], []
         self._count = sum(len(work.params) for work in works)
@@ -80,16 +81,17 @@ class Runner:
                 if grad is None and formula.counter not in state:
                     self._dormant.append(position)
                 else:
-                    state.update(
-                        fitted_state(library, formula, work.settings.options, name, param, state)
-                    )
-                    awake.append((position, formula, Member(name, index, param, state)))
+                    member = Member(name, index, param, state)
+                    state.update(self._fitted(formula, work.settings.options, member))
+                    awake.append((position, formula, member))
                 position += 1
         shared = overlapping(library, [member.param for _, _, member in awake])
         buckets: dict[tuple[Any, ...], tuple[list[int], list[Member]]] = {}
         self.report = {}
         for order, (position, formula, member) in enumerate(awake):
             kind, reason = choose_engine(library, formula, member.param, self._engine)
+            if reason == FREED and grads[position] is not None:
+                raise TargetError(f"The parameter {member.name!r} cannot be updated: {FREED}.")
             if order in shared:
                 kind, reason = ArrayPart, "it shares memory with another parameter"
             self.report[member.name] = kind.engine, reason
@@ -102,6 +104,16 @@ class Runner:
                 kind = CompactArrayPart
             grad_dtype = working_dtype(dtype) if self._wide_grads else dtype
             self._parts.append((kind(library, formula, members, dtype, grad_dtype), positions))
+
+    def _fitted(self, formula: Formula, options: dict[str, Any], member: Member) -> dict[str, Any]:
+        name, _, param, state = member
+        try:
+            return fitted_state(self._library, formula, options, name, param, state)
+        except StateError:
+            if float(state.get(formula.counter, 1)):
+                raise
+        # The parameter was resized while its state held nothing, as an embedding may be.
+        return fitted_state(self._library, formula, options, name, param, {})
 
     def powers(self, p: float) -> NDArray[np.float64]:
         """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""

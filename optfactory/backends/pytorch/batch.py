@@ -29,6 +29,13 @@ def _each(function: Callable[..., Any]) -> Callable[..., Any]:
     return record
 
 
+def cast(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Copies in another dtype. On a GPU, `Tensor.to` would launch a kernel for each."""
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, list(tensors))
+    return copies
+
+
 class Batch:
     """Tensors of one dtype and device, or an operation that is yet to give some."""
 
@@ -115,6 +122,11 @@ def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
     return torch.where(condition, a, b)
 
 
+def _astype(x: Any, name: str) -> Any:
+    dtype = getattr(torch, name)
+    return Batch((), cast, (x, dtype)) if isinstance(x, Batch) else x.to(dtype)
+
+
 XP = Namespace(
     torch,
     **{name: _unary(name) for name in "abs cos exp expm1 floor log sign sqrt tanh".split()},
@@ -122,7 +134,7 @@ XP = Namespace(
     minimum=_extremum("clamp_max"),
     isfinite=_each(torch.isfinite),
     where=_each(_where),
-    astype=_each(lambda x, dtype: x.to(getattr(torch, dtype))),
+    astype=_astype,
     norm=torch.linalg.vector_norm,
     permute_dims=torch.permute,
     add_scaled=lambda spent, x, factor: spent.add_(x, alpha=factor),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optfactory.backends.pytorch.batch import Batch
+from optfactory.backends.pytorch.batch import Batch, cast
 
 Tensors = Sequence[Tensor]
 _LARGEST_FACTOR = 1e30
@@ -24,7 +24,12 @@ def write(params: Tensors, increment: Any, slots: Sequence[tuple[Tensors, Any]])
         name, operands, factor = evaluation.term(increment)
         addends = list(map(evaluation.value, operands))
     results = [(stored, evaluation.value(new)) for stored, new in slots]
-    if isinstance(increment, Batch):
+    if isinstance(increment, Batch) and params[0].element_size() == 2:
+        # On a GPU, only a copy mixes dtypes in one kernel.
+        wide = cast(params, torch.float32)
+        _add(name + "_", wide, addends, factor)
+        torch._foreach_copy_(list(params), wide)
+    elif isinstance(increment, Batch):
         _add(name + "_", params, addends, factor)
     elif increment is not None:
         torch._foreach_add_(list(params), increment)

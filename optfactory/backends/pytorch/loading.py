@@ -30,6 +30,7 @@ class Staged(NamedTuple):
 def stage(run: TorchRun, saved: Mapping[str, Any]) -> Staged:
     """Return the groups, state and counters that `saved` stands for, as copies."""
     _check_outline(saved)
+    run.follow_names()
     saved_groups = _in_our_order(run.param_groups, saved["param_groups"])
     sizes = [[len(group["params"]) for group in of] for of in (saved_groups, run.param_groups)]
     if sizes[0] != sizes[1]:

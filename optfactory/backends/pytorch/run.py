@@ -21,8 +21,8 @@ from optfactory.backends.pytorch.sharding import (
 )
 from optfactory.backends.pytorch.targets import GivenGroup
 from optfactory.engines.planning import check_dtype
-from optfactory.engines.work import Work
-from optfactory.errors import OptFactoryWarning, StateError, TargetError, at
+from optfactory.engines.work import Settings, Work
+from optfactory.errors import EngineError, OptFactoryWarning, StateError, TargetError, at
 from optfactory.options import Frozen
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
@@ -49,6 +49,7 @@ class TorchRun(EagerRun):
         self._checked: list[torch.Tensor] = []
         self.owners_checked = False
         self.described: dict[str, ParameterInfo] = {}
+        self._names: dict[torch.Tensor, str] = {}
 
     def _start_engines(self) -> None:
         super()._start_engines()
@@ -85,7 +86,33 @@ class TorchRun(EagerRun):
         self.state.update(states)
         self.frozen += frozen
         self.described.update({info.name: info for info in infos})
+        self.follow_names()
         self.show(self.scheduled())
+
+    def follow_names(self) -> None:
+        """Keep `param_names` in step with `params`, which users and trainers rearrange.
+
+        A parameter keeps its name wherever it goes. One that replaces another takes its name.
+        """
+        held = [param for group in self.param_groups for param in group["params"]]
+        names = {param: self._names[param] for param in held if param in self._names}
+        taken = set(names.values())
+        for index, group in enumerate(self.param_groups):
+            params, old = group["params"], group.get("param_names", ())
+            for position, param in enumerate(params):
+                if param not in names:
+                    name = old[position] if len(old) == len(params) else f"{index}.{position}"
+                    while name in taken:
+                        name += "'"
+                    names[param] = name
+                    taken.add(name)
+            group["param_names"] = [names[param] for param in params]
+        self._names = names
+
+    def allocate(self, settings: Settings, name: str, param: Any, state: dict[str, Any]) -> None:
+        # Saving may happen in inference mode, whose tensors no later step could change.
+        with torch.inference_mode(False), torch.no_grad():
+            super().allocate(settings, name, param, state)
 
     def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
         seen = {id(param) for group in self.param_groups for param in group["params"]}
@@ -122,6 +149,11 @@ class TorchRun(EagerRun):
         return readers
 
     def works(self) -> list[Work]:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise EngineError(
+                "A CUDA graph would replay this step's count and hyperparameters for ever. Call "
+                "step outside the graph, or build the framework's own optimizer, as 'torch.Adam'."
+            )
         works: list[Work] = []
         scheduled, states = self.scheduled(), self._states()
         for reader, group in zip(self.readers(), self.param_groups, strict=True):
@@ -129,8 +161,6 @@ class TorchRun(EagerRun):
             for name in reader.ours["scheduled"]:
                 self.check_owner(name, settings.options[name], _for_group(reader, name, scheduled))
             params, names = group["params"], group["param_names"]
-            if len(names) != len(params):  # The user has changed the list of parameters.
-                names = group["param_names"] = [f"{len(works)}.{i}" for i in range(len(params))]
             works.append(Work(settings, names, params, [*map(_GRAD, params)], states[len(works)]))
         if is_distributed():
             self._check_sharding(works)
@@ -141,6 +171,7 @@ class TorchRun(EagerRun):
         seen, states = self._looked_up
         now = self._state_objects()
         if len(now) != len(seen) or not all(map(is_, now, seen)):
+            self.follow_names()
             states = [[self.state[p] for p in group["params"]] for group in self.param_groups]
             self._looked_up = self._state_objects(), states
         return states
@@ -175,8 +206,9 @@ class TorchRun(EagerRun):
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
         self._drop_stray_state()
+        self.follow_names()
         for reader, group in zip(self.readers(), self.param_groups, strict=True):
-            for name, param in zip(group["param_names"], group["params"], strict=False):
+            for name, param in zip(group["param_names"], group["params"], strict=True):
                 ready = param.requires_grad and not torch.nn.parameter.is_lazy(param)
                 if ready and not self.state[param]:
                     self.allocate(reader.read(group), name, param, self.state[param])
@@ -196,6 +228,7 @@ class TorchRun(EagerRun):
             lazy = torch.nn.parameter.is_lazy(param)
             return replace(known, shape=None if lazy else tuple(param.shape))
 
+        self.follow_names()
         infos = [
             info(name, param)
             for group in self.param_groups

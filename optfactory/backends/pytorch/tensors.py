@@ -12,7 +12,8 @@ from torch import Tensor
 
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
-from optfactory.engines.library import Library, Watch, dense_order
+from optfactory.engines.library import FREED, Library, Watch, dense_order
+from optfactory.errors import TargetError
 from optfactory.rules import Array
 
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -49,7 +50,12 @@ class TorchTensors(Library):
         if array.layout != torch.strided:
             array = array.to_dense()
         wanted = getattr(torch, dtype)
-        if not layout or (self.obstacle(array) is None and _order(array) == _order(like)):
+        obstacle = self.obstacle(array) if layout else None
+        if obstacle == FREED:
+            raise TargetError(
+                f"A gradient or state tensor of shape {tuple(array.shape)} is unusable: {FREED}."
+            )
+        if not layout or (obstacle is None and _order(array) == _order(like)):
             return array.to(like.device, wanted)
         return torch.empty_like(like, dtype=wanted, requires_grad=False).copy_(array.detach())
 
@@ -109,8 +115,9 @@ class TorchTensors(Library):
             return f"it is a {type(array).__name__}, not a plain tensor"
         if array.layout != torch.strided or array.is_neg() or _order(array) is None:
             return "its values are not one run of memory"
-        if _is_freed(array):
-            return "its memory has been freed"
+        if _lacks_memory(array):
+            needs_some = (array.is_cpu or array.is_cuda) and not array._is_zerotensor()
+            return FREED if needs_some else "it has no memory of its own"
         return "it is not aligned" if array.data_ptr() % array.element_size() else None
 
     def span(self, array: Tensor) -> tuple[int, int]:
@@ -138,7 +145,7 @@ def _plain_watch(tensors: Sequence[Tensor]) -> Watch:
         return [
             type(x) in _PLAIN
             and x.layout == torch.strided
-            and (*_DESCRIPTION(x), x.stride(), x.is_neg(), _is_freed(x))
+            and (*_DESCRIPTION(x), x.stride(), x.is_neg(), _lacks_memory(x))
             for x in now
         ]
 
@@ -148,10 +155,10 @@ def _plain_watch(tensors: Sequence[Tensor]) -> Watch:
     )
 
 
-def _is_freed(dense: Tensor) -> bool:
-    storage, size = dense.untyped_storage(), dense.numel()
+def _lacks_memory(dense: Tensor) -> bool:
+    size = dense.numel()
     needed = (dense.storage_offset() + size) * dense.element_size()
-    return size > 0 and (not storage.data_ptr() or needed > storage.nbytes())
+    return size > 0 and (not dense.data_ptr() or needed > dense.untyped_storage().nbytes())
 
 
 def _order(tensor: Tensor) -> list[int] | None:

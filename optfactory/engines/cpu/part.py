@@ -73,6 +73,6 @@ class CpuPart(FusedPart):
     def _numbers_by_work(self, settings: Sequence[Settings]) -> NDArray[np.float64]:
         for work in self._works if self._numbers.size else ():
             if self._settings[work] is not settings[work]:
-                self._settings[work] = settings[work]
                 self._numbers[work] = settings[work].numbers
+                self._settings[work] = settings[work]
         return self._numbers

@@ -46,13 +46,13 @@ def run(kernel: Callable[..., None], arguments: tuple[int, ...], threads: int) -
         kernel(*arguments)
     finally:
         # Taking a claim waits for its helper, or keeps it from starting. The arrays must outlive
-        # every helper, even if Ctrl-C arrives meanwhile.
+        # every helper, even if Ctrl-C or another signal's handler raises meanwhile.
         interrupt = None
         while claims:
             try:
                 claims[-1].acquire()
                 claims.pop()
-            except KeyboardInterrupt as error:
+            except BaseException as error:
                 interrupt = error
         if interrupt:
             raise interrupt
