@@ -84,8 +84,9 @@ def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array
     top, rank = xp.abs(top), codes - zero
     # A step that is a little long, and the limit, make the largest value come back exactly.
     step = (top - bottom) / steps * (1 + 2.0**-20)
+    below = xp.abs(rank) - 1
     # No compiler can fuse a product and a sum across `where`, so all engines decode alike.
-    rise = xp.where(rank == 0, -bottom, (xp.abs(rank) - 1) * step)
+    rise = xp.where(below >= 0, below * step, -bottom)
     level = bits.smaller(bottom + rise, bits.smaller(top, _NAN_LEVEL))
     return bits.copysign(bits.magnitude(level), rank)
 
