@@ -80,9 +80,10 @@ class Blocks:
         library = self._library
         flat = library.full(self._like, (self._rows * width,), self._dtype, 0.0)
         for first, array in zip(self._firsts, arrays, strict=True):
+            array = array.reshape(-1)  # First, since NumPy 1 would shift a scalar in int64.
             if library.dtype(array) == "int16":
                 array = library.reinterpret(library.xp.astype(array, "int32") << 16, "float32")
-            flat[first * width : first * width + math.prod(array.shape)] = array.reshape(-1)
+            flat[first * width : first * width + len(array)] = array
         return flat.reshape(self._rows, width)
 
     def split(self, joined: Array, arrays: Sequence[Array]) -> list[Array]:
