@@ -240,3 +240,12 @@ def test_a_new_recipe_keeps_the_state_and_brings_its_own_values(path):
     assert model.opt.state["a.bias"]["step"] == 2
     with pytest.raises(StateError, match="optimizer.name is 'nadam' in the file and 'adam' here"):
         NumPy("adam", draw(0)).load(path, new_recipe=True)
+
+
+def test_positions_are_not_matched_with_names_sorted_as_text(tmp_path):
+    path, nameless = tmp_path / "s.safetensors", [torch.zeros(2, requires_grad=True) for _ in "abc"]
+    of.save_state(of.build("adam", {f"l{i}.W": np.zeros(2, "f4") for i in (1, 10, 2)}), path)
+    opt = of.build("adam", nameless)
+    with pytest.raises(of.OptFactoryError, match="'l10' before 'l2'"):
+        of.load_state(opt, path)
+    of.load_state(opt, path, rename={"l1.W": "0", "l2.W": "1", "l10.W": "2"})

@@ -1,6 +1,8 @@
 """Pair a state file's parameters with a model's."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 from optfactory.errors import ArgumentError, StateError, at, shown, unknown
@@ -18,6 +20,7 @@ def pair(
             raise StateError(
                 f"The file holds {len(saved)} parameters, and this optimizer {len(running)}."
             )
+        _check_order(saved if _has_names(saved) else running)
         return list(zip(saved, running, strict=True))
     renamed = _renamer(saved, rename)
     by_name = {name: info for info in running for name in _names(info)}
@@ -42,6 +45,21 @@ def pair(
         advice = ["If only the names differ, pass rename=."] * bool(strays and missing)
         raise StateError(" ".join(["The state is another model's.", *faults, *advice]))
     return list(pairs.values())
+
+
+def _check_order(named: Sequence[ParameterInfo]) -> None:
+    """Chainer and JAX sort by name, so `l10` comes before `l2`, which no shape would give away."""
+    layers = [info.name.rpartition(".")[0] or info.name for info in named]
+    for first, second in pairwise(layers if layers == sorted(layers) else ()):
+        if _padded(first) > _padded(second):
+            raise StateError(
+                f"One side has no names, and the other lists {first!r} before {second!r}, so "
+                "positions would not correspond. Build on named parameters, or pass rename=."
+            )
+
+
+def _padded(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _renamer(saved: Sequence[ParameterInfo], rename: Rename | None) -> Callable[[str], str]:
