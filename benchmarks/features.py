@@ -28,7 +28,7 @@ MODELS = {
 COSINE = {"name": "cosine", "warmup_steps": 10, "total_steps": 10**7}
 FEATURES = {
     "schedule": {"schedule": COSINE},
-    "12 groups and a schedule": {
+    "groups and a schedule": {
         "schedule": COSINE,
         "groups": [{"match": f"*{i}*", "lr_scale": 0.9**i, "optional": True} for i in range(6)]
         + [{"max_ndim": 1, "weight_decay": 0}],
