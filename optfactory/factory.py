@@ -9,7 +9,7 @@ from optfactory import lookup, registry
 from optfactory.backends import Backend
 from optfactory.builder import OptimizerFactoryInterface, rule_builder
 from optfactory.errors import ArgumentError, TargetError, as_text, at, shown
-from optfactory.options import Choice, Frozen
+from optfactory.options import Choice
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
 from optfactory.recipe.optimizer import parse_optimizer
@@ -89,9 +89,7 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
             "overrides=['optimizer.convention=...']."
         )
     values = optimizer.normalise(hyperparameters) if optimizer.declared else hyperparameters
-    return replace(
-        spec, optimizer=replace(optimizer, options=Frozen({**optimizer.options, **values}))
-    )
+    return replace(spec, optimizer=optimizer.with_options(values))
 
 
 def _listed(target: Any) -> Any:

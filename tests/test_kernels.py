@@ -151,7 +151,7 @@ def test_a_numpy_array_changed_in_place_is_noticed():
 def either_watch(request, monkeypatch):
     """Tensors are checked in compiled code or, on an older PyTorch, from Python."""
     if request.param == "plain":
-        monkeypatch.setattr(native, "compiled_watch", lambda tensors: None)
+        monkeypatch.setattr(native, "compiled_watch", lambda: None)
 
 
 @pytest.mark.parametrize(

@@ -226,8 +226,9 @@ class EagerRun(Run):
         self.show(self.scheduled())
 
     def flush(self, state: Any, params: Any) -> None:
-        if self.progress["micro_batches"]:
-            self._apply_window(self.works(), perf_counter())
+        with self._lock:
+            if self.progress["micro_batches"]:
+                self._apply_window(self.works(), perf_counter())
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
         planner = self.runner(self.library, self.engine)

@@ -83,7 +83,8 @@ class ArrayPart(Part):
     ) -> None:
         library, xp = self.library, self.library.xp
         members: list[Member] = [self.members[row] for row in rows]
-        pack = library.pack if len(rows) > 1 or self.formula.elementwise else library.pack_one
+        whole = not self.formula.elementwise
+        pack = library.pack_one if whole and len(rows) == 1 else library.pack
         stored = {
             name: [member.state[name] for member in members]
             for name in self.slots
@@ -99,8 +100,8 @@ class ArrayPart(Part):
                 grad = xp.astype(grad, working_dtype(self.dtype))
             return self.formula.apply(xp, self.dtype, grad, param, state | counters, numbers, scale)
 
-        whole = len(rows) > 1 and not self.formula.elementwise
-        increment, changed = (library.for_packs(run) if whole else run)(grad, param, state)
+        stacked = whole and len(rows) > 1
+        increment, changed = (library.for_packs(run) if stacked else run)(grad, param, state)
         # A rule may return one of its inputs, which the writes below are about to change.
         inputs = {id(operand) for operand in (param, *state.values())}
         changed = {name: new * 1 if id(new) in inputs else new for name, new in changed.items()}

@@ -17,27 +17,22 @@ _LARGEST_FACTOR = 1e30
 """PyTorch refuses a folded factor that overflows the tensors' dtype."""
 
 
-def write(params: Tensors, increment: Any, slots: Sequence[tuple[Tensors, Any]]) -> None:
-    """As `Library.write`."""
+def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensors, Batch]]) -> None:
+    """As `Library.write`, for the results that are batches."""
     evaluation = _Evaluation([increment, *(new for _, new in slots)], slots)
-    if isinstance(increment, Batch):
+    if increment is not None:
         name, operands, factor = evaluation.term(increment)
         addends = list(map(evaluation.value, operands))
     results = [(stored, evaluation.value(new)) for stored, new in slots]
-    if isinstance(increment, Batch) and params[0].element_size() == 2:
+    if increment is not None and params[0].element_size() == 2:
         # On a GPU, only a copy mixes dtypes in one kernel.
         wide = cast(params, torch.float32)
         _add(name + "_", wide, addends, factor)
         torch._foreach_copy_(list(params), wide)
-    elif isinstance(increment, Batch):
-        _add(name + "_", params, addends, factor)
     elif increment is not None:
-        torch._foreach_add_(list(params), increment)
+        _add(name + "_", params, addends, factor)
     for stored, new in results:
-        if isinstance(new, int | float):
-            for tensor in stored:
-                tensor.fill_(new)
-        elif new is not stored:
+        if new is not stored:
             torch._foreach_copy_(list(stored), new)
 
 
@@ -49,7 +44,7 @@ def _add(name: str, base: Tensors, addends: list[Any], factor: float) -> Any:
 class _Evaluation:
     """Computes each batch once. It goes by `id`, since comparing batches records a comparison."""
 
-    def __init__(self, results: list[Any], slots: Sequence[tuple[Tensors, Any]]) -> None:
+    def __init__(self, results: list[Any], slots: Sequence[tuple[Tensors, Batch]]) -> None:
         self._values: dict[int, Tensors] = {}
         self._uses: Counter[int] = Counter()
         pending = list(results)
@@ -58,7 +53,7 @@ class _Evaluation:
                 self._uses[id(batch)] += 1
                 pending += batch.operands if self._uses[id(batch)] == 1 else ()
         self._waiting = dict(self._uses)
-        self._homes = {id(new): stored for stored, new in slots if isinstance(new, Batch)}
+        self._homes = {id(new): stored for stored, new in slots}
         self._temporaries: set[int] = set()
 
     def term(self, batch: Batch) -> tuple[str, list[Batch], float]:

@@ -30,9 +30,9 @@ for axis in range(ndim):
     same strides[axis]
     size *= sizes[axis]
 addresses[k] = {data_ptr}
-if size and (not addresses[k] or ({storage_offset} + size) * given[10 + k] > {storage_size}):
+if size and (not addresses[k] or ({storage_offset} + size) * {element_size} > {storage_size}):
     return False
-""".format(**_ASK)
+""".format(**_ASK, element_size=f"given[{2 + len(_QUERIES)} + k]")
 
 _IMPORTER = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
@@ -49,8 +49,8 @@ def _offset(word: int, address: int, size: int) -> int:
 
 
 @cache
-def _compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
-    """None without Numba, or if this PyTorch is too old or lays its tensors out otherwise."""
+def compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
+    """A `Library.watch`. None without Numba, or if PyTorch is too old or laid out otherwise."""
     try:
         watch = import_module("optfactory.engines.cpu.watching").watch
         probe: Any = torch.zeros(1, device="cpu")
@@ -61,12 +61,6 @@ def _compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
         return None
     given = [handle, keys, *[ctypes.cast(query, ctypes.c_void_p).value for query in queries]]
     return lambda tensors: watch(_READER, tensors, [*given, *map(Tensor.element_size, tensors)])
-
-
-def compiled_watch(tensors: Sequence[Tensor]) -> Watch | None:
-    """As `Library.watch`, where that can be compiled."""
-    make = _compiled_watch()
-    return make(tensors) if make else None
 
 
 @cache

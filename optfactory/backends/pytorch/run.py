@@ -169,8 +169,7 @@ class TorchRun(EagerRun):
     def _states(self) -> list[list[dict[str, Any]]]:
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
         seen, states = self._looked_up
-        now = self._state_objects()
-        if len(now) != len(seen) or not all(map(is_, now, seen)):
+        if not _same_objects(self._state_objects(), seen):
             self.follow_names()
             states = [[self.state[p] for p in group["params"]] for group in self.param_groups]
             self._looked_up = self._state_objects(), states
@@ -186,7 +185,7 @@ class TorchRun(EagerRun):
     def _check_sharding(self, works: Sequence[Work]) -> None:
         """accelerate shards the model after the optimizer is built, and swaps the parameters."""
         params = [param for work in works for param in work.params]
-        if len(params) == len(self._checked) and all(map(is_, params, self._checked)):
+        if _same_objects(params, self._checked):
             return
         fragments.check_model_is_whole(self.recipe, params)
         for work in works:
@@ -272,6 +271,10 @@ class TorchRun(EagerRun):
     def flush(self, state: Any, params: Any) -> None:
         with torch.no_grad():
             super().flush(state, params)
+
+
+def _same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def _for_group(reader: GroupReader, name: str, scheduled: Mapping[str, float]) -> float:

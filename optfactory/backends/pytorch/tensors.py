@@ -78,8 +78,13 @@ class TorchTensors(Library):
     def write(
         self, params: Sequence[Tensor], increment: Array, slots: Sequence[tuple[Any, Array]]
     ) -> None:
-        batched = any(isinstance(new, Batch) for new in (increment, *(new for _, new in slots)))
-        (foreach.write if batched else super().write)(params, increment, slots)
+        batches = [(stored, new) for stored, new in slots if isinstance(new, Batch)]
+        if isinstance(increment, Batch):
+            foreach.write(params, increment, batches)
+            increment = None
+        elif batches:
+            foreach.write(params, None, batches)
+        super().write(params, increment, [slot for slot in slots if not isinstance(slot[1], Batch)])
 
     def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
         for array in arrays:
@@ -127,7 +132,7 @@ class TorchTensors(Library):
         return array.data_ptr(), array.data_ptr() + (last + 1) * array.element_size()
 
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
-        return native.compiled_watch(arrays) or _plain_watch(arrays)
+        return (native.compiled_watch() or _plain_watch)(arrays)
 
     def parallel_for(self) -> Callable[..., Any] | None:
         return native.parallel_for(os.getpid())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from optfactory.engines.cpu import pool
 from optfactory.engines.cpu.compiling import compiled
+from optfactory.engines.cpu.source import FRAME
 from optfactory.engines.table import FusedPart
 
 VALUES_PER_SHARE = 2**14
@@ -42,26 +43,34 @@ class Launch:
         numbers: NDArray[np.float64],
         floats: NDArray[np.float64],
     ) -> None:
-        self.kernel, self.numbers, self.floats = kernel, numbers, floats
+        self._kernel, self.numbers, self.floats = kernel, numbers, floats
         self._library = part.library
         costs = np.cumsum(part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK)
         self._cost = int(costs[-1])
         firsts = np.flatnonzero(np.diff(costs // VALUES_PER_SHARE, prepend=-1))
         shares = np.append(firsts, len(costs))
         self._tickets = np.zeros(len(part.rows) + 1, np.int64)
-        arrays = part.rows, numbers, floats, part.chunks, part.grads, self._tickets, shares
-        at = [array.ctypes.data for array in arrays]
-        rows = at[0], part.rows.strides[0], len(part.rows)
-        self._frame = np.array([*rows, at[1], numbers.strides[0], *at[2:], len(firsts)], np.int64)
-        self._arrays = arrays
+        self._arrays = {
+            "rows": part.rows,
+            "all_numbers": numbers,
+            "floats": floats,
+            "chunks": part.chunks,
+            "grads": part.grads,
+            "tickets": self._tickets,
+            "shares": shares,
+        }
+        words = {name: array.ctypes.data for name, array in self._arrays.items()}
+        words |= {"row_bytes": part.rows.strides[0], "row_count": len(part.rows)}
+        words |= {"numbers_bytes": numbers.strides[0], "share_count": len(firsts)}
+        self._frame = np.array([words[name] for name in FRAME], np.int64)
         self._address = self._frame.ctypes.data
 
     def __call__(self) -> None:
         self._tickets.fill(0)
         if self._cost < 2 * VALUES_PER_THREAD:
-            self.kernel(0, 1, self._address)
+            self._kernel(0, 1, self._address)
         elif parallel_for := self._library.parallel_for():
-            parallel_for(0, self._cost, VALUES_PER_THREAD, self.kernel, self._address)
+            parallel_for(0, self._cost, VALUES_PER_THREAD, self._kernel, self._address)
         else:
             threads = min(self._library.threads(), self._cost // VALUES_PER_SLEEPER)
-            pool.run(self.kernel, (0, 1, self._address), threads)
+            pool.run(self._kernel, (0, 1, self._address), threads)

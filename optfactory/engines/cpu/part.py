@@ -49,9 +49,11 @@ class CpuPart(FusedPart):
         self._works = sorted({member.work for member in self.members})
         self._numbers = np.zeros((self._works[-1] + 1, len(self.formula.numbers)))
         self._settings: list[Settings | None] = [None] * len(self._numbers)
-        kernel = _update_kernel(self.formula, self.dtype, self.grad_dtype)
-        self._update = Launch(kernel, self, self._numbers, np.ones(len(self.members)))
+        self._update = self._launch(_update_kernel(self.formula, self.dtype, self.grad_dtype))
         self._norms: dict[float, Launch] = {}
+
+    def _launch(self, kernel: Any) -> Launch:
+        return Launch(kernel, self, self._numbers, np.ones(len(self.members)))
 
     def powers(self, p: float) -> NDArray[np.float64]:
         if p not in self._norms:

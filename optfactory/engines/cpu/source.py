@@ -42,7 +42,17 @@ from optfactory.engines.cpu.primitives import *
 int64s, float64s = pointer_to("int64"), pointer_to("float64")
 """
 
-# The arguments are those that PyTorch's thread pool passes. `launch.Launch` fills the frame.
+FRAME = {
+    **dict.fromkeys("rows row_bytes row_count all_numbers numbers_bytes tickets".split(), "int64"),
+    **dict.fromkeys("chunks grads shares".split(), "int64s"),
+    "floats": "float64s",
+    "share_count": "int64",
+}
+"""The words that a kernel is given, in order, each with its type there."""
+
+_UNPACK = "; ".join(f"{name} = {kind}(words[{i}])" for i, (name, kind) in enumerate(FRAME.items()))
+
+# The arguments are those that PyTorch's thread pool passes.
 _KERNEL = f"""\
 {HEADER}
 from numpy import {{work}} as work
@@ -55,10 +65,7 @@ load_counter, store_counter, _ = accessors("float64")
 @njit(nogil=True, cache=True, error_model="numpy", fastmath={{fastmath}})
 def kernel(_begin, _end, frame):
     words = int64s(frame)
-    rows, row_bytes, row_count = words[0], words[1], words[2]
-    all_numbers, numbers_bytes, floats = words[3], words[4], float64s(words[5])
-    chunks, grads, tickets = int64s(words[6]), int64s(words[7]), words[8]
-    shares, share_count = int64s(words[9]), words[10]
+    {_UNPACK}
     mode = swap_float_mode(-1, FLUSH_DENORMALS)
     while True:
         share = take_ticket(tickets, 0)

@@ -57,8 +57,7 @@ def _measuring_kernel(formula: Formula, dtype: str, grad_dtype: str) -> Any:
 class TwoPassPart(CpuPart):
     """The first pass only reads. The second repeats its arithmetic, to spare memory."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _launch(self, kernel: Any) -> Launch:
         rows, self._norm_count = len(self.members), len(trace(self.formula, self.dtype).norms)
         self._row_works = self.rows[:, WORK].copy()
         self.rows[:, WORK] = np.arange(rows)
@@ -66,7 +65,7 @@ class TwoPassPart(CpuPart):
         floats = np.zeros(rows + len(self.chunks) * self._norm_count)
         measuring = _measuring_kernel(self.formula, self.dtype, self.grad_dtype)
         self._measure = Launch(measuring, self, numbers, floats)
-        self._update = Launch(self._update.kernel, self, numbers, floats)
+        return Launch(kernel, self, numbers, floats)
 
     def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
         rows, count = len(self.members), self._norm_count
