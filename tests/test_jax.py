@@ -86,7 +86,7 @@ def test_hyperparameters_are_written_between_compiled_steps():
         driver.step(ONE)
 
 
-def test_writing_a_scheduled_rate_is_an_error():
+def test_writing_a_scheduled_rate_is_an_error(tmp_path):
     schedule = {"name": "constant", "warmup_steps": 4}
     driver = Driver({"optimizer": "sgd", "schedule": schedule}, ONE)
     driver.step(ONE)
@@ -98,6 +98,14 @@ def test_writing_a_scheduled_rate_is_an_error():
     assert driver.weights()["w"] == 0.25
     with pytest.raises(of.OptFactoryError, match="schedule sets lr, and other code"):
         driver.read(of.current_lr)
+    with pytest.raises(of.OptFactoryError, match="schedule sets lr, and other code"):
+        driver.read(of.report_metric, 1.0)
+    with pytest.raises(of.OptFactoryError, match="schedule sets lr, and other code"):
+        driver.opt.update(ONE, driver.state, driver.params)
+    with pytest.warns(UserWarning, match="schedule sets lr, and other code"):
+        driver.read(of.save_state, tmp_path / "state")
+    state = of.load_state(driver.opt, tmp_path / "state", state=driver.opt.init(driver.params))
+    assert of.current_lr(driver.opt, state=state) == 0.75
 
 
 def test_update_needs_the_parameters_only_if_the_rule_reads_them():

@@ -136,6 +136,37 @@ def test_a_saved_model_resumes_in_an_open_window(tmp_path):
         fit(loaded, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, lr: 0.5)])
 
 
+def test_a_scheduled_rate_is_read_like_a_variable_and_never_written():
+    model = regressor({"optimizer": "sgd", "schedule": {"name": "constant", "warmup_steps": 8}})
+    model.compile(keras.optimizers.LossScaleOptimizer(model.optimizer), "mse")
+    rate = model.optimizer.learning_rate
+    for write in (rate.assign, rate.assign_add, rate.assign_sub):
+        with pytest.raises(of.OptFactoryError, match="learning_rate: The recipe's schedule"):
+            write(0.5)
+    fit(model)
+    assert float(rate) == rate.numpy() == np.array(rate) == float(rate * 1) == 0.375
+    assert keras.ops.convert_to_numpy(keras.ops.cast(rate, "float32")) == 0.375
+    plateau = keras.callbacks.ReduceLROnPlateau("loss", patience=0, min_delta=1e9)
+    with pytest.raises(of.OptFactoryError, match="schedule sets this value"):
+        fit(model, epochs=2, callbacks=[plateau])
+
+
+@pytest.mark.filterwarnings("ignore:.*update was skipped")
+def test_fit_raises_for_a_long_run_of_skips_that_has_ended():
+    model = regressor({"optimizer": "sgd", "clip": 1.0, "max_skips": 1})
+    labels = np.concatenate([X[:4] * np.nan, X[4:]])
+    with pytest.raises(of.OptFactoryError, match="max_skips"):
+        model.fit(X, labels, batch_size=2, shuffle=False, verbose=0)
+    fit(model)
+
+
+def test_loading_without_the_import_names_it(monkeypatch):
+    config = keras.saving.serialize_keras_object(of.build("sgd", [keras.Variable(1.0)]))
+    monkeypatch.delitem(keras.saving.get_custom_objects(), "optfactory>RecipeOptimizer")
+    with pytest.raises(TypeError, match="`import optfactory.backends.keras` before loading"):
+        keras.saving.deserialize_keras_object(config)
+
+
 def test_a_saved_model_cannot_import():
     config = of.build("sgd", [keras.Variable(1.0)]).get_config()
     config["recipe"]["optimizer"]["name"] = "os:system"

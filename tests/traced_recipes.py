@@ -202,6 +202,23 @@ class TracedRecipes:
             driver.read(of.current_lr)
         assert driver.weights()["m.w"] == 1
 
+    @pytest.mark.filterwarnings("ignore:.*update was skipped")
+    def test_a_good_update_hides_no_long_run_of_skips_and_is_not_lost(self, tmp_path):
+        recipe = {"optimizer": "sgd", "nonfinite": "skip", "max_skips": 1, "accumulate": 2}
+        driver, errors = self.Driver(recipe, {"m.w": np.float32([0])}), []
+        # A step that runs on the host raises at once, and a compiled one leaves it to a reading.
+        for window in ([np.nan, 1], [1, np.nan], [1, 3], []):
+            try:
+                stream = [{"m.w": np.float32([grad])} for grad in window]
+                driver.run(stream) if stream else driver.read(of.current_lr)
+            except of.OptFactoryError as error:
+                errors.append(str(error))
+        assert len(errors) == 1 and "max_skips" in errors[0]
+        assert driver.weights()["m.w"] == -2
+        driver.read(of.save_state, tmp_path / "state")
+        driver.write(of.load_state, tmp_path / "state")
+        assert driver.read(of.current_lr) == 1
+
     def test_what_cannot_be_traced_is_refused(self):
         weights = {"m.w": np.float32([1])}
         with pytest.raises(of.OptFactoryError, match="nonfinite: A compiled update cannot raise"):

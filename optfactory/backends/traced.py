@@ -7,16 +7,15 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
-from optfactory.engines.compact.traced import Coder
-from optfactory.engines.formula import is_range
-from optfactory.engines.traced.layout import Batch, StateSpec
-from optfactory.engines.traced.operands import ArrayFunctions, Trace, dtype_name
+from optfactory.backends.traced_snapshots import main_options, to_arrays, to_snapshot
+from optfactory.engines.traced.layout import StateSpec
+from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
 from optfactory.engines.traced.update import Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
@@ -49,12 +48,6 @@ LACKS = {
     "engine: fused": "The framework's own compiler fuses the update. Use engine='auto'.",
     "state_dtype": "This backend stores no state as bfloat16 or int8. Remove state_dtype.",
 }
-_NUMPY = ArrayFunctions(
-    np,
-    permute_dims=np.transpose,
-    astype=lambda x, dtype: x.astype(dtype),
-    view=lambda x, dtype: x.view(dtype),
-)
 
 
 def check_traceable(recipe: Recipe, engine: str, lacks: Mapping[str, str] = LACKS) -> None:
@@ -121,25 +114,36 @@ class TracedRun(Run):
             norm = None if grad_norm < 0 else float(grad_norm)
             observer.on_update(Update(int(updates) - 1, as_float(lr), norm, math.nan))
 
-    def check_skips(self, skips: int, warn: bool = False) -> None:
-        """Raise after too many skipped updates in a row. Call it when the count is on the host."""
-        if skips > self.recipe.max_skips:
+    def check_skips(self, skips: int, warn: bool = False, state: Any = None) -> None:
+        """Raise after too many skipped updates in a row. Call it when the count is on the host.
+
+        Such a count outlasts later good updates, so that it cannot go unseen. Raising lowers it,
+        except in a functional framework, which passes its `state`.
+        """
+        limit = self.recipe.max_skips
+        if skips > limit:
+            if state is None:
+                self.write(None, {"skips": np.array(limit, "int32")}, {})
             raise NonFiniteError(
-                f"{skips} updates in a row had NaN or infinite gradients, and max_skips is "
-                f"{self.recipe.max_skips}. The weights are those of the last good update."
+                f"At least {limit + 1} updates in a row had NaN or infinite gradients, which is "
+                "past max_skips. They were skipped, and changed no weight."
             )
         if skips and warn:
             message = "An update was skipped, because its gradients held NaN or infinity."
             warnings.warn(message, OptFactoryWarning, stacklevel=4)
 
+    def check_state(self, arrays: Mapping[str, Array], state: Any) -> None:
+        """Raise what a compiled update could not."""
+        self.check_skips(int(self.to_numpy(arrays["skips"])), state=state)
+
     def current_lr(self, state: Any) -> float:
         update, arrays, hyperparams = self.read(state)
-        self.check_skips(int(self.to_numpy(arrays["skips"])))
+        self.check_state(arrays, state)
         return as_float(self.to_numpy({**hyperparams, **update.scheduled(arrays)}["lr"]))
 
     def grad_norm(self, state: Any) -> float | None:
         arrays = self.read(state)[1]
-        self.check_skips(int(self.to_numpy(arrays["skips"])))
+        self.check_state(arrays, state)
         norm = float(self.to_numpy(arrays["grad_norm"]))
         return None if norm < 0 else norm
 
@@ -165,117 +169,13 @@ class TracedRun(Run):
 
     def snapshot(self, state: Any) -> Snapshot:
         update, arrays, hyperparams = self.read(state)
-        main = {**hyperparams, **update.scheduled(arrays)}
-        options = _options(update, {name: as_float(self.to_numpy(x)) for name, x in main.items()})
-        host = {key: self.to_numpy(array) for key, array in arrays.items()}
-        for coder, keys in _coders(update):
-            stored = {name: host.pop(key) for name, key in keys.items()}
-            host |= {keys[name]: x.array for name, x in coder.decoded(stored).items()}
-        slots: dict[str, dict[str, Any]] = {name: {} for name in options}
-        for batch in update.batches:
-            for name, slot in batch.slots.items():
-                for block in batch.blocks:
-                    if slot.scalar:
-                        parts = list(host[f"{batch.key}:{name}"][list(block.seats)].astype(float))
-                    elif f"{block.key}:{name}" in host:
-                        parts = block.split(_NUMPY, host[f"{block.key}:{name}"])
-                    else:
-                        continue
-                    for position, part in zip(block.positions, parts, strict=True):
-                        info = update.infos[position]
-                        own_shape = slot.scalar or slot.shape
-                        slots[info.name][name] = np.asarray(
-                            part if own_shape else info.to_canonical(_NUMPY, part)
-                        )
-        infos = [info for info in update.infos if info.name in options]
-        switches = {
-            update.infos[position].name: dict(batch.formula.switches)
-            for batch in update.batches
-            for position in batch.positions
-        }
-        progress = {name: host[name].item() for name in update.progress}
-        return Snapshot(progress, infos, slots, options, switches)
+        main = self._floats({**hyperparams, **update.scheduled(arrays)})
+        return to_snapshot(update, {key: self.to_numpy(x) for key, x in arrays.items()}, main)
 
     def restore(self, snapshot: Snapshot, state: Any) -> Any:
         update, _, hyperparams = self.read(state)
-        arrays: dict[str, Array] = {
-            name: snapshot.progress.get(name, first) for name, first in update.progress.items()
-        }
+        main = main_options(update, self._floats(hyperparams), snapshot.options)
+        return self.write(state, to_arrays(update, snapshot), main)
 
-        def stored(batch: Batch, position: int, name: str, turn: bool) -> Array:
-            info = update.infos[position]
-            if (array := snapshot.slots[info.name].get(name)) is None:
-                slot, shape = batch.slots[name], info.canonical_shape or ()
-                shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
-                array = np.full(
-                    shape, batch.formula.initial_value(slot, batch.group.optimizer.options)
-                )
-            return info.to_stored(_NUMPY, array) if turn else array
-
-        for batch in update.batches:
-            for name, slot in batch.slots.items():
-                if slot.scalar:
-                    arrays[f"{batch.key}:{name}"] = [
-                        stored(batch, p, name, False) for p in batch.positions
-                    ]
-                for block in batch.blocks:
-                    if f"{block.key}:{name}" in update.specs and not is_range(name):
-                        parts = [stored(batch, p, name, not slot.shape) for p in block.positions]
-                        arrays[f"{block.key}:{name}"] = block.join(_NUMPY, parts)
-        for coder, keys in _coders(update):
-            specs = {name: update.specs[key] for name, key in keys.items()}
-            blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
-            values = {name: arrays[key] for name, key in keys.items() if key in arrays}
-            arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank).items()}
-        arrays = {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
-        now = {name: as_float(self.to_numpy(x)) for name, x in hyperparams.items()}
-        return self.write(state, arrays, _main_options(update, now, snapshot.options))
-
-
-def _coders(update: TracedUpdate) -> Iterator[tuple[Coder, dict[str, str]]]:
-    """For each block with compact state: its coder on the host, and its arrays' keys by slot."""
-    for batch in update.batches:
-        compact = batch.formula.compact_slots(batch.dtype)
-        names = [name for name in batch.slots if name in compact or is_range(name)]
-        for block in batch.blocks if compact else ():
-            trace = Trace(_NUMPY, update.wide)
-            coder = Coder(_NUMPY, trace, batch.formula, batch.dtype, block.shapes)
-            yield coder, {name: f"{block.key}:{name}" for name in names}
-
-
-def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    """Each parameter's numbers, given the main optimizer's."""
-    found = {}
-    for info, group in zip(update.infos, update.groups, strict=True):
-        if group:
-            values = group.options(main, update.recipe.optimizer.options["lr"])
-            found[info.name] = {name: values[name] for name in group.optimizer.rule.numbers}
-    return found
-
-
-def _main_options(
-    update: TracedUpdate, now: Mapping[str, float], saved: Mapping[str, Mapping[str, float]]
-) -> dict[str, float]:
-    """The main optimizer's numbers that give each parameter its saved ones, schedules aside."""
-    scheduled = update.recipe.schedules
-    main = {name: value for name, value in now.items() if name not in scheduled}
-    per_unit = _options(update, dict.fromkeys(main, 1.0))
-    at_zero = _options(update, dict.fromkeys(main, 0.0))
-    for option in main:
-        for name, values in saved.items():
-            unit = per_unit.get(name, {}).get(option)
-            if unit and option in values and not at_zero[name][option]:
-                main[option] = values[option] / unit
-                break
-    for name, values in _options(update, main).items():
-        for option, value in values.items():
-            wanted = saved.get(name, {}).get(option, value)
-            if option not in scheduled and not math.isclose(wanted, value, rel_tol=1e-6):
-                warnings.warn(
-                    f"{name!r} was saved with {option}={wanted}, and continues with {value}: on "
-                    "this backend the recipe fixes how groups differ.",
-                    OptFactoryWarning,
-                    stacklevel=2,
-                )
-                return main
-    return main
+    def _floats(self, numbers: Mapping[str, Array]) -> dict[str, float]:
+        return {name: as_float(self.to_numpy(number)) for name, number in numbers.items()}

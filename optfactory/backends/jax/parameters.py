@@ -65,11 +65,7 @@ def _dotted(paths: Sequence[tuple[Any, ...]]) -> list[str]:
     bare = [
         path[:-1] if path[-1:] == (box,) and children[path[:-1]] == 1 else path for path in paths
     ]
-    return [".".join(map(_key_text, path)).replace("/", ".") for path in bare]
-
-
-def _key_text(key: Any) -> str:
-    return str(next((getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), key))
+    return [jax.tree_util.keystr(x, simple=True, separator=".").replace("/", ".") for x in bare]
 
 
 def _laid_out(name: str, shapes: Mapping[str, tuple[int, ...]]) -> ParameterInfo:

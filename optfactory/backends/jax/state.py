@@ -61,12 +61,15 @@ def disassemble(
     # Leaves, since Flax NNX boxes each array in a variable.
     shared = {key: jax.tree.leaves(box)[0] for key, box in state.shared.items()}
     arrays = {key: shared[key] for key in update.specs if key in shared}
+    mirrored = sorted(
+        (spec.position, key, spec.slot)
+        for key, spec in update.specs.items()
+        if spec.position is not None
+    )
     for slot, tree in state.slots.items():
-        keys = {
-            s.position: k for k, s in update.specs.items() if s.slot == slot and k not in shared
-        }
-        arrays.update(zip(map(keys.get, sorted(keys)), jax.tree.leaves(tree), strict=False))  # type: ignore[arg-type, type-var]
-    if not fits(update, arrays):
+        keys = [key for _, key, own in mirrored if own == slot]
+        arrays.update(zip(keys, jax.tree.leaves(tree), strict=False))
+    if not all(k in arrays and jnp.shape(arrays[k]) == s.shape for k, s in update.specs.items()):
         raise StateError("This state was not made by this transformation's init, for this tree.")
     numbers = _numbers(state.hyperparams, [*names, "learning_rate"], update.wide)
     alias = numbers.pop("learning_rate")
@@ -75,10 +78,6 @@ def disassemble(
     for name in update.recipe.schedules:
         arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
     return arrays, numbers
-
-
-def fits(update: TracedUpdate, arrays: Mapping[str, Any]) -> bool:
-    return all(k in arrays and jnp.shape(arrays[k]) == s.shape for k, s in update.specs.items())
 
 
 def _numbers(hyperparams: Mapping[str, Any], names: list[str], dtype: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A recipe as an Optax transformation."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,15 +10,18 @@ import jax.numpy as jnp
 import optax
 
 from optfactory.backends import traced
+from optfactory.backends.declaration import Snapshot
 from optfactory.backends.jax.parameters import describe, parameter_tree, with_parameters
-from optfactory.backends.jax.state import CONFLICT, LEFT, State, assemble, disassemble
+from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
 from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
-from optfactory.errors import ArgumentError, StateError, TargetError
+from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
+_NONE = object()
+"""A missing gradient, as a leaf: to JAX, None is an empty tree."""
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -71,13 +75,14 @@ class JaxRun(TracedRun):
         leaves, treedef = jax.tree.flatten(tree)
         types = tuple((jnp.shape(x), jnp.result_type(x), has_sharded_type(x)) for x in leaves)
         if (treedef, types) not in self._bound:
-            infos, groups = describe(tree), None
-            known = [self._known.get(info.name) for info in infos]
-            if all(k and k[0].shape == info.shape for k, info in zip(known, infos, strict=True)):
-                infos, groups = [k[0] for k in known if k], [k[1] for k in known if k]
+            infos = describe(tree)
+            known = [self._known[info.name] for info in infos if info.name in self._known]
+            if [info.shape for info, _ in known] == [info.shape for info in infos]:
+                infos, groups = [info for info, _ in known], [group for _, group in known]
+            else:
+                groups = list(assign_groups(self.recipe, infos))
             # Counters and random keys may sit among the weights.
             trains = [jnp.issubdtype(dtype, jnp.inexact) for _, dtype, _ in types]
-            groups = assign_groups(self.recipe, infos) if groups is None else groups
             self._bound[treedef, types] = TracedUpdate(
                 self.recipe,
                 infos,
@@ -115,10 +120,14 @@ class JaxRun(TracedRun):
             if self.observers:
                 jax.debug.callback(self.notify, *seen)
             return result, new_state
-        if self.recipe.schedules or params is None:
-            self._check_writes(state, without_params=params is None)
+        shared = new_state.shared
+        if self.recipe.schedules and shared[CONFLICT]:
+            raise ArgumentError(self._conflict)
+        for name, value in state.hyperparams.items() if params is None else ():
+            if self._is_idle_decay(name) and value:
+                raise TargetError(f"{name} needs the parameters, so pass them to update.")
         if self.recipe.nonfinite == "skip":
-            self.check_skips(int(new_state.shared["skips"]), not new_state.shared["micro_batches"])
+            self.check_skips(int(shared["skips"]), not shared["micro_batches"], state)
         self.notify(*seen)
         return result, new_state
 
@@ -147,20 +156,29 @@ class JaxRun(TracedRun):
     def _is_idle_decay(self, name: str) -> bool:
         return "weight_decay" in name and not self._numbers[name]
 
-    def _check_writes(self, state: State, without_params: bool) -> None:
-        hyperparams, shared = state.hyperparams, state.shared
-        for name, value in hyperparams.items():
-            own = "lr" if name == "learning_rate" else name
-            if own in self.recipe.schedules and value != shared[LEFT + own]:
-                raise self._conflict()
-            if without_params and self._is_idle_decay(own) and value:
-                raise TargetError(f"{name} needs the parameters, so pass them to update.")
-
-    def _conflict(self) -> ArgumentError:
-        return ArgumentError(
+    @property
+    def _conflict(self) -> str:
+        return (
             f"The recipe's schedule sets {', '.join(self.recipe.schedules)}, and other code wrote "
             "to the same entry of state.hyperparams. Keep one of the two."
         )
+
+    def check_state(self, arrays: Mapping[str, Any], state: Any) -> None:
+        if arrays[CONFLICT]:
+            raise ArgumentError(self._conflict)
+        super().check_state(arrays, state)
+
+    def report_metric(self, metric: Any, state: Any) -> Any:
+        arrays = self.read(state)[1]
+        if not isinstance(arrays[CONFLICT], jax.core.Tracer):
+            self.check_state(arrays, state)
+        return super().report_metric(metric, state)
+
+    def snapshot(self, state: Any) -> Snapshot:
+        """The updates followed the schedule whatever was written, so the run is worth saving."""
+        if self.recipe.schedules and self.read(state)[1][CONFLICT]:
+            warnings.warn(self._conflict, OptFactoryWarning, stacklevel=3)
+        return super().snapshot(state)
 
     def flush(self, state: Any, params: Any) -> tuple[Any, Any]:
         """Return the new parameters and the new state."""
@@ -179,10 +197,7 @@ class JaxRun(TracedRun):
         own = _own_state(state)
         for update in self._bound.values():
             with suppress(StateError):
-                arrays, numbers = disassemble(update, own, self._numbers)
-                if not isinstance(arrays[CONFLICT], jax.core.Tracer) and arrays[CONFLICT]:
-                    raise self._conflict()
-                return update, arrays, numbers
+                return update, *disassemble(update, own, self._numbers)
         raise StateError(
             "This state was not made by this transformation's init. Of a state that pmap or vmap "
             "has stacked, pass one copy."
@@ -211,9 +226,6 @@ def _gradients(update: TracedUpdate, treedef: Any, grads: Any) -> list[Any]:
     except (ValueError, TypeError) as error:
         raise TargetError(f"The gradients' tree differs from the parameters': {error}") from None
     return [None if leaf is _NONE else leaf for leaf in jax.tree.leaves(matched)]
-
-
-_NONE = object()
 
 
 def _is_sharded(leaf: Any) -> bool:

@@ -17,6 +17,11 @@ from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 
+_TWO_OWNERS = (
+    "The recipe's schedule sets this value, and so does other code, such as a "
+    "LearningRateScheduler or ReduceLROnPlateau callback. Keep one of the two."
+)
+
 
 def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
     """Build the optimizer for a model, which need not be built yet, or for a list of variables."""
@@ -30,6 +35,24 @@ def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
         # The recipe's faults show now, though Keras allocates state at the first step.
         optimizer.optfactory_run.plan(variables)
     return optimizer
+
+
+class _ScheduledRate(keras.Variable):  # type: ignore[misc]
+    """Shows the rate's variable, and refuses to change it. Keras itself must be able to."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(super().__getattribute__("_variable"), attribute)
+
+    @property
+    def value(self) -> Any:
+        return self._variable.value
+
+    def assign(self, value: Any) -> None:
+        with at("learning_rate"):
+            raise ArgumentError(_TWO_OWNERS)
 
 
 @keras.saving.register_keras_serializable(package="optfactory")
@@ -116,6 +139,10 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         """The updates applied so far, which leaves out micro-batches and skipped updates."""
         return self.optfactory_run.state.get("updates", self._iterations)
 
+    def _get_current_learning_rate(self) -> Any:
+        rate = super()._get_current_learning_rate()
+        return _ScheduledRate(rate) if "lr" in self.optfactory_run.recipe.schedules else rate
+
     def _option(self, attribute: str) -> str | None:
         """The option that an attribute's name spells, if any."""
         run = self.__dict__.get("optfactory_run")
@@ -144,10 +171,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         run = self.optfactory_run
         with at(attribute):
             if option in run.recipe.schedules:
-                raise ArgumentError(
-                    "The recipe's schedule sets this value, and so does other code, such as a "
-                    "LearningRateScheduler or ReduceLROnPlateau callback. Keep one of the two."
-                )
+                raise ArgumentError(_TWO_OWNERS)
             if option == "lr":
                 super().__setattr__("learning_rate", value)
             elif option in run.numbers:
@@ -163,6 +187,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             "recipe": run.recipe.to_dict(),
             "numbers": dict(run.numbers),
             "parameters": [asdict(info) for info in run.trainable_infos()],
+            # Where it cannot find this class, Keras ends its error with the config.
+            "hint": "Run `import optfactory.backends.keras` before loading, or pass compile=False.",
         }
 
     @classmethod

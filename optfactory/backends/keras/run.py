@@ -175,7 +175,7 @@ class KerasRun(TracedRun):
         self._show({**hyperparams, **scheduled}.get("lr"))
 
     def _show(self, lr: Any) -> None:
-        variable = self.optimizer.learning_rate
+        variable = self.optimizer._learning_rate
         if lr is not None and isinstance(variable, keras.Variable):
             variable.assign(lr if isinstance(lr, float) else keras.ops.cast(lr, variable.dtype))
 

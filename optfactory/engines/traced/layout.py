@@ -102,10 +102,10 @@ class Block:
 
     def split_ranges(self, array: Array) -> list[Array]:
         """Each parameter's share of an array with one value for each block of compact state."""
-        ends = accumulate(self._rows) if self.packed else ()
-        return [array[end - n : end, 0] for end, n in zip(ends, self._rows, strict=False)] or [
-            array
-        ]
+        if not self.packed:
+            return [array]
+        ends = accumulate(self._rows)
+        return [array[end - rows : end, 0] for end, rows in zip(ends, self._rows, strict=True)]
 
     def pick(self, functions: ArrayFunctions, offset: Offset, vector: Array) -> Array:
         """This block's elements of a batch's vector, shaped to broadcast against it."""

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from optfactory.rules import Array, Namespace
 
 Pick: TypeAlias = Callable[[Array], Array]
@@ -44,6 +46,11 @@ class ArrayFunctions:
 
     def rows(self, x: Array, offset: Array, count: int) -> Array:
         return x[offset : offset + count]
+
+
+NUMPY = ArrayFunctions(
+    np, astype=np.asarray, permute_dims=np.transpose, view=lambda x, dtype: x.view(dtype)
+)
 
 
 def dtype_name(array: Array) -> str:

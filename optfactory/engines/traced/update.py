@@ -19,8 +19,6 @@ from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
-NEEDS_PARAMETERS = "This update reads the parameters (weight decay does), so pass them too."
-
 
 class Step(NamedTuple):
     """The result of one call.
@@ -156,9 +154,17 @@ class _Pass:
                 self.store({f"{batch.key}:micro_batches": 0}, closes)
         if recipe.accumulate > 1:
             self.store({"micro_batches": seen})
-        self.store(pipeline.after_window(xp, self.progress, applied), closes)
+        self.store(self.counted(applied), closes)
         lr = self.trace.array(main["lr"], wide)
         return Step(increments, self.state, self.trace.array(applied, "bool"), lr)
+
+    def counted(self, applied: Array) -> dict[str, Array]:
+        """The counters after this window. Too many skips stay on record, for the host to raise."""
+        counters = pipeline.after_window(self.xp, self.progress, applied)
+        if self.recipe.nonfinite == "skip":
+            skips, limit = self.progress["skips"], min(self.recipe.max_skips, 2**31 - 1)
+            counters["skips"] = self.xp.where(skips > limit, skips, counters["skips"])
+        return counters
 
     def scheduled(self) -> dict[str, Array]:
         if not self.recipe.schedules:
@@ -288,7 +294,9 @@ class _Pass:
             )
         except (TypeError, AttributeError) as error:
             if params is None:
-                raise TargetError(NEEDS_PARAMETERS) from error
+                raise TargetError(
+                    "This update reads the parameters (weight decay does), so pass them too."
+                ) from error
             raise
         if block.compact:
             changed |= coder.encoded(changed, stored, changed[formula.counter])

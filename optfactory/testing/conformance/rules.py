@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from optfactory import lookup, registry
-from optfactory.backends.traced import ArrayFunctions, TracedUpdate, adjustable
+from optfactory.backends.traced import TracedUpdate, adjustable
 from optfactory.engines.formula import formula_for
 from optfactory.engines.trace import trace
+from optfactory.engines.traced.operands import NUMPY
 from optfactory.errors import ArgumentError, OptFactoryError, at
 from optfactory.options import Choice, Number, Option, Switch
 from optfactory.recipe.loading import load_recipe
@@ -22,7 +23,6 @@ from optfactory.testing.conformance.trials import Check, ConformanceError, Spec
 from optfactory.testing.twins.architecture import Architecture
 from optfactory.testing.twins.twin import make_twin
 
-_NUMPY = ArrayFunctions(np, astype=np.asarray, permute_dims=np.transpose)
 _HEAD = {"name", "convention"}
 
 
@@ -141,7 +141,7 @@ def expect_tracing(spec: Spec) -> None:
     recipe, twin = load_recipe(spec, allow_imports=True), make_twin("numpy", architecture)
     expected, params = trials.reference(spec, architecture), list(twin.model.values())
     infos = registry.find("backends", "numpy").describe(twin.model)
-    update = TracedUpdate(recipe, infos, ["float32"] * len(params), _NUMPY)
+    update = TracedUpdate(recipe, infos, ["float32"] * len(params), NUMPY)
     state = {key: np.full(s.shape, s.initial, s.dtype) for key, s in update.specs.items()}
     numbers = {key: np.array(value, "float32") for key, value in adjustable(recipe).items()}
     for index in range(trials.STEPS):

@@ -10,6 +10,7 @@ from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import assign
 from optfactory_mlx.run import MlxRun
+from optfactory_mlx.state import TWO_OWNERS
 
 
 class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
@@ -73,9 +74,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         )
         with at(name):
             if given.keys() & run.recipe.schedules.keys():
-                raise ArgumentError(
-                    "The recipe's schedule sets it, and other code wrote to it. Keep one."
-                )
+                raise ArgumentError(TWO_OWNERS)
             if given.keys() - run.state.number_keys.keys():
                 raise ArgumentError("It was fixed when the optimizer was built. Build it again.")
         run.write(None, {}, given)

@@ -50,13 +50,14 @@ class MlxRun(TracedRun):
             params = tree_map(lambda _, param: param, gradients, parameters)
         except (KeyError, IndexError, TypeError) as error:
             raise TargetError(f"A gradient has no parameter: {error!r}") from None
+        self.state.check_schedules()
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
         checked = self.recipe.nonfinite == "skip"
         on_host = (checked or bool(self.observers)) and _evaluate(state["step"])
         if self.observers and not on_host:
             raise ArgumentError(LACKS["observers under mx.compile"])
-        entries.update(state)
+        self.state.advance(state)
         if on_host and checked:
             self.check_skips(int(state["skips"]), not state.get("micro_batches"))
         if self.observers:
@@ -86,9 +87,8 @@ class MlxRun(TracedRun):
             increment = increments[name]
             return param if increment is None else (param + increment).astype(param.dtype)
 
-        seen = step.applied, step.state["updates"], step.lr, step.state["grad_norm"]
         entries = tree_map(_in_its_own_kernel, self.state.joined(step.state, state))
-        return tree_map_with_path(moved, params), entries, seen
+        return tree_map_with_path(moved, params), entries, step.seen
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
         arrays, numbers = self.state.split(self.state.entries)

@@ -6,7 +6,9 @@ from typing import Any
 import mlx.core as mx
 
 from optfactory.backends.traced import TracedUpdate, adjustable
-from optfactory.errors import StateError
+from optfactory.errors import ArgumentError, StateError
+
+TWO_OWNERS = "The recipe's schedule sets it, and other code wrote to it. Keep one."
 
 
 def dtype_named(name: str) -> mx.Dtype:
@@ -74,7 +76,20 @@ class State:
             joins = name == "lr" or isinstance(value, mx.array) or value != self._numbers[name]
             if joins or key in entries:
                 entries[key] = mx.array(value, dtype_named(self._update.wide))
-        entries.update(self.joined(new, entries))
+        self.advance(self.joined(new, entries))
+
+    def advance(self, entries: Mapping[str, mx.array]) -> None:
+        """Take over what `joined` returned."""
+        self.entries.update(entries)
+        scheduled = [self.number_keys[name] for name in self._update.recipe.schedules]
+        self._left = {key: self.entries[key] for key in ("step", *scheduled)}
+
+    def check_schedules(self) -> None:
+        """Undo and refuse a write to a scheduled entry. `mx.compile` replaces `step` as well."""
+        written = [key for key, array in self._left.items() if self.entries[key] is not array]
+        if written and "step" not in written:
+            self.entries.update(self._left)
+            raise ArgumentError(f"state[{written[0]!r}]: {TWO_OWNERS}")
 
     def replace(self, entries: Mapping[str, mx.array]) -> None:
         """Take over the entries of an equal optimizer, or raise with nothing changed."""

@@ -138,6 +138,29 @@ def test_options_are_checked_attributes():
         of.build(RECIPE, make_model()).learning_rate = 0.1
 
 
+def test_writing_a_scheduled_entry_of_the_state_is_an_error():
+    model, untouched = make_model(), make_model()
+    opt = of.build(RECIPE, model)
+    opt.state["learning_rate"] = mx.array(9.0)
+    with pytest.raises(of.OptFactoryError, match="learning_rate.*schedule sets it"):
+        train(model, opt, range(1))
+    wanted = train(untouched, of.build(RECIPE, untouched), range(4))
+    assert (train(model, opt, range(4)) == wanted).all()
+
+
+def test_too_many_skips_under_compile_raise_once_at_the_next_reading():
+    mx.enable_compile()
+    params = {"w": mx.zeros(1)}
+    opt = of.build({"optimizer": "sgd", "nonfinite": "skip", "max_skips": 1}, params)
+    state = [params, opt.state]
+    step = mx.compile(partial(opt.update, params), state, state)
+    for grad in (mx.nan, mx.nan, 2.0):
+        step({"w": mx.array([grad])})
+    with pytest.raises(of.OptFactoryError, match="max_skips"):
+        of.current_lr(opt)
+    assert (of.current_lr(opt), params["w"].item()) == (1, -2)
+
+
 def test_resumes_from_its_own_files_and_from_a_copy(tmp_path):
     model = make_model()
     opt = of.build(RECIPE, model)

@@ -1,0 +1,132 @@
+"""The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from optfactory.backends.declaration import Snapshot
+from optfactory.engines.compact.traced import Coder
+from optfactory.engines.formula import is_range
+from optfactory.engines.traced.layout import Batch
+from optfactory.engines.traced.operands import NUMPY, Trace
+from optfactory.engines.traced.update import TracedUpdate
+from optfactory.errors import OptFactoryWarning
+from optfactory.rules import Array
+
+
+def to_snapshot(
+    update: TracedUpdate, arrays: Mapping[str, Array], main: Mapping[str, float]
+) -> Snapshot:
+    """Unpack and decode the state. `main` holds the main optimizer's numbers as they stand."""
+    arrays, options = dict(arrays), _options(update, main)
+    for coder, keys in _coders(update):
+        stored = {name: arrays.pop(key) for name, key in keys.items()}
+        arrays |= {keys[name]: x.array for name, x in coder.decoded(stored).items()}
+    slots: dict[str, dict[str, Any]] = {name: {} for name in options}
+    switches: dict[str, dict[str, Any]] = {}
+    for batch in update.batches:
+        switches |= {update.infos[p].name: dict(batch.formula.switches) for p in batch.positions}
+        for name, slot in batch.slots.items():
+            for position, part in _parts(batch, name, arrays):
+                info = update.infos[position]
+                own_shape = slot.scalar or slot.shape
+                slots[info.name][name] = np.asarray(
+                    part if own_shape else info.to_canonical(NUMPY, part)
+                )
+    infos = [info for info in update.infos if info.name in options]
+    progress = {name: arrays[name].item() for name in update.progress}
+    return Snapshot(progress, infos, slots, options, switches)
+
+
+def _parts(batch: Batch, name: str, arrays: Mapping[str, Array]) -> Iterator[tuple[int, Array]]:
+    """The position of each parameter that has this slot, with its share of it."""
+    if batch.slots[name].scalar:
+        yield from zip(batch.positions, arrays[f"{batch.key}:{name}"].astype(float), strict=True)
+    for block in batch.blocks:
+        if (key := f"{block.key}:{name}") in arrays:
+            yield from zip(block.positions, block.split(NUMPY, arrays[key]), strict=True)
+
+
+def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
+    """Pack and encode a snapshot's state."""
+    arrays: dict[str, Array] = {
+        name: snapshot.progress.get(name, first) for name, first in update.progress.items()
+    }
+    # A count past the limit is an error that is still to be raised, and a resumed run has none.
+    arrays["skips"] = min(arrays["skips"], update.recipe.max_skips)
+
+    def saved(batch: Batch, position: int, name: str) -> Array:
+        info, slot = update.infos[position], batch.slots[name]
+        if (array := snapshot.slots[info.name].get(name)) is None:
+            shape = info.canonical_shape or ()
+            shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
+            array = np.full(shape, batch.formula.initial_value(slot, batch.group.optimizer.options))
+        return array if slot.scalar or slot.shape else info.to_stored(NUMPY, array)
+
+    for batch in update.batches:
+        for name, slot in batch.slots.items():
+            if slot.scalar:
+                arrays[f"{batch.key}:{name}"] = [saved(batch, p, name) for p in batch.positions]
+            for block in batch.blocks:
+                if (key := f"{block.key}:{name}") in update.specs and not is_range(name):
+                    arrays[key] = block.join(
+                        NUMPY, [saved(batch, p, name) for p in block.positions]
+                    )
+    for coder, keys in _coders(update):
+        specs = {name: update.specs[key] for name, key in keys.items()}
+        blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+        values = {name: arrays[key] for name, key in keys.items() if key in arrays}
+        arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank).items()}
+    return {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
+
+
+def _coders(update: TracedUpdate) -> Iterator[tuple[Coder, dict[str, str]]]:
+    """For each block with compact state: its coder on the host, and its arrays' keys by slot."""
+    for batch in update.batches:
+        compact = batch.formula.compact_slots(batch.dtype)
+        names = [name for name in batch.slots if name in compact or is_range(name)]
+        for block in batch.blocks if compact else ():
+            trace = Trace(NUMPY, update.wide)
+            coder = Coder(NUMPY, trace, batch.formula, batch.dtype, block.shapes)
+            yield coder, {name: f"{block.key}:{name}" for name in names}
+
+
+def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    """Each parameter's numbers, given the main optimizer's."""
+    found = {}
+    for info, group in zip(update.infos, update.groups, strict=True):
+        if group:
+            values = group.options(main, update.recipe.optimizer.options["lr"])
+            found[info.name] = {name: values[name] for name in group.optimizer.rule.numbers}
+    return found
+
+
+def main_options(
+    update: TracedUpdate, now: Mapping[str, float], saved: Mapping[str, Mapping[str, float]]
+) -> dict[str, float]:
+    """The main optimizer's numbers that give each parameter its saved ones, schedules aside."""
+    scheduled = update.recipe.schedules
+    main = {name: value for name, value in now.items() if name not in scheduled}
+    per_unit = _options(update, dict.fromkeys(main, 1.0))
+    at_zero = _options(update, dict.fromkeys(main, 0.0))
+    for option in main:
+        for name, values in saved.items():
+            unit = per_unit.get(name, {}).get(option)
+            if unit and option in values and not at_zero[name][option]:
+                main[option] = values[option] / unit
+                break
+    for name, values in _options(update, main).items():
+        for option, value in values.items():
+            wanted = saved.get(name, {}).get(option, value)
+            if option not in scheduled and not math.isclose(wanted, value, rel_tol=1e-6):
+                warnings.warn(
+                    f"{name!r} was saved with {option}={wanted}, and continues with {value}: on "
+                    "this backend the recipe fixes how groups differ.",
+                    OptFactoryWarning,
+                    stacklevel=2,
+                )
+                return main
+    return main
