@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -242,10 +243,42 @@ def test_a_new_recipe_keeps_the_state_and_brings_its_own_values(path):
         NumPy("adam", draw(0)).load(path, new_recipe=True)
 
 
-def test_positions_are_not_matched_with_names_sorted_as_text(tmp_path):
-    path, nameless = tmp_path / "s.safetensors", [torch.zeros(2, requires_grad=True) for _ in "abc"]
-    of.save_state(of.build("adam", {f"l{i}.W": np.zeros(2, "f4") for i in (1, 10, 2)}), path)
-    opt = of.build("adam", nameless)
-    with pytest.raises(of.OptFactoryError, match="'l10' before 'l2'"):
-        of.load_state(opt, path)
-    of.load_state(opt, path, rename={"l1.W": "0", "l2.W": "1", "l10.W": "2"})
+def zeros(shapes):
+    return [torch.zeros(shape, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "rivals"),
+    [
+        ({"l1.W": 2, "l10.W": 2, "l2.W": 2}, "'l1.W' from 'l10.W'"),
+        ({"1.W": 2, "10.W": 2, "2.W": 2}, "'1.W' from '10.W'"),
+        ({"decoder.W": (2, 2), "encoder.W": (2, 2)}, "'decoder.W' from 'encoder.W'"),
+        ({"z": 3, "norm.beta": 2, "norm.gamma": 2}, "'norm.beta' from 'norm.gamma'"),
+        ({"a.W": (2, 3), "a.b": 2, "b.W": (2, 2), "b.b": 2}, None),
+        ({"0.W": (2, 2), "0.b": 2, "1.W": (2, 2), "1.b": 2}, None),
+        ({"encoder.W": (2, 2), "decoder.W": (2, 2)}, None),
+    ],
+)
+@pytest.mark.parametrize("named_first", [True, False])
+def test_positions_count_only_where_no_other_order_fits(shapes, rivals, named_first, path):
+    named = of.build("adam", {name: np.zeros(shape, "f4") for name, shape in shapes.items()})
+    source, target = [named, of.build("adam", zeros(shapes.values()))][:: 1 if named_first else -1]
+    of.save_state(source, path)
+    with pytest.raises(StateError, match=rivals) if rivals else nullcontext():
+        of.load_state(target, path)
+    rename = {name: str(position) for position, name in enumerate(shapes)}
+    of.load_state(target, path, rename=rename if named_first else {v: k for k, v in rename.items()})
+
+
+def test_sorted_names_are_in_the_models_order_only_on_pytorch(path):
+    nameless = of.build("adam", zeros([(2, 2)] * 2))
+    links = {name: chainer.links.Linear(2, 2, nobias=True) for name in ("enc", "dec")}
+    of.save_state(of.build("adam", chainer.Chain(**links)), path)
+    with pytest.raises(StateError, match="'dec.W' from 'enc.W'"):
+        of.load_state(nameless, path)
+    tx = of.build("adam", tree := {name: np.zeros((2, 2), "f4") for name in links}, backend="jax")
+    of.save_state(tx, path, state=tx.init(tree))
+    with pytest.raises(StateError, match="'dec' from 'enc'"):
+        of.load_state(nameless, path)
+    of.save_state(of.build("adam", zip("ab", zeros([(2, 2)] * 2), strict=True)), path)
+    of.load_state(nameless, path)

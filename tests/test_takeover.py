@@ -170,6 +170,7 @@ UNFIT = {
     "no optimizer's state_dict": lambda: {"weight": torch.zeros(3)},
     "no 'betas'": lambda: trained(torch.optim.SGD),
     "'exp_inf'": lambda: trained(torch.optim.Adamax),
+    "another optimizer's, not adam's": lambda: trained(torch.optim.RAdam),
     "radam's, not adam's": lambda: trained(lambda params: of.build("radam", params)),
     "keras convention": lambda: trained(lambda p: of.build("adam", p, convention="keras")),
     r"hold \[2\] parameters": lambda: trained(lambda params: torch.optim.Adam(params[:2])),
@@ -323,3 +324,90 @@ def test_rates_that_one_group_cannot_hold_are_reported(tmp_path):
     of.save_state(of.build("adam", [{"params": params[:1], "lr": 1}, {"params": params[1:]}]), path)
     with pytest.warns(UserWarning, match="lr from 0.001 to 1.0, and all continue with 0.001"):
         of.load_state(of.build("adam", params), path)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Adagrad", "RMSprop", "Adadelta"])
+def test_torch_optim_refuses_int8_codes_before_it_changes_anything(name):
+    params, options = parameters(), {"momentum": 0.9} if name == "SGD" else {}
+    train(params, opt := of.build(name, params, state_dtype="int8", **options), range(2))
+    train(params, native := getattr(torch.optim, name)(params, **options), [0])
+    before = stored(native)
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        native.load_state_dict(stored(opt))
+    assert stored(native)["param_groups"] == before["param_groups"]
+    torch.testing.assert_close(stored(native)["state"], before["state"], rtol=0, atol=0)
+    (wide := of.build(name, params)).load_state_dict(stored(opt))
+    native.load_state_dict(stored(wide))
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_int8_state_passes_through_a_distributed_checkpoint(flatten, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict as api
+
+    model = torch.nn.ParameterList(parameters())
+    options = api.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    opt, resumed = (of.build("adam", model, state_dtype="int8") for _ in "ab")
+    train(list(model), opt, range(2))
+    checkpoint.save(
+        api.get_optimizer_state_dict(model, opt, options=options), checkpoint_id=tmp_path
+    )
+    saved = api.get_optimizer_state_dict(model, resumed, options=options)
+    checkpoint.load(saved, checkpoint_id=tmp_path)
+    api.set_optimizer_state_dict(model, resumed, saved, options=options)
+    torch.testing.assert_close(stored(resumed)["state"], stored(opt)["state"], rtol=0, atol=0)
+    assert "capturable" not in resumed.param_groups[0]
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adafactor", "Muon"])
+def test_an_open_window_ends_when_torch_optim_trains_on(name):
+    params = parameters([(4, 3), (3, 3)])
+    recipe = {"optimizer": {"name": name, "lr": 0.1}, "accumulate": 2}
+    train(params, opt := of.build(recipe, params), range(3))
+    (native := getattr(torch.optim, name)(params)).load_state_dict(stored(opt))
+    before = train(params, native, [3])
+    opt.load_state_dict(stored(native))
+    of.flush(opt)
+    assert all(map(torch.equal, train(params, opt, [4]), before))
+    others = copy.deepcopy(params)
+    (native := getattr(torch.optim, name)(others)).load_state_dict(stored(opt))
+    found = train(params, opt, [4])  # The mean of a gradient and itself.
+    atol = 1e-2 if name == "Muon" else 1e-6
+    torch.testing.assert_close(found, train(others, native, [4]), rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("passed_on", [False, True])
+def test_an_open_window_stays_if_nothing_else_has_trained(passed_on):
+    params, name = parameters(), "Adam" if passed_on else "SGD"
+    options = {"foreach": False, "differentiable": False} if passed_on else {"momentum": 0.9}
+    recipe = {"optimizer": name, "accumulate": 2}
+    train(params, native := getattr(torch.optim, name)(params, **options), range(2))
+    (opt := of.build(recipe, params)).load_state_dict(stored(native))
+    train(params, opt, range(3))
+    native.load_state_dict(stored(opt))
+    resumed = of.build(recipe, others := copy.deepcopy(params))
+    resumed.load_state_dict(stored(native if passed_on else opt))
+    assert all(map(torch.equal, train(others, resumed, [3]), train(params, opt, [3])))
+
+
+def test_a_schedule_cannot_go_on_after_torchs_sgd_has_had_the_run():
+    params = parameters()
+    train(params, opt := of.build({"optimizer": "sgd", "schedule": "constant"}, params), [0])
+    (native := torch.optim.SGD(params)).load_state_dict(stored(opt))
+    with pytest.raises(StateError, match="counts no steps"):
+        opt.load_state_dict(stored(native))
+
+
+def test_adams_state_is_not_radams():
+    with pytest.raises(StateError, match="not radam's"):
+        of.build("radam", parameters()).load_state_dict(trained(torch.optim.Adam))
+
+
+def test_state_loaded_in_inference_mode_can_be_trained():
+    params = parameters()
+    train(params, opt := of.build("adam", params, engine="array"), [0])
+    resumed = of.build("adam", others := copy.deepcopy(params), engine="array")
+    with torch.inference_mode():
+        resumed.load_state_dict(opt.state_dict())
+    assert all(map(torch.equal, train(others, resumed, [1]), train(params, opt, [1])))

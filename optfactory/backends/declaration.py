@@ -36,7 +36,8 @@ class Snapshot:
     `infos` lists the parameters that are not frozen. `slots` maps their names to their state, as
     NumPy arrays in PyTorch's layout; counters such as `step` have no dimensions. `options` maps
     the same names to the numeric hyperparameters as they stand, which a user may have changed,
-    and `switches` to the others, which decide the formula.
+    and `switches` to the others, which decide the formula. `ordered` says whether `infos` is in
+    the order of the model's definition; with None, it is unless the names look sorted.
     """
 
     progress: dict[str, float]
@@ -44,6 +45,7 @@ class Snapshot:
     slots: dict[str, dict[str, Any]]
     options: dict[str, dict[str, float]]
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
+    ordered: bool | None = False
 
 
 class Run(ABC):

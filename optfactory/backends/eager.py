@@ -35,6 +35,7 @@ class EagerRun(Run):
     progress: dict[str, Any]
     transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled", "_lock")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
+    window_was_loaded = False
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         self.recipe, self.engine = recipe, engine
@@ -143,10 +144,13 @@ class EagerRun(Run):
             return state["grad_sum"] if float(state.get(ACCUMULATION.counter, 0)) else None
 
         sums = [work._replace(grads=list(map(summed, work.states))) for work in works]
+        # A loss scaler's overflow may have spoilt the window before it was saved.
+        self._loss_scaled |= self.window_was_loaded and self.recipe.nonfinite != "skip"
         try:
             self._update(sums, 1 / self.progress["micro_batches"], started)
         finally:
             if not self.progress["micro_batches"]:
+                self.window_was_loaded = False
                 counters = [state.get(ACCUMULATION.counter) for w in works for state in w.states]
                 self.library.assign([counter for counter in counters if counter is not None], 0.0)
 
@@ -245,7 +249,7 @@ class EagerRun(Run):
                     held = expanded(self.library, name, param, held)
                 slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
                 options[name], switches[name] = numbers, dict(work.settings.formula.switches)
-        return Snapshot(dict(self.progress), self.infos(), slots, options, switches)
+        return Snapshot(dict(self.progress), self.infos(), slots, options, switches, ordered=None)
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         self.show(self.scheduled())
@@ -264,6 +268,7 @@ class EagerRun(Run):
         self.progress.update(
             {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
         )
+        self.window_was_loaded = self.progress["micro_batches"] > 0
         self.show(self.scheduled())
         self.set_options(snapshot.options)
         self.show(self.scheduled())

@@ -48,11 +48,12 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
         "version": str(VERSION),
         "recipe": json.dumps(recipe),
         "parameters": json.dumps(parameters),
+        "ordered": json.dumps(snapshot.ordered),
     }
     try:
         write_atomically(path, _pieces(arrays, metadata))
     except OSError as error:
-        raise StateError(f"The state cannot be written: {_cause(error)}.") from error
+        raise StateError(f"The state cannot be written: {error.strerror or error}.") from error
 
 
 def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memoryview]:
@@ -83,7 +84,7 @@ def read(path: str) -> tuple[dict[str, Any], Snapshot]:
     except StateError:
         raise
     except OSError as error:
-        raise StateError(f"The state cannot be read: {_cause(error)}.") from error
+        raise StateError(f"The state cannot be read: {error.strerror or error}.") from error
     except KeyError as error:
         raise StateError(f"The file is damaged: it lacks {error}.") from None
     except (SafetensorError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -116,7 +117,8 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         for key, array in arrays.items()
         if key.startswith("progress/")
     }
-    snapshot = Snapshot(progress, [], {}, {})
+    ordered = {"true": True, "false": False}.get(metadata.get("ordered", "null"))
+    snapshot = Snapshot(progress, [], {}, {}, ordered=ordered)
     for key in COUNTERS:
         progress[key] = _count(key, progress[key])
     for entry in _typed(json.loads(metadata["parameters"]), list):
@@ -157,7 +159,3 @@ def _typed(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{shown(value)} is no {kind.__name__}")
     return value
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

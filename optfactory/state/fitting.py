@@ -29,7 +29,7 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | 
     by_shape = any(rule.fallback for rule in rules) or any(
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
-    for old, new in pair(saved.infos, running.infos, rename):
+    for old, new in pair(saved, running, rename):
         if new.merged and old.shape != new.canonical_shape:
             old = _merge_axes(saved, old, new, running.slots.get(new.name, {}))
         if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:

@@ -1,30 +1,37 @@
 """Pair a state file's parameters with a model's."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
 from typing import TypeAlias
 
+from optfactory.backends.declaration import Snapshot
 from optfactory.errors import ArgumentError, StateError, at, shown, unknown
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.state.positions import check_positions
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+Pair: TypeAlias = tuple[ParameterInfo, ParameterInfo]
 
 
-def pair(
-    saved: Sequence[ParameterInfo], running: Sequence[ParameterInfo], rename: Rename | None
-) -> list[tuple[ParameterInfo, ParameterInfo]]:
+def pair(saved: Snapshot, running: Snapshot, rename: Rename | None) -> list[Pair]:
     """Return each saved parameter with the running one that it stands for."""
-    if rename is None and _has_names(saved) != _has_names(running):
-        if len(saved) != len(running):
-            raise StateError(
-                f"The file holds {len(saved)} parameters, and this optimizer {len(running)}."
-            )
-        _check_order(saved if _has_names(saved) else running)
-        return list(zip(saved, running, strict=True))
+    named = [side for side in (saved, running) if any(info.named for info in side.infos)]
+    if rename is not None or len(named) != 1:
+        return _by_name(saved.infos, running.infos, rename)
+    if len(saved.infos) != len(running.infos):
+        raise StateError(
+            f"The file holds {len(saved.infos)} parameters, and this optimizer "
+            f"{len(running.infos)}."
+        )
+    check_positions(named[0], running if named[0] is saved else saved)
+    return list(zip(saved.infos, running.infos, strict=True))
+
+
+def _by_name(
+    saved: Sequence[ParameterInfo], running: Sequence[ParameterInfo], rename: Rename | None
+) -> list[Pair]:
     renamed = _renamer(saved, rename)
     by_name = {name: info for info in running for name in _names(info)}
-    pairs: dict[str, tuple[ParameterInfo, ParameterInfo]] = {}
+    pairs: dict[str, Pair] = {}
     strays = []
     for info in saved:
         found = {by_name[n].name for n in map(renamed, _names(info)) if n in by_name}
@@ -47,21 +54,6 @@ def pair(
     return list(pairs.values())
 
 
-def _check_order(named: Sequence[ParameterInfo]) -> None:
-    """Chainer and JAX sort by name, so `l10` comes before `l2`, which no shape would give away."""
-    layers = [info.name.rpartition(".")[0] or info.name for info in named]
-    for first, second in pairwise(layers if layers == sorted(layers) else ()):
-        if _padded(first) > _padded(second):
-            raise StateError(
-                f"One side has no names, and the other lists {first!r} before {second!r}, so "
-                "positions would not correspond. Build on named parameters, or pass rename=."
-            )
-
-
-def _padded(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
-
-
 def _renamer(saved: Sequence[ParameterInfo], rename: Rename | None) -> Callable[[str], str]:
     names = [name for info in saved for name in _names(info)]
     with at("rename"):
@@ -76,10 +68,6 @@ def _renamer(saved: Sequence[ParameterInfo], rename: Rename | None) -> Callable[
             if not isinstance(new, str):
                 raise ArgumentError(f"The new name of {old!r} must be text, not {shown(new)}.")
     return lambda name: table.get(name, name)
-
-
-def _has_names(infos: Sequence[ParameterInfo]) -> bool:
-    return any(info.named for info in infos)
 
 
 def _names(info: ParameterInfo) -> tuple[str, ...]:

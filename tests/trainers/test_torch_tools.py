@@ -83,3 +83,30 @@ def test_a_closure_runs_once_with_gradients_enabled():
     with torch.no_grad():
         assert [of.build(RECIPE, model).step(closure)] == losses
     torch.testing.assert_close(list(model.parameters()), reference([[0]]))
+
+
+@pytest.mark.filterwarnings("error::optfactory.OptFactoryWarning")
+@pytest.mark.parametrize("through_a_file", [False, True])
+@pytest.mark.parametrize("nonfinite", [None, "raise"])
+@pytest.mark.parametrize("overflow", [False, True])
+def test_flushing_a_resumed_window(through_a_file, nonfinite, overflow, tmp_path):
+    model, scaler = make_model(), torch.amp.GradScaler("cpu", 1024.0)
+    opt, resumed = (
+        of.build(RECIPE | {"accumulate": 3, "nonfinite": nonfinite}, model) for _ in "ab"
+    )
+    scaler.scale(loss(model, 0)).backward()
+    if overflow:
+        model[0].bias.grad[0] = torch.inf
+    scaler.step(opt)
+    opt.zero_grad()
+    if through_a_file:
+        of.save_state(opt, tmp_path / "state")
+        of.load_state(resumed, tmp_path / "state")
+    else:
+        resumed.load_state_dict(opt.state_dict())
+    of.flush(resumed)
+    loss(model, 1).backward()
+    resumed.step()
+    of.flush(resumed)
+    expected = reference([[1]] if overflow else [[0], [1]])
+    torch.testing.assert_close(list(model.parameters()), expected)

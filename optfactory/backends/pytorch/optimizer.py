@@ -8,7 +8,7 @@ import torch
 from torch.optim import optimizer as base
 
 from optfactory.backends.pytorch.groups import OURS, native_values
-from optfactory.backends.pytorch.loading import Staged, stage
+from optfactory.backends.pytorch.loading import Staged, bar_from_torch_optim, stage
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.targets import read_target
 from optfactory.backends.pytorch.trainers import check_owners
@@ -83,6 +83,8 @@ class Optimizer(torch.optim.Optimizer):
             saved["state"] = {key: state for key, state in saved["state"].items() if state}
             for group in saved["param_groups"]:
                 group[OURS] = group[OURS] | {"progress": dict(self._run.progress)}
+            if self._run.recipe.state_dtype == "int8":
+                bar_from_torch_optim(saved)
 
         self.optfactory_run.settle_state()
         with self.register_state_dict_post_hook(detach, prepend=True):
@@ -101,8 +103,9 @@ class Optimizer(torch.optim.Optimizer):
             run = self.optfactory_run
             run.state.update(staged[0].state)
             run.progress.update(staged[0].progress)
-            for group in self.param_groups:
-                group[OURS]["progress"] = run.progress
+            run.window_was_loaded = run.progress["micro_batches"] > 0
+            for group, uncopied in zip(self.param_groups, staged[0].param_groups, strict=True):
+                group[OURS] = uncopied[OURS]
             run.show(run.scheduled())
 
         with (

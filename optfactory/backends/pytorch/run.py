@@ -219,7 +219,7 @@ class TorchRun(EagerRun):
         params = [param for group in self.param_groups for param in group["params"]]
         for library in filter(None, map(fragments.cut_by, params if is_distributed() else ())):
             raise StateError(f"{library} leaves each rank fragments. Use its own checkpoints.")
-        return super().snapshot(state)
+        return replace(super().snapshot(state), ordered=True)
 
     def infos(self) -> list[ParameterInfo]:
         def info(name: str, param: torch.Tensor) -> ParameterInfo:
