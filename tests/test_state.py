@@ -282,3 +282,16 @@ def test_sorted_names_are_in_the_models_order_only_on_pytorch(path):
         of.load_state(nameless, path)
     of.save_state(of.build("adam", zip("ab", zeros([(2, 2)] * 2), strict=True)), path)
     of.load_state(nameless, path)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_a_loss_scalers_overflow_does_not_reach_another_backend(backend, path):
+    recipe = {"optimizer": "adam", "accumulate": 2}
+    source = PyTorch(recipe, draw(0))
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(sum(param.sum() for param in source.module.parameters()) * torch.inf).backward()
+    scaler.step(source.opt)
+    source.save(path)
+    model = MODELS[backend](recipe, draw(0))
+    assert_same(model.load(path, rename=model.native).train([0]).weights(), draw(0))
+    assert all(np.isfinite(x).all() for x in model.train([1, 2]).weights().values())

@@ -57,10 +57,16 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
     }
     # A count past the limit is an error that is still to be raised, and a resumed run has none.
     arrays["skips"] = min(arrays["skips"], update.recipe.max_skips)
+    # PyTorch's loss scaler spoils a window with NaN, which nothing here would catch.
+    sums = (own["grad_sum"] for own in snapshot.slots.values() if own.get("micro_batches"))
+    spoilt = update.recipe.nonfinite == "allow" and any(np.isnan(x).any() for x in sums)
+    if spoilt:
+        arrays["micro_batches"] = 0
 
     def saved(batch: Batch, position: int, name: str) -> Array:
         info, slot = update.infos[position], batch.slots[name]
-        if (array := snapshot.slots[info.name].get(name)) is None:
+        array = snapshot.slots[info.name].get(name)
+        if array is None or (spoilt and name in ("grad_sum", "micro_batches")):
             shape = info.canonical_shape or ()
             shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
             array = np.full(shape, batch.formula.initial_value(slot, batch.group.optimizer.options))
