@@ -72,9 +72,11 @@ def nodes(data: Mapping[Any, Any], marker: str) -> list[Node]:
     """The classes that have a role. The phases of a `SequentialLR` are a part of it."""
     found: list[Node] = []
     for keys, mapping in mappings(data):
-        chains = [node.keys for node in found if node.path.endswith("SequentialLR")]
-        if marker in mapping and not any(keys[: len(chain)] == chain for chain in chains):
-            found += [node for node in [Node(keys, str(mapping[marker]))] if node.role]
+        last = found[-1] if found else None
+        if last and last.path.endswith("SequentialLR") and keys[: len(last.keys)] == last.keys:
+            continue
+        if marker in mapping and (node := Node(keys, str(mapping[marker]))).role:
+            found.append(node)
     return found
 
 

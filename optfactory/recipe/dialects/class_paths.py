@@ -103,6 +103,7 @@ def _flag_the_programs_keys(config: Config, optimizers: list[Node], marker: str)
     for keys, _ in mappings(config.data):
         if any(map(LOOP_SECTION.fullmatch, keys)) and not any(map(_ELSEWHERE.search, keys)):
             sections.append(open_at(config, keys))
+    sections = list(dict.fromkeys(sections))
     why = "Only your program knows what this does, so it is not in the recipe."
     for section, key, lost in strays(config, sections):
         if lost and section.peek(key) and marker not in keys_of(section.peek(key)):

@@ -37,6 +37,19 @@ class Config:
         self.notes: dict[str, Note] = root.notes if root else {}
         self._opened: set[str] = root._opened if root else set()
 
+    @property
+    def data(self) -> Mapping[Any, Any]:
+        """The mapping as the file has it. To change it, assign another."""
+        return self._data
+
+    @data.setter
+    def data(self, data: Mapping[Any, Any]) -> None:
+        self._data = data
+        self._sections: dict[str, Config] = {}
+        self._spellings: dict[str, list[Any]] = {}
+        for written in data:
+            self._spellings.setdefault(spelled(written), []).append(written)
+
     def __contains__(self, key: str) -> bool:
         return self.data.get(self._written(key)) is not None
 
@@ -91,12 +104,15 @@ class Config:
 
     def section(self, key: str) -> "Config":
         """Return the mapping under a key. One that is absent or null is empty."""
-        value, path = self._follow(key)
-        self._opened.add(self.name(key))
-        if isinstance(value, list) and (not value or any(map(_is_nested, value))):
-            value = dict(enumerate(value))
-        with self.at(key):
-            return Config({} if value is None else as_mapping(value), path, self.root)
+        if key not in self._sections:
+            value, path = self._follow(key)
+            self._opened.add(self.name(key))
+            if isinstance(value, list) and (not value or any(map(_is_nested, value))):
+                value = dict(enumerate(value))
+            with self.at(key):
+                data = {} if value is None else as_mapping(value)
+            self._sections[key] = Config(data, path, self.root)
+        return self._sections[key]
 
     def peek(self, key: str) -> Any:
         """Return a value to see its form, with a reference followed if it can be."""
@@ -171,11 +187,11 @@ class Config:
         self.notes[self.name(key)] = Note(self.name(key), status, value)
 
     def _written(self, key: str) -> Any:
-        found = [written for written in self.data if spelled(written) == spelled(key)]
+        found = self._spellings.get(spelled(key), [key])
         if len(found) > 1:
             with at(*self.path):
                 raise ArgumentError(f"{found[0]!r} and {found[1]!r} are the same key. Keep one.")
-        return found[0] if found else key
+        return found[0]
 
     def _follow(self, key: str) -> tuple[Any, Keys]:
         written = self._written(key)
