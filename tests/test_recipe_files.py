@@ -193,3 +193,15 @@ def test_a_number_too_long_to_print_is_refused(tmp_path, text):
     path.write_text("optimizer: adam\n" + text.format("f" * 5000))
     with pytest.raises(of.OptFactoryError, match="600 digits"):
         of.load_recipe(path)
+
+
+def test_an_override_replaces_another_spelling_of_a_schedules_option():
+    cosine = {"name": "cosine", "warmup": 5, "total_steps": 50}
+    sequence = {"name": "sequence", "phases": [cosine]}
+    for section, path in (
+        ({"schedule": cosine}, "schedule"),
+        ({"schedules": {"lr": cosine}}, "schedules.lr"),
+        ({"schedule": sequence}, "schedule.phases.0"),
+    ):
+        found = of.load_recipe({"optimizer": "sgd"} | section, overrides=f"{path}.warmup_steps=10")
+        assert found.lr_at(0) == pytest.approx(0.1)

@@ -20,7 +20,8 @@ from optfactory.options import (
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 
 LAYER_KINDS = ("linear", "conv", "recurrent", "embedding", "norm")
-# The last two are PyTorch models' marks: `param._no_weight_decay` and `model.no_weight_decay()`.
+# The last two are PyTorch models' marks: `param._no_weight_decay` or a `param._optim` whose
+# weight_decay is 0, and `model.no_weight_decay()`.
 FINER_KINDS = (
     *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
     *("no_decay_attribute", "no_decay_method"),

@@ -1,12 +1,14 @@
 """Change a recipe's plain data by dotted paths, such as `optimizer.lr=1e-4`."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
-from optfactory import lookup
+from optfactory import lookup, registry
 from optfactory.errors import ArgumentError, OptFactoryError, at, shown
-from optfactory.options import spelled
+from optfactory.options import spelled, spellings
 from optfactory.recipe.files import MAX_DEPTH, plain, read_value
+from optfactory.recipe.schedules import Schedule
 
 Overrides: TypeAlias = Mapping[str, Any] | Iterable[str] | None
 
@@ -39,37 +41,47 @@ def _split(override: Any) -> tuple[str, Any]:
         return path, read_value(text)
 
 
-def _set(node: Any, keys: list[str], value: Any) -> Any:
+def _set(node: Any, keys: list[str], value: Any, above: tuple[str, ...] = ()) -> Any:
     if not keys:
         return value
     key, *deeper = keys
+    here = (*above, spelled(key))
     with at(key):
         if isinstance(node, list):
             if key not in map(str, range(len(node) + 1)):
                 raise ArgumentError(f"Expected a position from 0 to {len(node)} in this list.")
             before, (old, *after) = node[: int(key)], node[int(key) :] or [None]
-            return [*before, _set(old, deeper, value), *after]
-        section = _as_section(node)
-        same = _same_option(section, key)
+            return [*before, _set(old, deeper, value, here), *after]
+        section = _as_section(node, above)
+        same = _same_option(section, key, above)
         old = next((section.pop(written) for written in list(section) if same(written)), None)
-        return section | {key: _set(old, deeper, value)}
+        return section | {key: _set(old, deeper, value, here)}
 
 
-def _as_section(node: Any) -> dict[Any, Any]:
+def _as_section(node: Any, above: tuple[str, ...]) -> dict[Any, Any]:
     """A mapping, with the short forms `optimizer: adam` and `clip: 1.0` written out."""
-    if isinstance(node, dict):
-        return dict(node)
-    return {} if node is None else {"name" if isinstance(node, str) else "norm": node}
+    if isinstance(node, dict) or node is None:
+        return dict(node or {})
+    if above[-1:] == ("clip",):
+        return {"norm": node}
+    if above[-1:] == ("optimizer",) or _is_schedule(above):
+        return {"name": node}
+    raise ArgumentError(f"This key cannot be set in {shown(node)}, which is a single value.")
 
 
-def _same_option(section: dict[Any, Any], key: str) -> Any:
+def _is_schedule(path: tuple[str, ...]) -> bool:
+    return path[-1:] == ("schedule",) or path[-2:-1] in (("schedules",), ("phases",))
+
+
+def _same_option(section: dict[Any, Any], key: str, above: tuple[str, ...]) -> Any:
     """Test for another spelling of `key`, so that `lr` replaces the file's `learning_rate`."""
     name = next((value for written, value in section.items() if spelled(written) == "name"), "")
-    try:
-        rule = lookup.find_rule(name) if isinstance(name, str) and ":" not in name else None
-    except OptFactoryError:  # A schedule's name, or a wrong one that parsing will report.
-        rule = None
-    canonical = rule.spellings if rule else {}
+    rule, canonical = None, {}
+    with suppress(OptFactoryError):  # Parsing will report a wrong name.
+        if _is_schedule(above):
+            canonical = spellings(registry.find("schedules", name, Schedule).options)
+        elif isinstance(name, str) and ":" not in name and (rule := lookup.find_rule(name)):
+            canonical = rule.spellings
     target = canonical.get(spelled(key), spelled(key))
     if rule and target in rule.betas:
         for written in [written for written in section if spelled(written) == "betas"]:

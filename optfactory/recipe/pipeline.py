@@ -83,6 +83,7 @@ def after_metric(
     for name, spec in recipe.schedules.items():
         if spec.schedule.report:
             values = spec.values(_schedule_state(recipe, name, progress))
+            values.t = xp.maximum(spec.step_at(xp, progress["updates"] * 1.0), 0.0)
             state = spec.schedule.report(xp, metric, values)
             changed.update({f"{name}_{key}": value for key, value in state.items()})
     if not changed:

@@ -1,11 +1,15 @@
 """A setting in an unusual place is honoured, or else named. It is never passed over."""
 
+import cProfile
 import json
 import re
 import warnings
 
+import numpy as np
 import pytest
+import torch
 from dialects.toy import cases, load
+from torch import nn
 
 import optfactory as of
 
@@ -200,3 +204,76 @@ def test_a_keras_training_config_is_read():
     optimizer = {"class_name": "Adam", "config": {"lr": 0.5, "decay": 0.0}}
     saved = {"optimizer_config": optimizer, "loss": "mse"}
     assert load(saved) == load({"training_config": saved}) == load(optimizer)
+
+
+def s4_config(*rates, **more):
+    layers = [*({"_name_": "s4", "lr": lr} for lr in rates), {"_name_": "ff"}]
+    optim = {"optim": "sgd", "optim_conf": {"weight_decay": 0.5}, "exclude_weight_decay": True}
+    return optim | {"decoder": "s4", "decoder_conf": {"layer": layers}} | more
+
+
+@pytest.mark.parametrize(
+    ("config", "marked", "plain"),
+    [
+        (s4_config(0.02), 0.02, 0.15),
+        (s4_config(None), 0.1, 0.15),
+        (s4_config(0.02, scheduler="warmuplr", scheduler_conf={"warmup_steps": 2}), 0.01, 0.075),
+        (s4_config(0.02, exclude_weight_decay=False), 0.15, 0.15),
+        (s4_config(0.02, sharded_ddp=True), 0.15, 0.15),
+    ],
+)
+def test_an_s4_kernel_has_its_own_rate_and_no_decay(config, marked, plain):
+    kernel = nn.ParameterDict({name: torch.ones(1) for name in ("log_dt", "C")})
+    kernel["log_dt"]._optim = {"weight_decay": 0.0}
+    model = kernel
+    for name in ("kernel", "kernel", "layer"):
+        model = nn.ModuleDict({name: model})
+    optimizer = of.build(of.load_recipe(config), model, engine="array")
+    sum(kernel.values()).backward()
+    optimizer.step()
+    assert [1 - kernel[name].item() for name in ("log_dt", "C")] == pytest.approx(
+        [marked, plain], abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "config", [s4_config(0.02, None), s4_config(0.02, scheduler="reducelronplateau")]
+)
+def test_an_s4_rate_that_a_group_cannot_follow_is_an_error(config):
+    with pytest.raises(of.OptFactoryError, match=r"decoder_conf\.layer\.0\.lr: This can be"):
+        load(config)
+    assert load(config, overrides=["decoder_conf.layer.0.lr=null"]).groups
+
+
+@pytest.mark.parametrize(("updates", "last"), [(3, 0.1), (4, 0.05)])
+def test_espnet_forgets_a_drop_during_the_warm_up(updates, last):
+    plateau = {"warmup_steps": 4, "factor": 0.5, "patience": 0}
+    config = {"optim": "sgd", "scheduler": "warmupreducelronplateau", "scheduler_conf": plateau}
+    optimizer = of.build(of.load_recipe(config), {"w": np.ones(1)}, engine="array")
+    of.report_metric(optimizer, 1.0)
+    for update in range(1, 7):
+        optimizer.step({"w": np.ones(1)})
+        if update == updates:
+            of.report_metric(optimizer, 2.0)
+    assert of.current_lr(optimizer) == pytest.approx(last)
+
+
+@pytest.mark.parametrize("name", cases("huggingface_deepspeed"))
+def test_the_deepspeed_section_may_be_a_file(name, tmp_path, monkeypatch):
+    config = cases("huggingface_deepspeed")[name]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ds.json").write_text(json.dumps(config["deepspeed"]))
+    assert load(config | {"deepspeed": "ds.json"}) == load(config)
+    with pytest.raises(of.OptFactoryError, match="cannot be set in 'ds.json'"):
+        load(config | {"deepspeed": "ds.json"}, overrides=["deepspeed.gradient_clipping=2"])
+
+
+@pytest.mark.parametrize("config", [{"optim": "adam"}, TRAINER, ADAM])
+def test_reading_takes_time_in_proportion_to_the_keys(config):
+    def calls(size):
+        with cProfile.Profile() as profile:
+            load(config | {f"part_{i}": {"train": {"size": i}} for i in range(size)})
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)
+    assert calls(300) < 11 * calls(30)

@@ -26,6 +26,8 @@ CHANGES = [
     {"clip_grad": 0.1, "clip_mode": "value"},
     {"sched": "none"},
     {"sched": "plateau"},
+    {"sched": "plateau", "warmup_epochs": 4, "patience_epochs": 0},
+    {"sched": "plateau", "warmup_epochs": 0, "patience_epochs": 0},
     {"sched": "step", "decay_epochs": 2.4},
     {"sched": "wsd", "decay_epochs": 0.4, "lr_decay_fn": "cosine"},
     {"epochs": 2, "warmup_epochs": 1, "lr_cycle_limit": 2, "lr_cycle_mul": 1.5},
@@ -84,7 +86,7 @@ def run_timm(timm, config):
 @pytest.mark.parametrize("change", CHANGES, ids=lambda c: "-".join(map(str, c.values())))
 def test_trains_as_timm_does(timm, change):
     config = ARGS | change
-    ours = train(load(config), first_report=config["warmup_epochs"])
+    ours = train(load(config))
     # PyTorch's NAdam keeps its product of momenta in float32.
     assert_same(ours, run_timm(timm, config), atol=1e-6 if config["opt"] == "nadam" else 1e-9)
 

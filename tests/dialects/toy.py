@@ -85,7 +85,7 @@ def load(config, **arguments):
         return of.load_recipe(config, **{"steps_per_epoch": STEPS_PER_EPOCH, **arguments})
 
 
-def train(recipe, model=None, first_report=0):
+def train(recipe, model=None):
     """Run a recipe, reporting a metric after each epoch if it follows one."""
     from optfactory.backends.pytorch.targets import describe
     from optfactory.recipe.groups import assign_groups
@@ -104,7 +104,7 @@ def train(recipe, model=None, first_report=0):
             optimizer.step()
         trace.add(rate)
         epoch, done = divmod(update, STEPS_PER_EPOCH)
-        if follows_metric and done == STEPS_PER_EPOCH - 1 and epoch >= first_report:
+        if follows_metric and done == STEPS_PER_EPOCH - 1:
             of.report_metric(optimizer, METRICS[epoch])
     return trace.to_dict()
 

@@ -96,7 +96,9 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
 
 def _traits(name: str, param: Any, module: nn.Module, undecayed: list[str]) -> tuple[str, ...]:
     holds = {trait: isinstance(module, cls) for trait, cls in _NORMS.items()}
-    holds["no_decay_attribute"] = bool(getattr(param, "_no_weight_decay", False))
+    own = getattr(param, "_optim", None)
+    own_zero = isinstance(own, Mapping) and own.get("weight_decay") == 0
+    holds["no_decay_attribute"] = own_zero or bool(getattr(param, "_no_weight_decay", False))
     holds["no_decay_method"] = any(fnmatchcase(name, pattern) for pattern in undecayed)
     return tuple(trait for trait in holds if holds[trait])
 

@@ -1,5 +1,6 @@
 """Pieces of a recipe that several dialects build."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -51,7 +52,7 @@ def without_decay(optimizer: Section, selectors: Iterable[Section]) -> list[Sect
 
 def clip_by_norm(limit: float | None, **options: Any) -> Section | None:
     """Return the clip section, where no limit, an infinite one or one below zero is off."""
-    return {"norm": limit, **options} if limit and 0 < limit < float("inf") else None
+    return {"norm": limit, **options} if limit and 0 < limit < math.inf else None
 
 
 def sequence(*phases: Section) -> Section:
@@ -81,7 +82,7 @@ def run_total(config: Config, key: str, run: RunLength, epochs: float | None = N
     if run.total_steps is not None:
         return run.total_steps
     if epochs and run.steps_per_epoch:
-        return -int(-epochs * run.steps_per_epoch // 1)
+        return math.ceil(epochs * run.steps_per_epoch)
     raise config.refusal(
         key,
         "This needs the length of the run, which the file does not give. Pass total_steps= "

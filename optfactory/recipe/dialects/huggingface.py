@@ -1,6 +1,7 @@
 """Hugging Face's `TrainingArguments`, as `HfArgumentParser` reads or `to_dict` writes them."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from optfactory.recipe.dialects.huggingface_deepspeed import completed
 from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
 from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, names_classes
 from optfactory.recipe.dialects.torch_schedulers import plateau, read_scheduler
-from optfactory.recipe.files import read_value
+from optfactory.recipe.files import read_file, read_value
 from optfactory.recipe.schedules.spec import RunLength
 
 # The 8-bit and low-rank optimizers follow other formulas, so they are not here.
@@ -70,13 +71,13 @@ def _convert(config: Config, run: RunLength) -> Section:
     config.refuse_if_on(*_OTHER_TRAINERS, why="This key of another trainer cannot be honoured.")
     config.refuse_if_on("adafactor", why="Hugging Face's Adafactor cannot be honoured.")
     engine = config.peek("deepspeed")
-    if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{"):
+    if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{") or _is_json_file(engine):
         return _on_deepspeed(config, run)
     if config.is_on("deepspeed"):
         config.caution(
             "deepspeed",
-            "That file is not read, and its optimizer, scheduler and clipping would win. Put its "
-            "contents under this key.",
+            "There is no such .json file, seen from the working directory, so it is not read. Its "
+            "optimizer, scheduler and clipping would win. Mend the path, or put its contents here.",
         )
     optimizer = _optimizer(config)
     return {
@@ -186,12 +187,17 @@ def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:
 
 
 def _inline(config: Config, key: str) -> Config:
-    """A mapping, which may be written as JSON text."""
+    """A mapping, which may be written as JSON text. DeepSpeed's may be a file's path."""
     if not isinstance(config.peek(key), str):
         return config.section(key)
     text = config.value(key)
     with config.at(key):
-        return Config(as_mapping(read_value(text) or {}), (key,), config.root)
+        data = read_file(text) if key == "deepspeed" and _is_json_file(text) else read_value(text)
+        return Config(as_mapping(data or {}), (key,), config.root)
+
+
+def _is_json_file(value: Any) -> bool:
+    return isinstance(value, str) and value.lower().endswith(".json") and os.path.isfile(value)
 
 
 def _warmup(config: Config, run: RunLength) -> int:

@@ -1,5 +1,6 @@
 """timm's schedules. Each is counted in epochs, unless `sched_on_updates` is on."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def _cosine(config: Config, clock: _Clock, lr: float) -> Section:
     end = 0.0
     for _ in range(cycles):
         end = min(end * growth + first, 2**50)
-    return _after_warmup(config, clock, curve, -int(-end // 1))
+    return _after_warmup(config, clock, curve, math.ceil(end))
 
 
 def _poly(config: Config, clock: _Clock, lr: float) -> Section:
@@ -146,11 +147,6 @@ def _warmup_stable_decay(config: Config, clock: _Clock, lr: float) -> Section:
 
 def _plateau(config: Config, clock: _Clock, lr: float) -> Section:
     config.refuse_if_on("sched_on_updates", why="timm's plateau runs once per epoch.")
-    if clock.warmup:
-        config.caution(
-            "warmup_epochs",
-            "timm ignores the metric during the warm-up. Call report_metric only after it.",
-        )
     drop = config.number("decay_rate", 0.1, above=True, high=1, below=True)
     return {
         "name": "plateau",
@@ -158,6 +154,7 @@ def _plateau(config: Config, clock: _Clock, lr: float) -> Section:
         "mode": "min" if "loss" in str(config.value("eval_metric", "top1")) else "max",
         "factor": drop,
         "patience": config.count("patience_epochs", 10),
+        "ignore_steps": clock.warmup + 1 if clock.warmup else 0,
         "min_lr": lowest_plateau(lr, drop, config.number("min_lr", 0.0)),
     }
 

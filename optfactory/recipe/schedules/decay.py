@@ -86,7 +86,7 @@ tanh = Schedule(
 )
 
 
-def cycle_position(
+def _cycle_position(
     xp: Namespace, t: Array, first: int, growth: float
 ) -> tuple[Array, Array, Array]:
     """The number, start and length of the cycle that holds `t`, as cycles grow by a factor."""
@@ -106,7 +106,7 @@ def cycle_position(
 @with_warmup
 def _cosine_restarts(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
     since = xp.maximum(t - o.warmup_steps, 0.0)
-    cycle, start, length = cycle_position(xp, since, o.cycle_steps, o.cycle_growth)
+    cycle, start, length = _cycle_position(xp, since, o.cycle_steps, o.cycle_growth)
     remaining = _remaining(xp, "cosine", (since - start) / length)
     floor = o.min_lr if o.decay_above_min else 0.0
     return _between(floor + (base - floor) * o.cycle_decay**cycle, o.min_lr, remaining)

@@ -50,7 +50,7 @@ class Schedule:
     `CLOCK`, which are applied to `t` before `value` sees it.
 
     A schedule that follows a metric declares the numbers that it keeps, in `state`; they appear
-    in `o` too. `report(xp, metric, o)` returns their new values.
+    in `o` too. `report(xp, metric, o)` returns their new values. There, `o.t` is the next `t`.
     """
 
     plugin_kind: ClassVar[str] = "schedules"
@@ -81,6 +81,7 @@ WARMUP_STEPS = Length(0, "Updates of linear warm-up.", aliases=("warmup",))
 WARMUP: dict[str, Option] = {"warmup_steps": WARMUP_STEPS, **RAMP}
 TOTAL_STEPS = Length(REQUIRED, "The update at which the schedule ends.", low=1)
 MIN_LR = Number(0.0, "The value at the end.", aliases=("final_value", "final_lr", "eta_min"))
+FLOOR = Number(0.0, "The value never falls below this.")
 
 
 def with_warmup(value: Curve) -> Curve:

@@ -2,6 +2,7 @@
 
 from optfactory.options import REQUIRED, Count, Number
 from optfactory.recipe.schedules.declaration import (
+    FLOOR,
     RAMP,
     WARMUP,
     Length,
@@ -11,8 +12,6 @@ from optfactory.recipe.schedules.declaration import (
     with_warmup,
 )
 from optfactory.rules.namespace import Array, Namespace, Values
-
-_FLOOR = Number(0.0, "The value never falls below this.")
 
 
 def _gamma(default: float) -> Number:
@@ -44,7 +43,7 @@ exponential = Schedule(
         **WARMUP,
         "gamma": _gamma(REQUIRED),
         "decay_steps": Length(1, "Updates per factor of gamma.", low=1),
-        "min_lr": _FLOOR,
+        "min_lr": FLOOR,
     },
 )
 
@@ -62,7 +61,7 @@ step = Schedule(
         **WARMUP,
         "step_size": Length(REQUIRED, "Updates between drops.", low=1),
         "gamma": _gamma(0.1),
-        "min_lr": _FLOOR,
+        "min_lr": FLOOR,
     },
 )
 

@@ -3,7 +3,7 @@
 import math
 
 from optfactory.options import Choice, Count, Number, Switch
-from optfactory.recipe.schedules.declaration import WARMUP, Schedule, with_warmup
+from optfactory.recipe.schedules.declaration import FLOOR, WARMUP, Length, Schedule, with_warmup
 from optfactory.rules.namespace import Array, Namespace, Values
 
 
@@ -21,12 +21,13 @@ def _report(xp: Namespace, metric: Array, o: Values) -> dict[str, Array]:
     improved = loss <= to_beat if o.ties_improve else loss < to_beat
     waited = xp.where(improved | (o.resting > 0), 0.0, o.waited + 1)
     reduce = waited > o.patience
-    return {
+    state = {
         "best": xp.where(improved, loss, o.best),
         "waited": xp.where(reduce, 0.0, waited),
         "resting": xp.where(reduce, float(o.cooldown), xp.maximum(o.resting - 1, 0.0)),
-        "scale": xp.where(reduce, o.scale * o.factor, o.scale),
+        "scale": xp.where(reduce & (o.t >= o.hold_steps), o.scale * o.factor, o.scale),
     }
+    return {key: xp.where(o.t < o.ignore_steps, getattr(o, key), new) for key, new in state.items()}
 
 
 plateau = Schedule(
@@ -43,6 +44,8 @@ plateau = Schedule(
         "threshold_mode": Choice("rel", "Relative or absolute threshold.", choices=("rel", "abs")),
         "ties_improve": Switch(False, "Reaching the threshold exactly counts as improving."),
         "cooldown": Count(0, "Reports to ignore after a drop."),
-        "min_lr": Number(0.0, "The value never falls below this."),
+        "ignore_steps": Length(0, "Reports before this many updates are ignored."),
+        "hold_steps": Length(0, "Reports before this many updates count, but drop nothing."),
+        "min_lr": FLOOR,
     },
 )

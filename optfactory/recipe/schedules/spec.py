@@ -86,14 +86,17 @@ class ScheduleSpec:
         """The `o` that the schedule's functions get."""
         return SimpleNamespace(**self._plain_options, **(state or self.schedule.state))
 
+    def step_at(self, xp: Namespace, t: Array) -> Array:
+        """What the schedule's own clock shows at update `t`."""
+        o = self._plain_options
+        steps = whole_periods(xp, t, o["step_length"]) if o["step_length"] > 1 else t
+        return steps * o["stride"] + o["offset"]
+
     def at(
         self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None = None
     ) -> Array:
         """The value at 0-based update `t`."""
-        o = self.values(state)
-        if o.step_length > 1:
-            t = whole_periods(xp, t, o.step_length)
-        t = t * o.stride + o.offset
+        o, t = self.values(state), self.step_at(xp, t)
         if o.offset < 0:
             return xp.where(t < 0, base, self.schedule.value(xp, xp.maximum(t, 0.0), base, o))
         return self.schedule.value(xp, t, base, o)
