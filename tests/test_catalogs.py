@@ -197,3 +197,13 @@ def test_builds_from_a_command_line():
     args = parser.parse_args("--lr 0.5 --max-iter 7 --line-search-fn strong_wolfe".split())
     group = builder.from_args(target("pytorch"), args).param_groups[0]
     assert (group["lr"], group["max_iter"], group["line_search_fn"]) == (0.5, 7, "strong_wolfe")
+
+
+def test_a_groups_keys_are_translated_too():
+    params = list(target("pytorch").parameters())
+    given = {"params": params, "learning_rate": 0.5, "beta2": 0.7, "name": "all"}
+    for groups in (given, [given], iter([given])):
+        (group,) = of.build("torch.Adam", groups, backend="torch", beta1=0.6).param_groups
+        assert (group["lr"], group["betas"], group["name"]) == (0.5, (0.6, 0.7), "all")
+    with pytest.raises(of.OptFactoryError, match="both set lr"):
+        of.build("torch.Adam", [given | {"lr": 0.1}])

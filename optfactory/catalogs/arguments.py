@@ -61,6 +61,22 @@ class Arguments:
 
     def translate(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the constructor's keywords. An unknown, repeated or missing name is an error."""
+        values = self._renamed(given, {})
+        for name, default in self._native.items():
+            if default is REQUIRED and name not in values:
+                raise ArgumentError(f"Missing {self._canonical[name]!r}, which has no default.")
+        return values
+
+    def translate_group(self, group: Any, keywords: Mapping[str, Any]) -> Any:
+        """Translate a PyTorch group dict, in which a name that is not native would do nothing."""
+        if not isinstance(group, Mapping) or "params" not in group:
+            return group
+        known = {k: v for k, v in group.items() if spelled(k) in (*self._own_name, "betas")}
+        if known.keys() <= self._native.keys() | {"betas"}:
+            return group
+        return {k: v for k, v in group.items() if k not in known} | self._renamed(known, keywords)
+
+    def _renamed(self, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         written: dict[str, str] = {}
         for key, value in given.items():
@@ -73,11 +89,9 @@ class Arguments:
                         )
                     values[name] = _checked(canonical, part, self.defaults[canonical])
                     written[name] = key
-        for name, default in self._native.items():
-            if default is REQUIRED and name not in values:
-                raise ArgumentError(f"Missing {self._canonical[name]!r}, which has no default.")
         if values.keys() & self._betas:
-            values["betas"] = tuple(values.pop(name, self.defaults[name]) for name in self._betas)
+            others = inherited.get("betas", self._native["betas"])
+            values["betas"] = tuple(map(values.pop, self._betas, others))
         return values
 
     def _assignments(self, key: str, value: Any) -> list[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, TypeAlias
 
 from optfactory import registry
@@ -111,6 +111,10 @@ class CatalogBuilder(OptimizerFactoryInterface):
     def build(cls, target: Any, **kwargs: Any) -> Any:
         keywords = cls.arguments.translate(kwargs)
         target = list(target) if isinstance(target, Iterator) else target
+        if registry.backend_name(cls.catalog.backend) == "pytorch":
+            translated = partial(cls.arguments.translate_group, keywords=keywords)
+            listed = isinstance(target, list | tuple)
+            target = list(map(translated, target)) if listed else translated(target)
         try:
             return cls.catalog.construct(cls.native, target, keywords)
         except OptFactoryError:
