@@ -38,7 +38,7 @@ def read_recipes(
     path = Path(source)
     is_file = path.suffix or len(path.parts) != 1
     data: Any = source if is_file else {"optimizer": source}
-    recipes = load_recipes(data, overrides=overrides or (), **loading)
+    recipes = load_recipes(data, overrides=overrides, **loading)
     if name is None:
         return recipes
     if name not in recipes:

@@ -1,6 +1,7 @@
 """`optfactory compare`."""
 
 import os
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,23 +41,22 @@ def compare(
 
     from optfactory.testing import Architecture, compare_twins
 
-    loading = {
+    read = partial(
+        arguments.read_recipes,
+        source,
+        overrides,
+        name,
         # The twins have no data set, so an epoch is a tenth of their run unless it is given.
-        "steps_per_epoch": steps_per_epoch or max((total_steps or steps) // 10, 1),
-        "dialect": dialect,
-        "allow_imports": allow_imports,
-    }
+        steps_per_epoch=steps_per_epoch or max((total_steps or steps) // 10, 1),
+        dialect=dialect,
+        allow_imports=allow_imports,
+    )
     try:
-        recipes = arguments.read_recipes(
-            source, overrides, name, total_steps=total_steps, **loading
-        )
+        recipes = read(total_steps=total_steps)
     except ArgumentError as error:
         # Where nothing says how long the run is, it is this one.
         try:
-            total_steps = total_steps or steps
-            recipes = arguments.read_recipes(
-                source, overrides, name, total_steps=total_steps, **loading
-            )
+            recipes = read(total_steps=total_steps or steps)
         except ArgumentError:
             raise error from None
     if len(recipes) > 1:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from optfactory.cli.arguments import AsJson, DialectName, Overrides, StepsPerEpoch, TotalSteps
-from optfactory.cli.output import cell, note, print_json, say
+from optfactory.cli.output import cell, json_text, note, print_json, say, yaml_text
 from optfactory.errors import ArgumentError, at
 
 _STATUSES = ("used", "defaulted", "no effect", "caution")
+_WRITERS = {".yaml": yaml_text, ".yml": yaml_text, ".json": json_text}
 
 
 def convert(
@@ -28,7 +29,7 @@ def convert(
     from optfactory.recipe.loading import read_source, run_length
 
     run = run_length(total_steps, steps_per_epoch)
-    recipes, imported = read_source(file, dialect, run, overrides or (), allow_imports=False)
+    recipes, imported = read_source(file, dialect, run, overrides, allow_imports=False)
     written = {name: recipe.to_dict() for name, recipe in recipes.items()}
     data = written["default"] if list(written) == ["default"] else {"optimizers": written}
     notes = sorted(imported.notes, key=lambda one: _STATUSES.index(one.status))
@@ -39,33 +40,20 @@ def convert(
         print_json({"dialect": imported.dialect, "recipe": data, "keys": keys})
         return
     if not output:
-        say(_as_yaml(data).rstrip())
+        say(yaml_text(data).rstrip())
     note(f"Read as {imported.dialect}.")
     for one in notes:
         value = "" if one.status == "caution" else f" = {cell(one.value) or '(empty)'}"
         note(f"  {one.status:<9}  {one.key}{value}{f'  ({one.reason})' if one.reason else ''}")
 
 
-def _as_yaml(data: Any) -> str:
-    from io import StringIO
-
-    from ruamel.yaml import YAML
-
-    yaml, text = YAML(), StringIO()
-    yaml.representer.ignore_aliases = lambda _: True
-    yaml.dump(data, text)
-    return text.getvalue()
-
-
 def _write(path: Path, data: Any) -> None:
-    import json
-
     with at(source=str(path)):
-        if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        if path.suffix.lower() not in _WRITERS:
             raise ArgumentError("The output's name must end in .yaml, .yml or .json.")
-        text = json.dumps(data, indent=2) + "\n" if path.suffix.lower() == ".json" else None
+        text = _WRITERS[path.suffix.lower()](data)
         try:
             with path.open("x", encoding="utf-8") as file:
-                file.write(text or _as_yaml(data))
+                file.write(text)
         except OSError as error:
             raise ArgumentError(f"Cannot create the file: {error.strerror}.") from None

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from optfactory.cli import arguments
-from optfactory.cli.output import note, print_json, print_records, print_table, say, spread
+from optfactory.cli.output import (
+    note,
+    print_json,
+    print_records,
+    print_table,
+    say,
+    spread,
+    yaml_text,
+)
 from optfactory.errors import ArgumentError, at
 
 if TYPE_CHECKING:
@@ -154,14 +162,7 @@ def _plot(recipes: dict[str, "Recipe"], total: int | None, steps: list[int], pat
 
 
 def _show(report: dict[str, Any]) -> None:
-    from io import StringIO
-
-    from ruamel.yaml import YAML
-
-    yaml: Any = YAML(typ="safe", pure=True)
-    yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = False, False
-    yaml.dump(report["recipe"], text := StringIO())
-    say(text.getvalue())
+    say(yaml_text(report["recipe"]))
     if rates := report["rates"]:
         print_table(list(rates[0]), [list(rate.values()) for rate in rates])
     if "model" in report:

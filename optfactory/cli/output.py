@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import StringIO
 from shutil import get_terminal_size
 from textwrap import fill
 from typing import Any, TypeVar
@@ -44,8 +45,23 @@ def note(text: object) -> None:
 
 
 def print_json(data: Any) -> None:
-    """Write strict JSON. It has no NaN or infinity, so those become text."""
-    typer.echo(json.dumps(_strict(data), indent=2, default=str))
+    """Write the result as JSON."""
+    typer.echo(json_text(data), nl=False)
+
+
+def json_text(data: Any) -> str:
+    """Return strict JSON. It has no NaN or infinity, so those become text."""
+    return json.dumps(_strict(data), indent=2, default=str) + "\n"
+
+
+def yaml_text(data: Any) -> str:
+    """Return YAML with the keys in order, and no aliases."""
+    from ruamel.yaml import YAML
+
+    yaml, text = YAML(), StringIO()
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.dump(data, text)
+    return text.getvalue()
 
 
 def _strict(data: Any) -> Any:

@@ -1,5 +1,7 @@
 """`optfactory plugins`."""
 
+import sys
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Annotated
 
@@ -9,6 +11,8 @@ from optfactory import registry
 from optfactory.cli.arguments import AsJson
 from optfactory.cli.compare import choose_keras_backend
 from optfactory.cli.output import print_json, print_table, progress, say
+
+_IMPORTING = "Importing the plugins and their frameworks (--no-load skips this)"
 
 
 def plugins(
@@ -22,14 +26,11 @@ def plugins(
     choose_keras_backend()
     if catalog is not None:
         return _list_catalog(catalog, as_json)
-    from contextlib import redirect_stdout
-    from sys import stderr
-
     from optfactory.inventory import inventory
 
     # What a plugin prints on import is no part of the result.
-    with redirect_stdout(stderr):
-        found = inventory(load, partial(progress, label="Importing the plugins") if load else iter)
+    with redirect_stdout(sys.stderr):
+        found = inventory(load, partial(progress, label=_IMPORTING) if load else iter)
     if as_json:
         print_json([item._asdict() for item in found])
     else:

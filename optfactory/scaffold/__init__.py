@@ -19,9 +19,8 @@ def write_plugin(name: str, kind: str, parent: Path) -> Path:
         )
     distribution = f"optfactory-{plugin.replace('_', '-')}"
     # `optfactory check NAME` takes optimizers and backends alike, so they cannot share a name.
-    taken = registry.claims(("optimizers", "builders"), plugin) + registry.claims(
-        "backends", plugin
-    )
+    taken = registry.claims(("optimizers", "builders"), plugin)
+    taken += registry.claims("backends", plugin)
     taken += [entry for entry in registry.entries() if entry.distribution == distribution]
     if taken:
         raise ArgumentError(f"{taken[0].distribution} already has {plugin!r}. Choose another name.")
