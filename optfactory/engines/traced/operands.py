@@ -181,6 +181,13 @@ class Trace:
                 largest = max(tensors, key=lambda x: math.prod(x.shape))
                 axes = largest.axes if all(x.ndim in (0, largest.ndim) for x in tensors) else None
             return Operand(self, self._evaluate(function, operands, pick, axes), pick, axes)
+        if any(isinstance(x, float) for x in operands):  # Not every framework promotes a counter.
+            operands = tuple(
+                self.number(x.array, self._wide)
+                if isinstance(x, Operand) and "int" in x.dtype
+                else x
+                for x in operands
+            )
         key = function, *((id(x),) if isinstance(x, Operand) else x for x in operands)
         if key not in self._known:
             self._known[key] = Operand(self, self._evaluate(function, operands)), operands

@@ -167,10 +167,7 @@ class _Pass:
         return counters
 
     def scheduled(self) -> dict[str, Array]:
-        if not self.recipe.schedules:
-            return {}
-        updates = self.xp.astype(self.progress["updates"], self.update.wide)
-        return pipeline.scheduled(self.xp, self.recipe, {**self.progress, "updates": updates})
+        return pipeline.scheduled(self.xp, self.recipe, self.progress)
 
     @cached_property
     def offset(self) -> Offset:
