@@ -218,3 +218,9 @@ def test_errors_speak_of_the_command_line(tmp_path):
     assert "optimizer.lr" in run("explain", "adam", "lr=1", exit_code=2).stderr
     (path := tmp_path / "args.yaml").write_text("{opt: sgd, lr: 0.1, sched: cosine}")
     assert "--steps-per-epoch" in run("convert", path, exit_code=2).stderr
+
+
+def test_a_name_with_a_dot_is_not_taken_for_a_file():
+    assert report("explain", "torch.SGD", "optimizer.lr=0.5")["recipe"]["optimizer"]["lr"] == 0.5
+    assert "--allow-imports" in run("explain", "package.module:Class", exit_code=2).stderr
+    assert "Cannot read the file" in run("explain", "torch.yaml", exit_code=2).stderr

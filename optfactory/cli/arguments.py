@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from optfactory import registry
 from optfactory.errors import at, unknown
 
 if TYPE_CHECKING:
@@ -35,9 +36,7 @@ def read_recipes(
     """Load the recipes that `RECIPE` stands for, or only the one called `name`."""
     from optfactory.recipe.loading import load_recipes
 
-    path = Path(source)
-    is_file = path.suffix or len(path.parts) != 1
-    data: Any = source if is_file else {"optimizer": source}
+    data: Any = {"optimizer": source} if _is_name(source) else source
     recipes = load_recipes(data, overrides=overrides, **loading)
     if name is None:
         return recipes
@@ -45,3 +44,14 @@ def read_recipes(
         with at(source=source):
             raise unknown("recipe", name, recipes)
     return {name: recipes[name]}
+
+
+def _is_name(source: str) -> bool:
+    """`adam`, `torch.SGD` and `package.module:Class` name optimizers. `torch.yaml` is a file."""
+    from optfactory.recipe.files import PARSERS
+
+    path = Path(source)
+    if len(path.parts) != 1 or path.suffix.lower() in PARSERS:
+        return False
+    in_catalog = registry.claims("catalogs", source.partition(".")[0])
+    return not path.suffix or ":" in source or bool(in_catalog)

@@ -34,7 +34,7 @@ class Unreadable:
 
 def read_file(path: str | os.PathLike[str]) -> Any:
     """Return a file's data. Its suffix gives the format."""
-    parser = _PARSERS.get(Path(path).suffix.lower())
+    parser = PARSERS.get(Path(path).suffix.lower())
     if parser is None:
         raise ArgumentError("A recipe file's name must end in .yaml, .yml, .toml or .json.")
     try:
@@ -138,7 +138,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_PARSERS = {
+PARSERS = {
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
     ".toml": _parse_toml,

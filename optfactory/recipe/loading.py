@@ -30,12 +30,14 @@ def load_recipes(
 
     The arguments are those of `load_recipe`.
     """
-    recipes, imported = read_source(
-        source, dialect, run_length(total_steps, steps_per_epoch), overrides, allow_imports
-    )
+    run = run_length(total_steps, steps_per_epoch)
+    return _cautioned(*read_source(source, dialect, run, overrides, allow_imports))
+
+
+def _cautioned(recipes: dict[str, Recipe], imported: Imported) -> dict[str, Recipe]:
     for note in imported.notes:
         if note.status == "caution":
-            warnings.warn(f"{note.key}: {note.reason}", OptFactoryWarning, stacklevel=2)
+            warnings.warn(f"{note.key}: {note.reason}", OptFactoryWarning, stacklevel=3)
     return recipes
 
 
@@ -88,14 +90,8 @@ def load_recipe(
     `2 epochs`. `name` picks one of several recipes. `overrides` are like `optimizer.lr=1e-4`.
     `allow_imports` lets the recipe name `module:Class`, which runs that module's code.
     """
-    recipes = load_recipes(
-        source,
-        dialect=dialect,
-        total_steps=total_steps,
-        steps_per_epoch=steps_per_epoch,
-        overrides=overrides,
-        allow_imports=allow_imports,
-    )
+    run = run_length(total_steps, steps_per_epoch)
+    recipes = _cautioned(*read_source(source, dialect, run, overrides, allow_imports))
     first = next(iter(recipes.values()))
     with at(source=first.source):
         if name is None and len(recipes) > 1:

@@ -123,8 +123,9 @@ def test_the_models_keys_are_left_alone():
     ],
 )
 def test_what_is_left_to_the_user_warns(config, message):
-    with pytest.warns(of.OptFactoryWarning, match=message):
+    with pytest.warns(of.OptFactoryWarning, match=message) as caught:
         of.load_recipe(config, steps_per_epoch=3)
+    assert caught[0].filename == __file__
 
 
 def test_espnet_gives_a_recipe_per_optimizer_and_its_own_epoch_length():
