@@ -13,6 +13,7 @@ from optfactory.options import Choice
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
 from optfactory.recipe.optimizer import parse_optimizer
+from optfactory.recipe.parse import KEYS
 
 _ENGINE = Choice("auto", choices=("auto", "fused", "array"))
 
@@ -47,7 +48,11 @@ def build(
     """
     with at("engine"):
         engine = _ENGINE.check(engine)
-    recipe = _as_recipe(spec, hyperparameters)
+    try:
+        recipe = _as_recipe(spec, dict(hyperparameters))
+    except ArgumentError as error:
+        _explain_misplaced(hyperparameters, str(error))
+        raise
     if state_dtype is not None:
         with at("state_dtype"):
             name = getattr(state_dtype, "__name__", as_text(state_dtype)).removeprefix("torch.")
@@ -59,7 +64,10 @@ def build(
     target = _listed(target)
     backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
-        return registry.find("backends", backend, Backend).build(recipe, target, engine)
+        opt = registry.find("backends", backend, Backend).build(recipe, target, engine)
+        if hasattr(hyperparameters.get("lr"), "shape"):
+            opt.optfactory_run.share_lr(hyperparameters["lr"])
+        return opt
     if engine != "auto":
         raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
     builder = lookup.find_native_builder(recipe.optimizer.name, backend)
@@ -90,6 +98,19 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
         )
     values = optimizer.normalise(hyperparameters) if optimizer.declared else hyperparameters
     return replace(spec, optimizer=optimizer.with_options(values))
+
+
+def _explain_misplaced(given: Mapping[str, Any], complaint: str) -> None:
+    """These names are refused only here, since some optimizers have arguments called so."""
+    for name in ("total_steps", "steps_per_epoch", *KEYS):
+        signs = f"Unknown argument {name!r}", f"{name}= when loading"
+        if name in given and any(sign in complaint for sign in signs):
+            place = (
+                f"a recipe's key: build({{'optimizer': ..., {name!r}: ...}}, target)"
+                if name in KEYS
+                else f"an argument of load_recipe: build(load_recipe(recipe, {name}=...), target)"
+            )
+            raise ArgumentError(f"{name!r} is no hyperparameter. It is {place}.") from None
 
 
 def _listed(target: Any) -> Any:

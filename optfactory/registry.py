@@ -19,6 +19,7 @@ NAME = r"[\w-]+"
 UNREADABLE = "unreadable"
 """The kind of the entry that stands for a distribution whose metadata is damaged."""
 _PREFIX = "optfactory."
+_EXTRAS = {"torch": "torch", "chainer": "chainer", "jax": "jax", "optax": "jax", "keras": "keras"}
 
 Kinds: TypeAlias = str | tuple[str, ...]
 """One kind of plugin, or several. `builders` stands for every `builders.<backend>`."""
@@ -144,6 +145,8 @@ def load(entry: Entry) -> Any:
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name
         advice = f" Install the package that provides {missing!r}." if missing else ""
+        if extra := _EXTRAS.get(missing or ""):
+            advice = f" Install {missing!r} through optfactory's extra [{extra}]."
         raise PluginError(
             f"Cannot load {label}: {type(error).__name__}: {str(error).rstrip('.')}.{advice}"
         ) from error

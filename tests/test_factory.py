@@ -173,8 +173,7 @@ def test_a_missing_framework_is_named_and_chainer_leaves_numpy_as_it_was():
         "try: of.dynamic_import_optimizer('adam', 'pytorch')\n"
         "except of.OptFactoryError as error: print(error)"
     ).stdout
-    assert "Install" in output
-    assert "'torch'" in output
+    assert "Install 'torch' through optfactory's extra [torch]" in output
 
 
 def test_from_args_reads_a_mapping():
@@ -185,3 +184,18 @@ def test_from_args_reads_a_mapping():
 def test_the_items_of_named_parameters_are_a_target():
     opt = of.build("adam", dict(torch.nn.Linear(3, 1).named_parameters()).items())
     assert opt.param_groups[0]["param_names"] == ["weight", "bias"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "arguments", "advice"),
+    [
+        ("adam", {"clip": 1.0}, "'clip' is no hyperparameter. It is a recipe's key"),
+        ({"optimizer": "adam"}, {"accumulate": 2}, "a recipe's key"),
+        ({"optimizer": "adam", "schedule": "cosine"}, {"total_steps": 9}, "of load_recipe"),
+        ({"optimizer": "adam"}, {"total_steps": 9}, "of load_recipe"),
+        ({"name": "adam", "lr": 0.1}, {}, "Put it under the key 'optimizer'"),
+    ],
+)
+def test_a_setting_in_the_wrong_place_is_pointed_to_the_right_one(spec, arguments, advice):
+    with pytest.raises(of.OptFactoryError, match=advice):
+        of.build(spec, {"w": np.ones(2)}, **arguments)

@@ -3,6 +3,7 @@ import gc
 import io
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -206,3 +207,39 @@ def test_an_optimizer_frees_its_state_and_gradients_without_the_collector():
         assert moment() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_a_tensor_rate_can_be_changed_in_place(in_a_group):
+    nets = model(), model()
+    for net, make in zip(nets, [partial(of.build, "adam"), torch.optim.Adam], strict=True):
+        rate = torch.tensor(0.1, dtype=torch.float64)
+        if in_a_group:
+            opt = make([{"params": net.parameters(), "lr": rate}])
+        else:
+            opt = make(net.parameters(), lr=rate)
+        train(net, opt, after=partial(rate.mul_, 0.5))
+        opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+        train(net, opt)
+    assert_equal_models(*nets)
+
+
+@pytest.mark.parametrize("entry", [{"match": "0.*", "lr_scale": 0.1}, {"layer_decay": 0.5}])
+def test_a_scheduler_that_levels_scaled_rates_is_reported(entry, recwarn):
+    recipe = {"optimizer": {"name": "sgd", "lr": 0.01}, "groups": [entry]}
+    opt = of.build(recipe, net := model())
+    rates = [group["lr"] for group in opt.param_groups]
+    train(net, opt, after=lr_scheduler.OneCycleLR(opt, rates, 10).step)
+    now = [group["lr"] for group in opt.param_groups]
+    assert now[0] / now[-1] == pytest.approx(rates[0] / rates[-1]) and not recwarn
+
+    opt = of.build(recipe, net)
+    with pytest.warns(of.OptFactoryWarning, match="undoes the recipe's lr_scale") as caught:
+        train(net, opt, after=lr_scheduler.OneCycleLR(opt, 0.01, 10).step)
+    assert len(caught) == 1
+
+
+def test_a_state_dict_is_no_target():
+    with pytest.raises(of.OptFactoryError, match="Pass the model itself"):
+        of.build("adam", model().state_dict())
+    assert len(of.build("adam", model().state_dict(keep_vars=True)).state) == 6

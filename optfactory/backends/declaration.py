@@ -37,7 +37,8 @@ class Snapshot:
     NumPy arrays in PyTorch's layout; counters such as `step` have no dimensions. `options` maps
     the same names to the numeric hyperparameters as they stand, which a user may have changed,
     and `switches` to the others, which decide the formula. `ordered` says whether `infos` is in
-    the order of the model's definition; with None, it is unless the names look sorted.
+    the order of the model's definition; with None, it is unless the names look sorted. `frozen`
+    holds the parameters that the recipe freezes, by their position among all.
     """
 
     progress: dict[str, float]
@@ -46,6 +47,7 @@ class Snapshot:
     options: dict[str, dict[str, float]]
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
     ordered: bool | None = False
+    frozen: dict[int, ParameterInfo] = field(default_factory=dict)
 
 
 class Run(ABC):
@@ -57,6 +59,11 @@ class Run(ABC):
 
     recipe: Recipe
     observers: list[Observer]
+
+    @property
+    def framework(self) -> str:
+        """What a state file records as its origin: the name of the backend's package."""
+        return type(self).__module__.removeprefix("optfactory.backends.").partition(".")[0]
 
     @abstractmethod
     def current_lr(self, state: Any) -> float:
@@ -88,6 +95,9 @@ class Run(ABC):
 
         The run may keep the arrays and write to them. A slot that is absent starts afresh.
         """
+
+    def share_lr(self, given: Any) -> None:  # noqa: B027
+        """Follow the object that `lr=` was, where the framework's own optimizers do."""
 
     def add_observer(self, observer: Observer) -> None:
         """Attach an observer, or raise if this backend cannot serve it."""

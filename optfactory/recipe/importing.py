@@ -108,6 +108,8 @@ def _recognise(data: Mapping[Any, Any]) -> str:
         from optfactory.recipe.dialects.includes import refuse_includes
 
         refuse_includes(Config(data))
+        if isinstance(data.get("name"), str) and registry.claims("optimizers", data["name"]):
+            raise ArgumentError("This is an optimizer's section. Put it under the key 'optimizer'.")
         raise ArgumentError(
             "This has no 'optimizer' key, as a recipe needs, and its keys fit no other tool's. If "
             f"it is a tool's config, pass dialect= one of {', '.join(registry.names('dialects'))}."

@@ -18,6 +18,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     w -= lr * (sqrt(max(1, out / rest)) * X + weight_decay * w)
     match_rms_adamw scales X by 0.2 * sqrt(max(out, rest)) instead.
     Embeddings, and tensors of under 2 dimensions, get AdamW with the same lr and weight_decay.
+    Only a whole model shows its embeddings: on a list or dict, give them AdamW in a group.
     """
     shape = tuple(grad.shape)
     if 0 in shape:

@@ -47,7 +47,10 @@ sgd = Rule(
     state={"momentum_buffer": Slot(when="momentum")},
     constants={"lr_in_momentum": False, "dampen_first": False, "look_twice": False},
     conventions={
-        "torch": Convention({"lr": 1e-3}),
+        "torch": Convention(
+            {"lr": 1e-3},
+            note="If momentum leaves zero mid-run, PyTorch does not dampen that update, and we do.",
+        ),
         "chainer": Convention(
             {"lr": 0.01},
             {"lr_in_momentum": True, "look_twice": True},

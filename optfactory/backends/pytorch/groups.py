@@ -5,6 +5,8 @@ from difflib import get_close_matches
 from operator import itemgetter
 from typing import Any
 
+import torch
+
 from optfactory.engines.work import Settings
 from optfactory.errors import ArgumentError, at, shown, unknown
 from optfactory.options import spelled
@@ -39,6 +41,12 @@ def write(rule: Rule, group: dict[str, Any], name: str, value: float) -> None:
         group["betas"] = tuple(value if own == name else old for own, old in pairs)
     else:
         group[native_key(rule, name)] = value
+
+
+def share_lr(group: dict[str, Any], given: Any) -> None:
+    """Keep a rate that was given as a tensor, so that changing it in place takes effect."""
+    if torch.is_tensor(given) and "lr" not in group[OURS]["scheduled"]:
+        group["lr"] = given
 
 
 def split_given(

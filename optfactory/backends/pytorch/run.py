@@ -12,7 +12,7 @@ import torch
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun
 from optfactory.backends.pytorch import fragments
-from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, write
+from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, share_lr, write
 from optfactory.backends.pytorch.sharding import (
     ShardableTensors,
     ShardRunner,
@@ -41,6 +41,7 @@ class TorchRun(EagerRun):
     transient = (*EagerRun.transient, "_readers", "_looked_up")
     param_groups: list[dict[str, Any]]
     state: dict[torch.Tensor, dict[str, Any]]
+    _has_scales = False
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -61,17 +62,20 @@ class TorchRun(EagerRun):
         params = [param for group in given for param in group.params]
         infos = [info for group in given for info in group.infos]
         self._check_new(params, infos)
-        assigned = iter(assign_groups(self._recipe_for_new_groups(), infos))
+        assigned = assign_groups(self._recipe_for_new_groups(), infos)
+        pending = iter(assigned)
         main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
         groups, frozen = [], []
         states: dict[torch.Tensor, dict[str, Any]] = {}
         for index, own in enumerate(given):
-            chosen = [next(assigned) for _ in own.params]
+            chosen = [next(pending) for _ in own.params]
             frozen += [param for param, group in zip(own.params, chosen, strict=True) if not group]
             for group, positions in (members(chosen) if own.params else {main: []}).items():
                 with at("param_groups", index):
                     made = make_group(self.recipe, group, own.keys)
                 made[OURS]["progress"] = self.progress
+                if group.lr_scale == 1:
+                    share_lr(made, own.keys.get("lr"))
                 made["params"] = [own.params[position] for position in positions]
                 made["param_names"] = [own.infos[position].name for position in positions]
                 groups.append(made)
@@ -88,6 +92,14 @@ class TorchRun(EagerRun):
         self.described.update({info.name: info for info in infos})
         self.follow_names()
         self.show(self.scheduled())
+        if any(group and group.lr_scale != 1 for group in assigned):
+            self._has_scales = len({group[OURS]["lr_factor"] for group in self.param_groups}) > 1
+
+    def share_lr(self, given: Any) -> None:
+        if not self._has_scales:
+            for group in self.param_groups:
+                if group[OURS]["lr_factor"] == 1 and not torch.is_tensor(group["lr"]):
+                    share_lr(group, given)
 
     def follow_names(self) -> None:
         """Keep `param_names` in step with `params`, which users and trainers rearrange.
@@ -164,7 +176,20 @@ class TorchRun(EagerRun):
             works.append(Work(settings, names, params, [*map(_GRAD, params)], states[len(works)]))
         if is_distributed():
             self._check_sharding(works)
+        if self._has_scales:
+            self._notice_lost_scales({work.settings.options["lr"] for work in works})
         return works
+
+    def _notice_lost_scales(self, rates: set[float]) -> None:
+        if len(rates) == 1 and (rate := rates.pop()) and len(self.param_groups) > 1:
+            self._has_scales = False
+            warnings.warn(
+                f"A scheduler, or your own code, gave every group the rate {rate:g}, which undoes "
+                "the recipe's lr_scale or layer_decay. Give it one rate for each group, as in "
+                "max_lr=[g['lr'] for g in opt.param_groups], or put the schedule in the recipe.",
+                OptFactoryWarning,
+                stacklevel=5,
+            )
 
     def _states(self) -> list[list[dict[str, Any]]]:
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
@@ -235,6 +260,9 @@ class TorchRun(EagerRun):
         ]
         order = {name: position for position, name in enumerate(self.described)}
         return sorted(infos, key=lambda info: order.get(info.name, len(order)))
+
+    def given_infos(self) -> Sequence[ParameterInfo]:
+        return list(self.described.values())
 
     def show(self, scheduled: Mapping[str, float]) -> None:
         for reader, group in (
