@@ -38,7 +38,7 @@ def bandwidth():
 
 
 def compiled():
-    print_head("`torch.compile`d Adadelta", "its first step, s", "its step / ours")
+    print_head("`torch.compile`d Adadelta", "its first step, s", "its step's time over ours")
     for model in ("tiny MLP", "embedding"):
         params = parameters(MODELS[model])
         with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
@@ -51,7 +51,7 @@ def compiled():
 
 
 def loop():
-    print_head("training loop, AdamW", "ours, ms", "with torch's fused / ours")
+    print_head("training loop, AdamW", "ours, ms", "times faster than with torch's fused")
     layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
     models = {
         "MLP, 20K values": (nn.Sequential(nn.Linear(64, 256), nn.Linear(256, 10)), (32, 64)),
@@ -118,7 +118,9 @@ def start():
 
 
 def recipe():
-    print_head("clip, schedule, two groups, AdamW", "ours, ms", "by hand with torch's fused / ours")
+    print_head(
+        "clip, schedule, two groups, AdamW", "ours, ms", "times faster than torch's fused, by hand"
+    )
     spec = {
         "optimizer": "adamw",
         "schedule": {"name": "cosine", "total_steps": 10**6},
