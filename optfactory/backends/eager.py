@@ -67,6 +67,10 @@ class EagerRun(Run):
     def infos(self) -> list[ParameterInfo]:
         """The same parameters' descriptions."""
 
+    def given_infos(self) -> Sequence[ParameterInfo]:
+        """The descriptions of the target's parameters, frozen ones included."""
+        return self.infos()
+
     @abstractmethod
     def show(self, scheduled: Mapping[str, float]) -> None:
         """Write the schedules' values where the framework's users read them."""
@@ -249,7 +253,8 @@ class EagerRun(Run):
                     held = expanded(self.library, name, param, held)
                 slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
                 options[name], switches[name] = numbers, dict(work.settings.formula.switches)
-        return Snapshot(dict(self.progress), self.infos(), slots, options, switches, ordered=None)
+        frozen = {i: info for i, info in enumerate(self.given_infos()) if info.name not in slots}
+        return Snapshot(dict(self.progress), self.infos(), slots, options, switches, None, frozen)
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         self.show(self.scheduled())

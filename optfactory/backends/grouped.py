@@ -79,6 +79,9 @@ class GroupedRun(EagerRun):
     def infos(self) -> list[ParameterInfo]:
         return [self.all_infos[i] for i in sorted(i for own in self.groups.values() for i in own)]
 
+    def given_infos(self) -> Sequence[ParameterInfo]:
+        return self.all_infos
+
     def show(self, scheduled: Mapping[str, float]) -> None:
         self.options.update(scheduled)
 

@@ -38,7 +38,8 @@ def to_snapshot(
                 )
     infos = [info for info in update.infos if info.name in options]
     progress = {name: arrays[name].item() for name in update.progress}
-    return Snapshot(progress, infos, slots, options, switches)
+    frozen = {i: info for i, info in enumerate(update.infos) if info.name not in options}
+    return Snapshot(progress, infos, slots, options, switches, frozen=frozen)
 
 
 def _parts(batch: Batch, name: str, arrays: Mapping[str, Array]) -> Iterator[tuple[int, Array]]:

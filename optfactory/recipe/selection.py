@@ -72,8 +72,13 @@ def _test(selector: str, value: Any) -> Callable[[ParameterInfo], bool]:
         return lambda info: info.shape is not None and len(info.canonical_shape or ()) <= value
     if selector == "regex":
         return _by_name([re.compile(pattern).search for pattern in value])
-    matches = _by_name([re.compile("|".join(map(fnmatch.translate, value))).match])
+    matches = by_globs(value)
     return matches if selector == "match" else lambda info: not matches(info)
+
+
+def by_globs(globs: Iterable[str]) -> Callable[[ParameterInfo], bool]:
+    """Return the test of whether one of a parameter's names matches one of the globs."""
+    return _by_name([re.compile("|".join(map(fnmatch.translate, globs))).match])
 
 
 def _by_name(tests: Iterable[Callable[[str], Any]]) -> Callable[[ParameterInfo], bool]:

@@ -25,7 +25,7 @@ def checked_path(path: Any) -> str:
     return os.fsdecode(path)
 
 
-def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
+def write(path: str, recipe: dict[str, Any], snapshot: Snapshot, framework: str) -> None:
     """Replace the file at `path` in one step."""
     arrays = {f"progress/{key}": np.array(x, np.float64) for key, x in snapshot.progress.items()}
     parameters = []
@@ -34,10 +34,7 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
         arrays |= {_key(info.name, slot): np.asarray(x) for slot, x in slots.items()}
         parameters.append(
             {
-                "name": info.name,
-                "named": info.named,
-                "other_names": info.other_names,
-                "shape": info.canonical_shape,
+                **_entry(info),
                 "slots": list(slots),
                 "options": {k: float(v) for k, v in snapshot.options.get(info.name, {}).items()},
                 "switches": snapshot.switches.get(info.name, {}),
@@ -49,11 +46,35 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
         "recipe": json.dumps(recipe),
         "parameters": json.dumps(parameters),
         "ordered": json.dumps(snapshot.ordered),
+        "frozen": json.dumps([{**_entry(x), "position": i} for i, x in snapshot.frozen.items()]),
+        "framework": framework,
     }
     try:
         write_atomically(path, _pieces(arrays, metadata))
     except OSError as error:
         raise StateError(f"The state cannot be written: {error.strerror or error}.") from error
+
+
+def _entry(info: ParameterInfo) -> dict[str, Any]:
+    return {
+        "name": info.name,
+        "named": info.named,
+        "other_names": info.other_names,
+        "shape": info.canonical_shape,
+        "kind": info.kind,
+    }
+
+
+def _info(entry: Any) -> ParameterInfo:
+    """The reverse of `_entry`."""
+    shape = entry["shape"]
+    return ParameterInfo(
+        _typed(entry["name"], str),
+        None if shape is None else tuple(_typed(n, int) for n in shape),
+        kind=entry.get("kind"),
+        named=_typed(entry["named"], bool),
+        other_names=tuple(_typed(other, str) for other in entry["other_names"]),
+    )
 
 
 def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memoryview]:
@@ -72,15 +93,16 @@ def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memory
         yield np.ascontiguousarray(array, f"<f{array.itemsize}").reshape(-1).view(np.uint8).data
 
 
-def read(path: str) -> tuple[dict[str, Any], Snapshot]:
-    """Return the recipe, as plain data, and the state. Nothing else holds the arrays."""
+def read(path: str) -> tuple[dict[str, Any], Snapshot, str | None]:
+    """Return the recipe as plain data, the state, and its framework. The arrays are new."""
     try:
         open(path, "rb").close()  # For the system's own account of a missing file.
         with safe_open(path, framework="numpy") as opened:
             metadata = opened.metadata() or {}
             _check_version(metadata)
             arrays = {key: opened.get_tensor(key) for key in opened.keys()}
-        return _typed(json.loads(metadata["recipe"]), dict), _snapshot(metadata, arrays)
+        recipe = _typed(json.loads(metadata["recipe"]), dict)
+        return recipe, _snapshot(metadata, arrays), metadata.get("framework")
     except StateError:
         raise
     except OSError as error:
@@ -122,17 +144,10 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
     for key in COUNTERS:
         progress[key] = _count(key, progress[key])
     for entry in _typed(json.loads(metadata["parameters"]), list):
-        name, shape = _typed(entry["name"], str), entry["shape"]
+        name = (info := _info(entry)).name
         if name in snapshot.slots:
             raise ValueError(f"it lists {shown(name)} twice")
-        snapshot.infos.append(
-            ParameterInfo(
-                name,
-                None if shape is None else tuple(_typed(n, int) for n in shape),
-                named=_typed(entry["named"], bool),
-                other_names=tuple(_typed(other, str) for other in entry["other_names"]),
-            )
-        )
+        snapshot.infos.append(info)
         slots = snapshot.slots[name] = {slot: arrays[_key(name, slot)] for slot in entry["slots"]}
         for counter in slots.keys() & {"step", "micro_batches"}:
             _count(_key(name, counter), slots[counter].item())
@@ -142,6 +157,11 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         options = snapshot.options[name] = _typed(entry["options"], dict)
         if any(math.isnan(value) for value in options.values()):
             raise ValueError(f"a hyperparameter of {shown(name)} is NaN")
+    for entry in _typed(json.loads(metadata.get("frozen", "[]")), list):
+        position, info = _typed(entry["position"], int), _info(entry)
+        if info.name in snapshot.slots or not 0 <= position < 2**31:
+            raise ValueError(f"the frozen {shown(info.name)} is out of place")
+        snapshot.frozen[position] = info
     return snapshot
 
 

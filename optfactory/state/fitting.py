@@ -1,8 +1,9 @@
 """Check a file's state against a running optimizer's, and put it under the model's names."""
 
 import json
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -15,28 +16,52 @@ from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, kernel_axes
 from optfactory.rules import Rule
 from optfactory.rules.declaration import RESERVED_SLOTS
-from optfactory.state.matching import Rename, pair
+from optfactory.state.matching import SKIP_ADVICE, Pair, listed
+
+_RECURRENT_NAME = re.compile(r"\b(weight|bias)_[ih]h|(lstm|gru|rnn)_?cell", re.I)
 
 
-def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, rename: Rename | None) -> Snapshot:
-    """Return what `Run.restore` should take over."""
+def check_gates(saved: Snapshot, running: Snapshot, pairs: Sequence[Pair]) -> None:
+    """Refuse another framework's recurrent state, in which only the shapes may agree."""
+    names = [
+        old.name
+        for old, new in pairs
+        if saved.slots.get(old.name) and new.name in running.slots
+        if _is_recurrent(old) or _is_recurrent(new)
+    ]
+    if names:
+        raise StateError(
+            f"The file's {listed(names)} cannot move: another framework saved it, and each lays "
+            f"out a recurrent layer's gates in its own way. {SKIP_ADVICE}"
+        )
+
+
+def _is_recurrent(info: ParameterInfo) -> bool:
+    """Where the target shows no layers, the names that frameworks give may still tell."""
+    return info.kind == "recurrent" if info.kind else bool(_RECURRENT_NAME.search(info.name))
+
+
+def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[Pair]) -> Snapshot:
+    """Return what `Run.restore` should take over. A parameter in no pair starts afresh."""
     if saved.progress["micro_batches"] >= recipe.accumulate:
         raise StateError("The state was saved inside a longer accumulation window than this one.")
     progress = {key: saved.progress.get(key, value) for key, value in running.progress.items()}
-    result = Snapshot(progress, running.infos, {}, {})
+    result = Snapshot(progress, running.infos, {info.name: {} for info in running.infos}, {})
     specs = [recipe.optimizer, *(entry.optimizer for entry in recipe.groups if entry.optimizer)]
     rules = [spec.rule for spec in specs]
     by_shape = any(rule.fallback for rule in rules) or any(
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
-    for old, new in pair(saved, running, rename):
+    for old, new in pairs:
         if new.merged and old.shape != new.canonical_shape:
             old = _merge_axes(saved, old, new, running.slots.get(new.name, {}))
         if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:
             raise StateError(
                 f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
-                f"{old.shape} (both in PyTorch's layout)."
+                f"{old.shape} (both in PyTorch's layout). To leave it out, pass skip=."
             )
+        if old.name not in saved.slots or new.name not in result.slots:  # One of them is frozen.
+            continue
         # A lazy parameter is not yet in the group that its shape will put it in.
         unsettled = by_shape and (old.shape is None) != (new.shape is None)
         if not unsettled:
@@ -60,7 +85,7 @@ def _merge_axes(
     xp = SimpleNamespace(reshape=np.reshape, permute_dims=np.transpose)
     slots = {
         key: new.to_canonical(xp, split.to_stored(xp, x)) if x.shape == old.shape else x
-        for key, x in saved.slots[old.name].items()
+        for key, x in saved.slots.get(old.name, {}).items()
     }
     needed = running.keys() - set(RESERVED_SLOTS)
     if any(key not in slots or slots[key].shape != running[key].shape for key in needed):

@@ -13,6 +13,7 @@ from optfactory.errors import TargetError, shown
 from optfactory.recipe.parameters import ParameterInfo, as_bias, as_kernel, attention_inputs
 
 _RECURRENT = re.compile(r"(lstm|gru|rnn|mgu)_?cell|\.([ih][ifgorzn]|dense_[ih])\.\w+$", re.I)
+_STATE_GATE = re.compile(r"\.hn\.\w+$")
 _HAIKU_WEIGHT = re.compile(r"(linear|conv\d_d)\w*\.w$")
 
 
@@ -81,11 +82,14 @@ def _laid_out(name: str, shapes: Mapping[str, tuple[int, ...]]) -> ParameterInfo
 def _with_kinds(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """A layer shows its kind in its weight's name. Its other leaves, such as a bias, share it."""
     layers = {}
+    gated = {info.name.rsplit(".", 2)[0] for info in infos if _STATE_GATE.search(info.name)}
     for info in infos:
         layer, _, leaf = info.name.rpartition(".")
         if info.axes:
             kind = "linear" if len(info.axes) == 2 else "conv"
-            layers[layer] = "recurrent" if _RECURRENT.search(info.name) else kind
+            # A plain layer may be called `in` too, but has no `hn` beside it.
+            plain = layer.endswith(".in") and layer.removesuffix(".in") not in gated
+            layers[layer] = "recurrent" if _RECURRENT.search(info.name) and not plain else kind
         elif leaf in ("embedding", "embeddings"):
             layers[layer] = "embedding"
         elif leaf == "scale":
