@@ -11,6 +11,7 @@ from traced_recipes import TracedRecipes, assert_one_step_as_on_numpy
 
 import optfactory as of
 from optfactory.control import run_of
+from optfactory.rules import Rule, learning_rate
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -332,6 +333,49 @@ def test_misuse_is_named():
         optimizer.momentum = 0.9
     with pytest.raises(of.OptFactoryError, match="group instead"):
         optimizer.exclude_from_weight_decay(var_names=["bias"])
+
+
+@pytest.mark.parametrize("convention", [None, "keras"])
+@pytest.mark.parametrize(
+    ("attribute", "value", "advice"),
+    [
+        ("use_ema", True, "own optimizer"),
+        ("gradient_accumulation_steps", 2, "accumulate"),
+        ("clipnorm", 0.1, "{tensor_norm:"),
+        ("clipvalue", 0.1, "{value:"),
+        ("global_clipnorm", 0.1, "{norm:"),
+    ],
+)
+def test_what_keras_would_do_around_the_recipe_is_refused(attribute, value, advice, convention):
+    weight = keras.Variable(1.0)
+    optimizer = of.build("sgd", [weight], lr=0.25, convention=convention)
+    with pytest.raises(of.OptFactoryError, match=f"{attribute}: .*{advice}"):
+        setattr(optimizer, attribute, value)
+    setattr(optimizer, attribute, None)
+    optimizer.ema_momentum, optimizer.ema_overwrite_frequency = 0.5, 1
+    optimizer.apply([keras.ops.convert_to_tensor(1.0)], [weight])
+    optimizer.finalize_variable_values([weight])
+    assert weight.numpy() == 0.75
+
+
+def test_a_rule_without_decay_refuses_the_attribute():
+    rule = Rule(update=lambda xp, g, p, s, h: (-h.lr * g, {}), options={"lr": learning_rate(0.1)})
+    of.register("undecayed", rule)
+    optimizer = of.build("undecayed", [keras.Variable(1.0)])
+    with pytest.raises(of.OptFactoryError, match="weight_decay: .*no weight decay"):
+        optimizer.weight_decay = 0.1
+    assert optimizer.weight_decay is None
+
+
+def test_decay_and_a_fixed_loss_scale_act_as_in_keras_and_are_saved():
+    ours, theirs = keras.Variable(1.0), keras.Variable(1.0)
+    optimizer = of.build("sgd", [ours], lr=0.25, convention="keras")
+    for each, weight in [(optimizer, ours), (keras.optimizers.SGD(0.25), theirs)]:
+        each.loss_scale_factor, each.weight_decay = 8.0, 0.5
+        each.apply([keras.ops.convert_to_tensor(each.scale_loss(1.0))], [weight])
+    assert ours.numpy() == theirs.numpy() == 0.625
+    loaded = type(optimizer).from_config(optimizer.get_config())
+    assert (loaded.loss_scale_factor, loaded.weight_decay) == (8.0, 0.5)
 
 
 if PLATFORM == "jax":

@@ -16,11 +16,17 @@ from optfactory.errors import ArgumentError, OptFactoryWarning, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.rules.unsupported import BY_FRAMEWORK
 
 _TWO_OWNERS = (
     "The recipe's schedule sets this value, and so does other code, such as a "
     "LearningRateScheduler or ReduceLROnPlateau callback. Keep one of the two."
 )
+# Keras would do these around the recipe, blind to its groups, windows and skips, and not save them.
+_NOT_ATTRIBUTES = {
+    name: BY_FRAMEWORK["keras"][name].advice
+    for name in "clipnorm clipvalue global_clipnorm gradient_accumulation_steps use_ema".split()
+} | {"weight_decay": "This optimizer's rule has no weight decay."}
 
 
 def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
@@ -120,8 +126,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.optfactory_run.step(placed, learning_rate)
 
     def _apply_weight_decay(self, variables: Any) -> None:
-        if not self._option("weight_decay"):
-            super()._apply_weight_decay(variables)
+        """The rule does that."""
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ArgumentError("Give the recipe a group instead: {match: '*.bias', weight_decay: 0}.")
@@ -166,6 +171,9 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def __setattr__(self, attribute: str, value: Any) -> None:
         option = self._option(attribute)
         if option is None:
+            if attribute in _NOT_ATTRIBUTES and value:
+                with at(attribute):
+                    raise ArgumentError(_NOT_ATTRIBUTES[attribute])
             super().__setattr__(attribute, value)
             return
         run = self.optfactory_run
@@ -186,6 +194,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             "learning_rate": super().get_config()["learning_rate"],
             "recipe": run.recipe.to_dict(),
             "numbers": dict(run.numbers),
+            "loss_scale_factor": self.loss_scale_factor,
             "parameters": [asdict(info) for info in run.trainable_infos()],
             # Where it cannot find this class, Keras ends its error with the config.
             "hint": "Run `import optfactory.backends.keras` before loading, or pass compile=False.",
@@ -200,6 +209,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         recipe = load_recipe(config["recipe"])
         check_traceable(recipe, "auto", LACKS)
         optimizer = cls(recipe, infos=infos, name=config["name"])
+        optimizer.loss_scale_factor = config.get("loss_scale_factor")
         for name, value in {**config["numbers"], "lr": config["learning_rate"]}.items():
             if name not in recipe.schedules:
                 setattr(optimizer, name, value)
