@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
+from optfactory.engines.elementwise import Restricted, rehearse
 from optfactory.errors import ArgumentError, PluginError
 from optfactory.recipe.pipeline import accumulated
 from optfactory.rules import Array, Namespace, Rule, Slot
@@ -52,6 +53,14 @@ class Formula:
     state_dtype: str = "float32"
 
     counter = "step"
+
+    def __post_init__(self) -> None:
+        def run(xp: Namespace, tensor: Array) -> None:
+            state = {k: 1.0 if slot.scalar else tensor for k, slot in self.slots("float32").items()}
+            self.apply(xp, "float32", tensor, tensor, state, dict.fromkeys(self.numbers, 0.5))
+
+        if self.elementwise or self.rule.norms_only:
+            rehearse(self.rule, run)
 
     @cached_property
     def _statics(self) -> dict[str, Any]:
@@ -110,6 +119,8 @@ class Formula:
             weight = param + state["compensation"]
         own = SimpleNamespace(**{name: state.get(name) for name in self.rule.state})
         h = SimpleNamespace(**self._statics, **numbers, t=t)
+        if self.rule.elementwise or self.rule.norms_only:
+            xp = Restricted(xp, self.rule)
         increment, changed = self.rule.update(xp, grad, weight, own, h)
         for name in changed.keys() - set(self.present):
             raise PluginError(f"The rule returned the slot {name!r}, which it does not have.")

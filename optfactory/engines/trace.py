@@ -123,8 +123,6 @@ def trace(formula: Formula, dtype: str) -> Program:
     norms: list[Symbol] = []
 
     def norm(x: Symbol) -> Symbol:
-        if formula.elementwise:
-            raise EngineError("it takes a norm, so it must set elementwise=False")
         norms.append(x)
         return tape.source("number", len(formula.numbers) + len(norms) - 1, scalar=True)
 
