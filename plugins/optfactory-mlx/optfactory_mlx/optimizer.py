@@ -64,6 +64,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def _set_numbers(self, name: str, value: Any) -> None:
         run = self.optfactory_run
+        run.state.check_schedules()  # `opt.learning_rate *= x` has already changed the array.
         optimizer = run.recipe.optimizer
         # An array may be traced, and then its value cannot be checked.
         is_array = isinstance(value, mx.array) and not value.ndim and name != "betas"

@@ -12,7 +12,7 @@ from optfactory.backends.traced import ArrayFunctions, TracedRun, TracedUpdate, 
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import assign, describe, leaves, trainable
-from optfactory_mlx.state import State, dtype_named
+from optfactory_mlx.state import State, dtype_named, evaluate
 
 LACKS = {
     **TRACED_LACKS,
@@ -54,7 +54,7 @@ class MlxRun(TracedRun):
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
         checked = self.recipe.nonfinite == "skip"
-        on_host = (checked or bool(self.observers)) and _evaluate(state["step"])
+        on_host = (checked or bool(self.observers)) and evaluate(state["step"])
         if self.observers and not on_host:
             raise ArgumentError(LACKS["observers under mx.compile"])
         self.state.advance(state)
@@ -117,12 +117,3 @@ def _in_its_own_kernel(array: mx.array) -> mx.array:
     """
     alone = array.size >= _LARGE and mx.default_device() == mx.cpu
     return mx.contiguous(array) if alone else array
-
-
-def _evaluate(array: mx.array) -> bool:
-    """Evaluate an array, and say whether that could be done: under `mx.compile` it cannot."""
-    try:
-        mx.eval(array)
-    except ValueError:
-        return False
-    return True

@@ -16,6 +16,15 @@ def dtype_named(name: str) -> mx.Dtype:
     return dtype
 
 
+def evaluate(array: mx.array) -> bool:
+    """Evaluate an array, and say whether that could be done: under `mx.compile` it cannot."""
+    try:
+        mx.eval(array)
+    except ValueError:
+        return False
+    return True
+
+
 class State:
     """Translates between the traced engine's arrays and numbers, and the dict `entries`.
 
@@ -83,13 +92,18 @@ class State:
         self.entries.update(entries)
         scheduled = [self.number_keys[name] for name in self._update.recipe.schedules]
         self._left = {key: self.entries[key] for key in ("step", *scheduled)}
+        # `*=` changes an array and keeps its identity. These share its memory, and do not change.
+        self._values = {key: mx.array(self.entries[key]) for key in scheduled}
 
     def check_schedules(self) -> None:
         """Undo and refuse a write to a scheduled entry. `mx.compile` replaces `step` as well."""
-        written = [key for key, array in self._left.items() if self.entries[key] is not array]
-        if written and "step" not in written:
-            self.entries.update(self._left)
-            raise ArgumentError(f"state[{written[0]!r}]: {TWO_OWNERS}")
+        if self.entries["step"] is not self._left["step"]:
+            return
+        for key, value in self._values.items():
+            now = self.entries[key]
+            if now is not self._left[key] or (evaluate(now) and now.tolist() != value.tolist()):
+                self.advance(self._values)
+                raise ArgumentError(f"state[{key!r}]: {TWO_OWNERS}")
 
     def replace(self, entries: Mapping[str, mx.array]) -> None:
         """Take over the entries of an equal optimizer, or raise with nothing changed."""

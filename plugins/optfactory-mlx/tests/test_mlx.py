@@ -138,14 +138,36 @@ def test_options_are_checked_attributes():
         of.build(RECIPE, make_model()).learning_rate = 0.1
 
 
-def test_writing_a_scheduled_entry_of_the_state_is_an_error():
+@pytest.mark.parametrize("write", ["assigned", "scaled in place", "scaled through an alias"])
+def test_writing_a_scheduled_entry_of_the_state_is_an_error(write):
     model, untouched = make_model(), make_model()
     opt = of.build(RECIPE, model)
-    opt.state["learning_rate"] = mx.array(9.0)
+    if write == "assigned":
+        opt.state["learning_rate"] = mx.array(9.0)
+    elif write == "scaled in place":
+        opt.state["learning_rate"] *= 0.5
+    else:
+        rate = opt.learning_rate
+        rate *= 0.5
     with pytest.raises(of.OptFactoryError, match="learning_rate.*schedule sets it"):
         train(model, opt, range(1))
     wanted = train(untouched, of.build(RECIPE, untouched), range(4))
     assert (train(model, opt, range(4)) == wanted).all()
+
+
+def test_two_scheduled_updates_fit_in_one_compiled_step():
+    mx.enable_compile()
+    params, grads = {"w": mx.zeros(1)}, {"w": mx.ones(1)}
+    schedule = {"name": "linear", "total_steps": 4}
+    opt = of.build({"optimizer": {"name": "sgd", "lr": 1}, "schedule": schedule}, params)
+    state = [params, opt.state]
+    mx.compile(lambda g: [opt.update(params, g) for _ in range(2)], state, state)(grads)
+    opt.update(params, grads)
+    assert params["w"].item() == -(1 + 0.75 + 0.5)
+    with pytest.raises(of.OptFactoryError, match="schedule sets it"):
+        opt.learning_rate += 1
+    opt.update(params, grads)
+    assert params["w"].item() == -2.5
 
 
 def test_too_many_skips_under_compile_raise_once_at_the_next_reading():
