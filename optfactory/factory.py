@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from optfactory import lookup, registry
@@ -138,6 +138,9 @@ def infer_backend(target: Any) -> str:
             if isinstance(node, Mapping):  # In a group dict, only the parameters tell.
                 node = [node["params"]] if "params" in node else node.values()
             pending += reversed(list(node))
+        elif id(node) not in seen and is_dataclass(node):
+            seen.add(id(node))
+            pending += [getattr(node, field.name, None) for field in reversed(fields(node))]
     if isinstance(target, list | tuple | Mapping) and not target:
         raise TargetError("The target holds no parameters. Was its generator already used up?")
     raise TargetError(

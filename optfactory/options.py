@@ -61,6 +61,11 @@ class Number(Option):
             or (self.below and number == self.high)
         ):
             advice = " To vary it, give the recipe a schedule." if callable(value) else ""
+            if any(cls.__name__ == "Tracer" for cls in type(value).__mro__):
+                advice = (
+                    " Build once, outside jit and optax.inject_hyperparams, and write new values"
+                    " to state.hyperparams."
+                )
             raise ArgumentError(f"Expected {self.expected()}, got {shown(value)}.{advice}")
         return number
 

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -263,6 +264,26 @@ def test_nnx_trains_as_with_optax(tmp_path):
     for model, optimizer in zip(models, optimizers, strict=True):
         step(model, optimizer)
     assert_trees_close(*map(nnx.state, models))
+
+
+def test_the_backend_is_found_inside_dataclasses():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Layer:
+        name: str = dataclasses.field(metadata={"static": True})
+        weight: jax.Array
+
+    layer = Layer("first", jnp.ones(2))
+    for params in (layer, [layer, layer], {"outer": Layer("outer", layer)}):
+        tx = of.build("sgd", params, lr=0.5)
+        assert jax.tree.leaves(tx.update(params, tx.init(params))[0])[0].tolist() == [-0.5, -0.5]
+
+
+def test_inject_hyperparams_is_pointed_to_the_state():
+    params = {"w": jnp.ones(2)}
+    tx = optax.inject_hyperparams(lambda rate: of.build("sgd", params, lr=rate))(0.1)
+    with pytest.raises(of.OptFactoryError, match="lr: .*state.hyperparams"):
+        jax.jit(tx.update)(params, tx.init(params), params)
 
 
 def test_unusable_targets_and_states_are_named():
