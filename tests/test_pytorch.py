@@ -239,7 +239,33 @@ def test_a_scheduler_that_levels_scaled_rates_is_reported(entry, recwarn):
     assert len(caught) == 1
 
 
+def test_a_tensor_rate_is_shared_only_where_torch_would_share_it():
+    rate, net = torch.tensor(0.5), model()
+    groups = [{"params": net[0].parameters()}, {"params": net[1].parameters(), "lr": 0.5}]
+    opt = of.build("sgd", groups, lr=rate)
+    opt.add_param_group({"params": net[2].parameters()})
+    assert [group["lr"] is rate for group in opt.param_groups] == [True, False, True]
+
+    recipe = {"optimizer": "sgd", "groups": [{"max_ndim": 1, "weight_decay": 0.1}]}
+    opt = of.build(recipe, net, lr=rate)
+    lr_scheduler.LambdaLR(opt, [lambda _: 1, lambda _: 0.5])
+    assert [group["lr"] for group in opt.param_groups] == [0.5, 0.25]
+
+    opt = of.build("sgd", net, lr=torch.tensor(1))
+    lr_scheduler.LambdaLR(opt, lambda _: 0.5)
+    assert opt.param_groups[0]["lr"] == 0.5
+
+
+def test_a_floor_that_scaled_rates_reach_is_no_fault(recwarn):
+    recipe = {"optimizer": {"name": "sgd", "lr": 0.01}, "groups": [{"layer_decay": 0.5}]}
+    opt = of.build(recipe, net := model())
+    train(net, opt, after=lr_scheduler.CosineAnnealingLR(opt, 3, eta_min=1e-4).step)
+    assert not recwarn
+
+
 def test_a_state_dict_is_no_target():
     with pytest.raises(of.OptFactoryError, match="Pass the model itself"):
         of.build("adam", model().state_dict())
-    assert len(of.build("adam", model().state_dict(keep_vars=True)).state) == 6
+    tensors = model().state_dict()
+    tensors["0.weight"].requires_grad_()
+    assert len(of.build("adam", tensors).state) == 1

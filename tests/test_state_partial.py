@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 from state_models import MODELS, SHAPES, NumPy, PyTorch, draw
 from test_state import assert_same, zeros
 from torch import nn
@@ -152,3 +154,54 @@ def test_a_dense_layer_named_like_a_gate_moves(path):
     opt = of.build("adam", layer := nn.Linear(3, 2, bias=False))
     of.load_state(opt, path, rename={"block.in.kernel": "weight"})
     assert opt.state[layer.weight]["step"] == 1
+
+
+def stepped(named):
+    opt = of.build(ADAM, named)
+    for index, param in enumerate(opt.param_groups[0]["params"]):
+        param.grad = torch.full_like(param, index + 1)
+    opt.step()
+    return opt
+
+
+def test_a_recurrent_layer_moves_to_a_copy_with_its_own_names(path):
+    layer = nn.GRU(3, 4)
+    of.save_state(saved := stepped(layer), path)
+    opt = of.build(ADAM, {name: p.detach().numpy() for name, p in layer.named_parameters()})
+    of.load_state(opt, path)
+    for name, param in layer.named_parameters():
+        np.testing.assert_array_equal(opt.state[name]["exp_avg"], saved.state[param]["exp_avg"])
+
+
+def test_plain_layers_may_have_the_names_of_gates():
+    from optfactory.backends.jax.parameters import describe
+
+    def kinds(*names):
+        return {i.kind for i in describe({"net": {n: {"kernel": np.ones((2, 2))} for n in names}})}
+
+    assert kinds("ih", "ho", "in") == {"linear"}
+    assert kinds("ir", "in", "hr", "hn") == kinds("ii", "hg", "ho") == {"recurrent"}
+
+
+def test_a_pytorch_file_without_the_ordered_key_loads_by_position(path):
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in ("fc1", "fc2")})
+    of.save_state(stepped(model), path)
+    with safe_open(path, "numpy") as file:
+        metadata = {k: v for k, v in file.metadata().items() if k != "ordered"}
+    save_file(load_file(path), path, metadata)
+    of.load_state(opt := of.build(ADAM, model.parameters()), path)
+    assert opt.state[model.fc2.weight]["exp_avg"][0, 0] == pytest.approx(0.2)
+
+
+def test_like_keras_layers_load_by_position(path):
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dense(2)])
+    saved = of.build(ADAM, model)
+    weights = model.trainable_variables
+    saved.apply([keras.ops.full(w.shape, i + 1.0) for i, w in enumerate(weights)], weights)
+    of.save_state(saved, path)
+    params = list(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).parameters())
+    of.load_state(opt := of.build(ADAM, params), path)
+    averages = [opt.state[param]["exp_avg"].mean() for param in params]
+    assert averages == pytest.approx([0.1, 0.2, 0.3, 0.4])

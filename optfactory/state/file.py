@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -162,6 +163,10 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         if info.name in snapshot.slots or not 0 <= position < 2**31:
             raise ValueError(f"the frozen {shown(info.name)} is out of place")
         snapshot.frozen[position] = info
+    names = "".join(f"{info.name}\n" for info in snapshot.infos)
+    # These are PyTorch's names. With no long numbers, sorting has not put `l10` before `l2`.
+    if "ordered" not in metadata and ".weight\n" in names and not re.search(r"\d\d", names):
+        snapshot.ordered = True
     return snapshot
 
 

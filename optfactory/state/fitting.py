@@ -23,13 +23,15 @@ _RECURRENT_NAME = re.compile(r"\b(weight|bias)_[ih]h|(lstm|gru|rnn)_?cell", re.I
 
 def check_gates(saved: Snapshot, running: Snapshot, pairs: Sequence[Pair]) -> None:
     """Refuse another framework's recurrent state, in which only the shapes may agree."""
-    names = [
-        old.name
+    moved = [
+        (old.name, new.name)
         for old, new in pairs
-        if saved.slots.get(old.name) and new.name in running.slots
+        if any(x.ndim for x in saved.slots.get(old.name, {}).values()) and new.name in running.slots
         if _is_recurrent(old) or _is_recurrent(new)
     ]
-    if names:
+    # No two frameworks name these alike, so equal names are those of a copy of the same layer.
+    if any(old != new for old, new in moved):
+        names = [old for old, _ in moved]
         raise StateError(
             f"The file's {listed(names)} cannot move: another framework saved it, and each lays "
             f"out a recurrent layer's gates in its own way. {SKIP_ADVICE}"

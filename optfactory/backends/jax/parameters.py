@@ -12,8 +12,9 @@ import jax
 from optfactory.errors import TargetError, shown
 from optfactory.recipe.parameters import ParameterInfo, as_bias, as_kernel, attention_inputs
 
-_RECURRENT = re.compile(r"(lstm|gru|rnn|mgu)_?cell|\.([ih][ifgorzn]|dense_[ih])\.\w+$", re.I)
-_STATE_GATE = re.compile(r"\.hn\.\w+$")
+_CELL = re.compile(r"(lstm|gru|rnn|mgu)_?cell|\.dense_[ih]\.\w+$", re.I)
+_GATE = re.compile(r"\.[ih][ifgorzn]\.\w+$", re.I)
+_STATE_GATE = re.compile(r"\.h[ng]\.\w+$")
 _HAIKU_WEIGHT = re.compile(r"(linear|conv\d_d)\w*\.w$")
 
 
@@ -87,9 +88,9 @@ def _with_kinds(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
         layer, _, leaf = info.name.rpartition(".")
         if info.axes:
             kind = "linear" if len(info.axes) == 2 else "conv"
-            # A plain layer may be called `in` too, but has no `hn` beside it.
-            plain = layer.endswith(".in") and layer.removesuffix(".in") not in gated
-            layers[layer] = "recurrent" if _RECURRENT.search(info.name) and not plain else kind
+            # A plain layer may be called `in` or `ho` too, but has no `hn` or `hg` beside it.
+            is_gate = _GATE.search(info.name) and layer.rpartition(".")[0] in gated
+            layers[layer] = "recurrent" if is_gate or _CELL.search(info.name) else kind
         elif leaf in ("embedding", "embeddings"):
             layers[layer] = "embedding"
         elif leaf == "scale":

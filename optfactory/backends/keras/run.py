@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from optfactory.backends import traced
+from optfactory.backends.declaration import Snapshot
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
@@ -151,6 +153,9 @@ class KerasRun(TracedRun):
             return super().engine_report()
         self._in_place.bind([variable.value for variable in self.variables], self._arrays())
         return dict(self._in_place.engine_report())
+
+    def snapshot(self, state: Any) -> Snapshot:
+        return replace(super().snapshot(state), ordered=True)
 
     def flush(self, state: Any, params: Any) -> None:
         if self.state and self.recipe.accumulate > 1:

@@ -45,7 +45,8 @@ def write(rule: Rule, group: dict[str, Any], name: str, value: float) -> None:
 
 def share_lr(group: dict[str, Any], given: Any) -> None:
     """Keep a rate that was given as a tensor, so that changing it in place takes effect."""
-    if torch.is_tensor(given) and "lr" not in group[OURS]["scheduled"]:
+    is_rate = torch.is_tensor(given) and given.is_floating_point()
+    if is_rate and "lr" not in group[OURS]["scheduled"]:
         group["lr"] = given
 
 

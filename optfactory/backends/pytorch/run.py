@@ -1,5 +1,6 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -42,6 +43,7 @@ class TorchRun(EagerRun):
     param_groups: list[dict[str, Any]]
     state: dict[torch.Tensor, dict[str, Any]]
     _has_scales = False
+    _given_lr: Any = None
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -65,17 +67,22 @@ class TorchRun(EagerRun):
         assigned = assign_groups(self._recipe_for_new_groups(), infos)
         pending = iter(assigned)
         main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
-        groups, frozen = [], []
+        groups: list[dict[str, Any]] = []
+        frozen, followers = [], []
         states: dict[torch.Tensor, dict[str, Any]] = {}
         for index, own in enumerate(given):
             chosen = [next(pending) for _ in own.params]
             frozen += [param for param, group in zip(own.params, chosen, strict=True) if not group]
-            for group, positions in (members(chosen) if own.params else {main: []}).items():
+            parts = members(chosen) if own.params else {main: []}
+            for group, positions in parts.items():
                 with at("param_groups", index):
                     made = make_group(self.recipe, group, own.keys)
                 made[OURS]["progress"] = self.progress
-                if group.lr_scale == 1:
+                # A scheduler writes into a tensor rate, so groups that the recipe made share none.
+                if len(parts) == 1 and group.lr_scale == 1:
                     share_lr(made, own.keys.get("lr"))
+                    if "lr" in group.follows - own.keys.keys() and made[OURS]["lr_factor"] == 1:
+                        followers.append(len(self.param_groups) + len(groups))
                 made["params"] = [own.params[position] for position in positions]
                 made["param_names"] = [own.infos[position].name for position in positions]
                 groups.append(made)
@@ -92,14 +99,14 @@ class TorchRun(EagerRun):
         self.described.update({info.name: info for info in infos})
         self.follow_names()
         self.show(self.scheduled())
-        if any(group and group.lr_scale != 1 for group in assigned):
-            self._has_scales = len({group[OURS]["lr_factor"] for group in self.param_groups}) > 1
+        self._lr_followers = followers
+        self.share_lr(self._given_lr)
+        self._has_scales |= any(group and group.lr_scale != 1 for group in assigned)
 
     def share_lr(self, given: Any) -> None:
-        if not self._has_scales:
-            for group in self.param_groups:
-                if group[OURS]["lr_factor"] == 1 and not torch.is_tensor(group["lr"]):
-                    share_lr(group, given)
+        self._given_lr = given
+        for index in self._lr_followers:
+            share_lr(self.param_groups[index], given)
 
     def follow_names(self) -> None:
         """Keep `param_names` in step with `params`, which users and trainers rearrange.
@@ -177,12 +184,16 @@ class TorchRun(EagerRun):
         if is_distributed():
             self._check_sharding(works)
         if self._has_scales:
-            self._notice_lost_scales({work.settings.options["lr"] for work in works})
+            self._notice_lost_scales(works)
         return works
 
-    def _notice_lost_scales(self, rates: set[float]) -> None:
-        if len(rates) == 1 and (rate := rates.pop()) and len(self.param_groups) > 1:
-            self._has_scales = False
+    def _notice_lost_scales(self, works: Sequence[Work]) -> None:
+        """Rates that drift together, as they do towards a scheduler's floor, are left alone."""
+        factors = (group[OURS]["lr_factor"] for group in self.param_groups)
+        pairs = sorted(zip(factors, (work.settings.options["lr"] for work in works), strict=True))
+        (least, low), (most, rate) = pairs[0], pairs[-1]
+        self._has_scales = math.isclose(low * most, rate * least, rel_tol=1e-6)
+        if low == rate and not self._has_scales:
             warnings.warn(
                 f"A scheduler, or your own code, gave every group the rate {rate:g}, which undoes "
                 "the recipe's lr_scale or layer_decay. Give it one rate for each group, as in "

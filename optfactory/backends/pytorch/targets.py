@@ -47,7 +47,7 @@ def read_target(target: Any, taken: Iterable[str] = ()) -> list[GivenGroup]:
         return [GivenGroup(*merge_tied(_from_module(target)), {})]
     if isinstance(target, Mapping):
         is_state_dict = hasattr(target, "_metadata")
-        if is_state_dict and not any(isinstance(x, nn.Parameter) for x in target.values()):
+        if is_state_dict and not any(getattr(x, "requires_grad", 0) for x in target.values()):
             raise TargetError("A state_dict's tensors get no gradients. Pass the model itself.")
         target = [target] if "params" in target else target.items()
     items = _ordered(target)
