@@ -128,9 +128,10 @@ def _check_formula(rule: Rule, ours: Mapping[str, Any], saved: Group) -> None:
         for key in sorted({native_key(native, own) for own in native.numbers} - saved.keys()):
             raise StateError(f"The saved groups have no {key!r}, so they are not {name}'s.")
         # RAdam's state has the same slots as Adam's.
-        if "decoupled_weight_decay" in saved and name in ("adam", "adamw", "radam"):
-            if ("amsgrad" in saved) == (name == "radam"):
-                raise StateError(f"The saved groups are another optimizer's, not {name}'s.")
+        is_adams = "amsgrad" in saved
+        is_radams = "decoupled_weight_decay" in saved and not is_adams
+        if (is_adams and name == "radam") or (is_radams and name in ("adam", "adamw")):
+            raise StateError(f"The saved groups are another optimizer's, not {name}'s.")
     if rule.constants.get("lr_in_momentum") and saved.get("momentum"):
         raise StateError(
             f"The {convention} convention keeps the rate inside the momentum, and torch.optim does "
