@@ -18,6 +18,11 @@ def _astype(x: jax.Array, dtype: str) -> jax.Array:
     return jax.lax.optimization_barrier(cast) if dtype in SIXTEEN_BIT else cast
 
 
+def _computed_once(x: jax.Array) -> jax.Array:
+    """XLA's CPU loops lose their vector instructions when they reach across a reshape."""
+    return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
+
+
 def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
     """Hide constant offsets from XLA, behind a condition that always holds.
 
@@ -70,6 +75,7 @@ FUNCTIONS = ArrayFunctions(
     view=jax.lax.bitcast_convert_type,
     matmul=lambda a, b: _whole(a) @ _whole(b),
     reshape=_reshape,
+    computed_once=_computed_once,
     offsets=_offsets,
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
     take=lambda x, indices: jnp.take(x, indices, mode="clip"),

@@ -125,6 +125,7 @@ class Coder:
         return self._xp.reshape(flat, (self._rows, BLOCK))
 
     def _shaped(self, rows: Operand) -> Array:
+        rows = self._tensor(self._functions.computed_once(rows.array))
         if len(self._sizes) == 1 and self._sizes[0] % BLOCK:
             flat = self._xp.reshape(rows, (self._rows * BLOCK,))
             rows = self._tensor(flat.array[: self._sizes[0]])

@@ -44,6 +44,10 @@ class ArrayFunctions:
         """What turns these integers into offsets for `rows`. `counter` is never negative."""
         return int
 
+    def computed_once(self, x: Array) -> Array:
+        """The same array, with a hint not to merge its computation into what reads it."""
+        return x
+
     def rows(self, x: Array, offset: Array, count: int) -> Array:
         return x[offset : offset + count]
 
