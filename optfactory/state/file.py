@@ -140,8 +140,7 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         for key, array in arrays.items()
         if key.startswith("progress/")
     }
-    ordered = {"true": True, "false": False}.get(metadata.get("ordered", "null"))
-    snapshot = Snapshot(progress, [], {}, {}, ordered=ordered)
+    snapshot = Snapshot(progress, [], {}, {})
     for key in COUNTERS:
         progress[key] = _count(key, progress[key])
     for entry in _typed(json.loads(metadata["parameters"]), list):
@@ -163,11 +162,18 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         if info.name in snapshot.slots or not 0 <= position < 2**31:
             raise ValueError(f"the frozen {shown(info.name)} is out of place")
         snapshot.frozen[position] = info
-    names = "".join(f"{info.name}\n" for info in snapshot.infos)
-    # These are PyTorch's names. With no long numbers, sorting has not put `l10` before `l2`.
-    if "ordered" not in metadata and ".weight\n" in names and not re.search(r"\d\d", names):
-        snapshot.ordered = True
+    snapshot.ordered = _ordered(metadata, snapshot.infos)
     return snapshot
+
+
+def _ordered(metadata: dict[str, str], infos: list[ParameterInfo]) -> bool | None:
+    if "ordered" in metadata:
+        return {"true": True, "false": False}.get(metadata["ordered"])
+    names = "".join(f"{info.name}\n" for info in infos)
+    # These are PyTorch's names. With no long numbers, sorting has not put `l10` before `l2`.
+    if ".weight\n" in names and not re.search(r"\d\d", names):
+        return True
+    return None
 
 
 def _key(name: str, slot: str) -> str:
