@@ -38,7 +38,8 @@ class Snapshot:
     the same names to the numeric hyperparameters as they stand, which a user may have changed,
     and `switches` to the others, which decide the formula. `ordered` says whether `infos` is in
     the order of the model's definition; with None, it is unless the names look sorted. `frozen`
-    holds the parameters that the recipe freezes, by their position among all.
+    holds the parameters that the recipe freezes, by their position among all. `former` says that
+    the run reads its model as `recipe.former` describes.
     """
 
     progress: dict[str, float]
@@ -48,6 +49,7 @@ class Snapshot:
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
     ordered: bool | None = False
     frozen: dict[int, ParameterInfo] = field(default_factory=dict)
+    former: bool = False
 
 
 class Run(ABC):
@@ -95,6 +97,14 @@ class Run(ABC):
 
         The run may keep the arrays and write to them. A slot that is absent starts afresh.
         """
+
+    def regroup(self, former: bool, state: Any) -> Any:
+        """Read the model as `recipe.former` describes, or as a new run does, ahead of `restore`.
+
+        Where both give the same run, nothing changes. If loading then fails, the opposite call
+        must bring back the optimizer as it was.
+        """
+        return state
 
     def share_lr(self, given: Any) -> None:  # noqa: B027
         """Follow the object that `lr=` was, where the framework's own optimizers do."""

@@ -4,7 +4,7 @@ import math
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +21,7 @@ from optfactory.engines.work import Scale, Settings, Work
 from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe import pipeline
+from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
@@ -247,7 +248,7 @@ class EagerRun(Run):
     def snapshot(self, state: Any) -> Snapshot:
         slots, options, switches = {}, {}, {}
         for work in self.works():
-            numbers = dict(zip(work.settings.rule.numbers, work.settings.numbers, strict=True))
+            numbers = {name: work.settings.options[name] for name in work.settings.rule.numbers}
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
                 if self.recipe.state_dtype != "float32":
                     held = expanded(self.library, name, param, held)
@@ -277,6 +278,15 @@ class EagerRun(Run):
         self.show(self.scheduled())
         self.set_options(snapshot.options)
         self.show(self.scheduled())
+
+
+def check_one_rate_each(groups: Iterable[Group | None]) -> None:
+    """Refuse a rate for each layer of a stack, which a kernel over one run of memory lacks."""
+    if any(group and group.layer_scales for group in groups):
+        raise ArgumentError(
+            "On this backend a parameter has one rate, so layer_decay cannot tell the layers of a "
+            "stack apart. Give each layer its own parameter."
+        )
 
 
 def _non_finite(works: Sequence[Work], powers: NDArray[np.float64]) -> str:

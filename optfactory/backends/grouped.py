@@ -3,16 +3,18 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from statistics import mode
 from typing import Any
 
-from optfactory.backends.eager import EagerRun
+from optfactory.backends.eager import EagerRun, check_one_rate_each
 from optfactory.engines.work import Settings, checked_value
 from optfactory.errors import OptFactoryError, OptFactoryWarning, unknown
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.stacks import with_stacks
 
 
 class NoSuchOption(OptFactoryError, AttributeError):
@@ -37,8 +39,15 @@ class GroupedRun(EagerRun):
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         """Sort these parameters into the recipe's groups."""
-        self.groups = members(assign_groups(self.recipe, infos))
+        infos = with_stacks(self.recipe, infos)
+        check_one_rate_each(groups := assign_groups(self.recipe, infos))
+        self.groups = members(groups)
         self.all_infos, self._settled = list(infos), ({}, [])
+        vars(self).pop("layouts", None)
+
+    @cached_property
+    def layouts(self) -> dict[str, ParameterInfo]:
+        return {info.name: info for info in self.all_infos}
 
     def option_name(self, spelling: str) -> str | None:
         """The canonical name of an option, if this is any spelling of one."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy.typing import NDArray
 
 from optfactory.engines.formula import working_dtype
 from optfactory.engines.work import Member, Part, Scale, Settings
+from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
+
+_AS_STORED = ParameterInfo("", None)
 
 
 class ArrayPart(Part):
@@ -24,12 +28,24 @@ class ArrayPart(Part):
         self._grads: dict[int, Array] = {}
         device = self.library.device(self.params[0])
         self._batch_size = self.library.batch_size(device)
+        self._layouts = [self._layout(member) for member in self.members]
         # A rule on whole tensors takes several at once if they are plain, and of one shape.
         self._kinds = [
-            self.formula.elementwise or (row if self.library.obstacle(p) else tuple(p.shape))
+            self.formula.elementwise
+            or (row if self.library.obstacle(p) else (tuple(p.shape), self._layouts[row]))
             for row, p in enumerate(self.params)
         ]
         self._sizes = [math.prod(param.shape) for param in self.params]
+
+    def _layout(self, member: Member) -> ParameterInfo:
+        """How a rule on whole tensors sees this parameter."""
+        if member.layout is None or self.formula.elementwise:
+            return _AS_STORED
+        # Slots of other shapes, such as Adafactor's, stay as torch.optim lays them out.
+        turns = not (self.formula.rule.norms_only or any(s.shape for s in self.slots.values()))
+        return replace(
+            _AS_STORED, axes=member.layout.axes if turns else None, stack=member.layout.stack
+        )
 
     def is_current(self) -> bool:
         try:
@@ -93,12 +109,22 @@ class ArrayPart(Part):
         state = {name: pack(arrays) for name, arrays in stored.items() if name not in counters}
         params = [member.param for member in members]
         grad, param = pack([self._grads[row] for row in rows]), pack(params)
-        numbers = {name: settings.options[name] for name in self.formula.numbers}
+        layout = self._layouts[rows[0]]
+        numbers = settings.named_numbers() | ({"stack": layout.stack} if layout.stack else {})
 
         def run(grad: Array, param: Array, state: dict[str, Array]) -> Any:
             if self.grad_dtype != working_dtype(self.dtype):
                 grad = xp.astype(grad, working_dtype(self.dtype))
-            return self.formula.apply(xp, self.dtype, grad, param, state | counters, numbers, scale)
+            if layout.axes:
+                grad, param = layout.to_canonical(xp, grad), layout.to_canonical(xp, param)
+                state = {name: layout.to_canonical(xp, x) for name, x in state.items()}
+            increment, changed = self.formula.apply(
+                xp, self.dtype, grad, param, state | counters, numbers, scale
+            )
+            if layout.axes:
+                increment = layout.to_stored(xp, increment)
+                changed |= {k: layout.to_stored(xp, changed[k]) for k in state if k in changed}
+            return increment, changed
 
         stacked = whole and len(rows) > 1
         increment, changed = (library.for_packs(run) if stacked else run)(grad, param, state)

@@ -18,6 +18,9 @@ DTYPES = ("float32", "float64", *SIXTEEN_BIT)
 BLOCK = 128
 """How many values of int8 state share one range."""
 
+CLIP_VALUE = "clip:value"
+"""The number that holds a recipe's limit on each gradient value. No rule can use this name."""
+
 
 def working_dtype(dtype: str) -> str:
     """The dtype of the arithmetic and state for parameters of this dtype."""
@@ -49,7 +52,7 @@ class Formula:
     rule: Rule
     switches: tuple[tuple[str, Any], ...]
     present: tuple[str, ...]
-    clip_value: float | None = None
+    clips_values: bool = False
     state_dtype: str = "float32"
 
     counter = "step"
@@ -64,11 +67,11 @@ class Formula:
 
     @cached_property
     def _statics(self) -> dict[str, Any]:
-        return {**self.rule.constants, **dict(self.switches)}
+        return {"stack": 0, **self.rule.constants, **dict(self.switches)}
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        return self.rule.numbers
+        return (*self.rule.numbers, CLIP_VALUE) if self.clips_values else self.rule.numbers
 
     @property
     def elementwise(self) -> bool:
@@ -111,14 +114,14 @@ class Formula:
         """
         t = state[self.counter] + 1
         grad = scaled(grad, -scale if self._statics["maximize"] else scale)
-        if self.clip_value is not None:
-            grad = xp.clip(grad, -self.clip_value, self.clip_value)
+        if self.clips_values:
+            grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
         weight = param
         if dtype in SIXTEEN_BIT:
             param = xp.astype(param, "float32")
             weight = param + state["compensation"]
         own = SimpleNamespace(**{name: state.get(name) for name in self.rule.state})
-        h = SimpleNamespace(**self._statics, **numbers, t=t)
+        h = SimpleNamespace(**{**self._statics, **numbers}, t=t)
         if self.rule.elementwise or self.rule.norms_only:
             xp = Restricted(xp, self.rule)
         increment, changed = self.rule.update(xp, grad, weight, own, h)
@@ -176,7 +179,7 @@ def formula_for(
     rule: Rule,
     options: Mapping[str, Any],
     scheduled: Iterable[str] = (),
-    clip_value: float | None = None,
+    clips_values: bool = False,
     state_dtype: str = "float32",
 ) -> Formula:
     """Return the formula for these option values. A scheduled option counts as not zero."""
@@ -192,7 +195,7 @@ def formula_for(
         for name, slot in rule.state.items()
         if slot.when is None or slot.when in scheduled or values[slot.when]
     )
-    return _interned(rule, switches, present, clip_value, state_dtype)
+    return _interned(rule, switches, present, clips_values, state_dtype)
 
 
 _interned = cache(Formula)

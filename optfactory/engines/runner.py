@@ -45,7 +45,7 @@ class Runner:
         grads: list[Array | None] = []
         objects: list[Any] = []
         outline = []
-        for settings, _, params, own_grads, states in works:
+        for settings, _, params, own_grads, states, _ in works:
             grads += own_grads
             objects += params
             objects += states
@@ -76,12 +76,12 @@ class Runner:
         position = 0
         for index, work in enumerate(works):
             formula = self._formula or work.settings.formula
-            for name, param, grad, state in zip(*work[1:], strict=True):
+            for name, param, grad, state in zip(*work[1:5], strict=True):
                 # No state is made for a parameter that has never had a gradient.
                 if grad is None and formula.counter not in state:
                     self._dormant.append(position)
                 else:
-                    member = Member(name, index, param, state)
+                    member = Member(name, index, param, state, work.layouts.get(name))
                     state.update(self._fitted(formula, work.settings.options, member))
                     awake.append((position, formula, member))
                 position += 1
@@ -106,7 +106,7 @@ class Runner:
             self._parts.append((kind(library, formula, members, dtype, grad_dtype), positions))
 
     def _fitted(self, formula: Formula, options: dict[str, Any], member: Member) -> dict[str, Any]:
-        name, _, param, state = member
+        name, _, param, state, _ = member
         try:
             return fitted_state(self._library, formula, options, name, param, state)
         except StateError:

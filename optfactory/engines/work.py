@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from optfactory.engines.formula import Formula, formula_for
 from optfactory.errors import at
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array, Rule
 
 Scale: TypeAlias = float | NDArray[np.float64]
@@ -33,12 +34,18 @@ class Settings:
         self.rule = rule
         self.options = {name: options[name] for name in rule.options}
         self._recipe = recipe
-        clip_value = recipe.clip.limit if recipe.clip and recipe.clip.kind == "value" else None
+        limit = recipe.clip_value
         self.formula: Formula = formula or formula_for(
-            rule, self.options, recipe.schedules, clip_value, recipe.state_dtype
+            rule, self.options, recipe.schedules, limit is not None, recipe.state_dtype
         )
         self.values = list(self.options.values())
         self.numbers = [self.options[name] for name in rule.numbers]
+        """The values of the formula's numbers."""
+        if limit is not None:
+            self.numbers.append(limit)
+
+    def named_numbers(self) -> dict[str, Any]:
+        return dict(zip(self.formula.numbers, self.numbers, strict=True))
 
     def revised(self, values: list[Any]) -> "Settings":
         """Return settings with these values, given in the order of the rule's options."""
@@ -55,13 +62,17 @@ class Settings:
 
 
 class Work(NamedTuple):
-    """Parameters that share their settings. A gradient is None for one that sits this step out."""
+    """Parameters that share their settings. A gradient is None for one that sits this step out.
+
+    `layouts` describes, by name, at least the parameters that are transposed or stacked.
+    """
 
     settings: Settings
     names: Sequence[str]
     params: Sequence[Array]
     grads: Sequence[Array | None]
     states: Sequence[dict[str, Array]]
+    layouts: Mapping[str, ParameterInfo] = {}
 
 
 class Member(NamedTuple):
@@ -71,6 +82,7 @@ class Member(NamedTuple):
     work: int
     param: Array
     state: dict[str, Array]
+    layout: ParameterInfo | None
 
 
 class Part(ABC):

@@ -19,11 +19,14 @@ class Group:
 
     `optimizer` holds their starting values. The options in `follows` track the main optimizer's,
     as a schedule or the user changes them. A rate of the group's own moves in proportion.
+    If the parameters are stacks of layers, `layer_scales` holds a further factor on the rate for
+    each index of their first axis.
     """
 
     optimizer: OptimizerSpec
     follows: frozenset[str]
     lr_scale: float = 1.0
+    layer_scales: tuple[float, ...] = ()
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
         """Return every option's value, given the main optimizer's now and its first rate."""

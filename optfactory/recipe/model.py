@@ -70,6 +70,11 @@ class Recipe:
     state_dtype: str = "float32"
     source: str = field(default="", compare=False)
 
+    @property
+    def clip_value(self) -> float | None:
+        """The limit on each gradient value, if that is how the recipe clips."""
+        return self.clip.limit if self.clip and self.clip.kind == "value" else None
+
     def value_at(self, name: str, t: int) -> float:
         """A hyperparameter's value at 0-based update `t`, before any metric is reported."""
         if name not in self.optimizer.rule.numbers:

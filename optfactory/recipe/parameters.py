@@ -19,6 +19,8 @@ class ParameterInfo:
     that is not `named` goes by its position. A tied one has `other_names`. `traits` are those
     of `FINER_KINDS` that hold for it, or None where the backend cannot tell. `merged` is the shape
     to take before `axes`, where PyTorch has one axis for several, such as attention's heads.
+    The first `stack` axes, in either layout, count layers or experts. `former` is how the first
+    release described the parameter, where that differs: its checkpoints are laid out so.
     """
 
     name: str
@@ -29,6 +31,8 @@ class ParameterInfo:
     other_names: tuple[str, ...] = ()
     traits: tuple[str, ...] | None = field(default=None, compare=False)
     merged: tuple[int, ...] | None = None
+    stack: int = 0
+    former: "ParameterInfo | None" = field(default=None, compare=False, repr=False)
 
     @property
     def kinds(self) -> tuple[str | None, ...]:

@@ -120,7 +120,8 @@ class ChainerRun(GroupedRun):
             self.settings(), self._names, self.groups.values(), strict=True
         ):
             whole = len(own) == len(arrays)
-            works.append(Work(settings, names, *(columns if whole else _picked(columns, own))))
+            arrays_, grads_, states_ = columns if whole else _picked(columns, own)
+            works.append(Work(settings, names, arrays_, grads_, states_, self.layouts))
         if any([rule.hyperparam.overrides for rule in self.rules]):
             return [
                 split
@@ -136,7 +137,8 @@ class ChainerRun(GroupedRun):
         for key in dict.fromkeys(keys):
             settings = Settings(work.settings.rule, work.settings.options | dict(key), self.recipe)
             rows = [row for row, other in enumerate(keys) if other == key]
-            works.append(Work(settings, *_picked(work[1:], rows)))
+            names, arrays, grads, states = _picked(work[1:5], rows)
+            works.append(Work(settings, names, arrays, grads, states, work.layouts))
         return works
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:

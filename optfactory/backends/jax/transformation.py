@@ -18,6 +18,7 @@ from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, chec
 from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.stacks import with_stacks
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
 _NONE = object()
@@ -51,7 +52,7 @@ class JaxRun(TracedRun):
     """
 
     def __init__(self, recipe: Recipe, target: Any, sharded: Iterable[str] = ()) -> None:
-        infos, leaves = describe(target), jax.tree.leaves(target)
+        infos, leaves = with_stacks(recipe, describe(target)), jax.tree.leaves(target)
         if not infos:
             raise TargetError("The target holds no parameters.")
         names = [info.name for info in infos]
@@ -80,6 +81,7 @@ class JaxRun(TracedRun):
             if [info.shape for info, _ in known] == [info.shape for info in infos]:
                 infos, groups = [info for info, _ in known], [group for _, group in known]
             else:
+                infos = with_stacks(self.recipe, infos)
                 groups = list(assign_groups(self.recipe, infos))
             # Counters and random keys may sit among the weights.
             trains = [jnp.issubdtype(dtype, jnp.inexact) for _, dtype, _ in types]

@@ -4,6 +4,7 @@ The variables stay as the traced engine lays them out, so a saved model loads on
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,9 @@ class InPlaceRun(EagerRun):
             names = [self._layout.infos[position].name for position in states]
             own = [self._turned(params[position].detach(), position) for position in states]
             settings = Settings(spec.rule, spec.options, self.recipe)
-            self._works.append(Work(settings, names, own, [], list(states.values())))
+            infos = map(self._layout.infos.__getitem__, states)
+            stacks = {info.name: replace(info, axes=None) for info in infos if info.stack}
+            self._works.append(Work(settings, names, own, [], list(states.values()), stacks))
 
     def _turned(self, tensor: Any, position: int) -> Any:
         """The tensor in PyTorch's layout, for a rule that can tell the difference."""

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import keras
@@ -195,7 +195,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             "recipe": run.recipe.to_dict(),
             "numbers": dict(run.numbers),
             "loss_scale_factor": self.loss_scale_factor,
-            "parameters": [asdict(info) for info in run.trainable_infos()],
+            "parameters": [asdict(replace(info, former=None)) for info in run.trainable_infos()],
             # Where it cannot find this class, Keras ends its error with the config.
             "hint": "Run `import optfactory.backends.keras` before loading, or pass compile=False.",
         }

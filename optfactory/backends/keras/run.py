@@ -83,7 +83,7 @@ class KerasRun(TracedRun):
             self.state[key] = self.optimizer.add_variable(
                 spec.shape, _initializer(spec), spec.dtype, name=name, **layout
             )
-        if PLATFORM.in_place:
+        if PLATFORM.in_place and not any(batch.group.layer_scales for batch in self.update.batches):
             from optfactory.backends.keras.in_place import InPlaceRun
 
             self._in_place = InPlaceRun(self.update, self.engine)

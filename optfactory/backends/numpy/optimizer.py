@@ -61,9 +61,10 @@ class NumpyRun(GroupedRun):
 
     def works(self, grads: Mapping[str, Any] | None = None) -> list[Work]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
+        layouts = self.layouts
         return [
-            Work(settings, names, [*map(params, names)], [*map(grad, names)], [*map(state, names)])
-            for settings, names in zip(self.settings(), self.names, strict=True)
+            Work(settings, own, [*map(params, own)], [*map(grad, own)], [*map(state, own)], layouts)
+            for settings, own in zip(self.settings(), self.names, strict=True)
         ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.eager import EagerRun
+from optfactory.backends.eager import EagerRun, check_one_rate_each
 from optfactory.backends.pytorch import fragments
 from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, share_lr, write
 from optfactory.backends.pytorch.sharding import (
@@ -29,6 +29,7 @@ from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.stacks import with_stacks
 
 _GRAD = attrgetter("grad")
 
@@ -64,7 +65,8 @@ class TorchRun(EagerRun):
         params = [param for group in given for param in group.params]
         infos = [info for group in given for info in group.infos]
         self._check_new(params, infos)
-        assigned = assign_groups(self._recipe_for_new_groups(), infos)
+        infos = with_stacks(recipe := self._recipe_for_new_groups(), infos)
+        check_one_rate_each(assigned := assign_groups(recipe, infos))
         pending = iter(assigned)
         main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
         groups: list[dict[str, Any]] = []
@@ -180,7 +182,8 @@ class TorchRun(EagerRun):
             for name in reader.ours["scheduled"]:
                 self.check_owner(name, settings.options[name], _for_group(reader, name, scheduled))
             params, names = group["params"], group["param_names"]
-            works.append(Work(settings, names, params, [*map(_GRAD, params)], states[len(works)]))
+            grads, own = [*map(_GRAD, params)], states[len(works)]
+            works.append(Work(settings, names, params, grads, own, self.described))
         if is_distributed():
             self._check_sharding(works)
         if self._has_scales:

@@ -30,7 +30,7 @@ class CompactArrayPart(ArrayPart):
             blocks.join([self._grads[row] for row in rows]),
             blocks.join(params),
             state | counters,
-            {name: settings.options[name] for name in self.formula.numbers},
+            settings.named_numbers(),
             scale,
         )
         uniform = isinstance(increment, int | float)

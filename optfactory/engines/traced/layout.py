@@ -161,12 +161,13 @@ def make_batches(
 ) -> list[Batch]:
     """Batch the parameters that are not frozen. Those at the positions `apart` are not packed."""
     kind = recipe.clip and recipe.clip.kind
-    limit = recipe.clip.limit if recipe.clip and kind == "value" else None
     batches: list[Batch] = []
     for group, everyone in members(groups).items():
         scheduled = group.follows & recipe.schedules.keys()
         spec = group.optimizer
-        formula = formula_for(spec.rule, spec.options, scheduled, limit, recipe.state_dtype)
+        formula = formula_for(
+            spec.rule, spec.options, scheduled, kind == "value", recipe.state_dtype
+        )
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(batches)}"
             positions = tuple(position for position in everyone if dtypes[position] == dtype)
@@ -176,6 +177,7 @@ def make_batches(
             # Packing saves the kernels that write each tensor's slots, if there are any.
             stateful = any(not slot.scalar for slot in slots.values())
             packs = stateful and formula.elementwise and kind != "tensor_norm"
+            packs = packs and not group.layer_scales
             blocks = _blocks(key, positions, infos, apart if packs else set(positions))
             if formula.compact_slots(dtype):
                 blocks = tuple(replace(block, compact=True) for block in blocks)

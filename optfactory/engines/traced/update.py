@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optfactory.engines.compact.traced import Coder
-from optfactory.engines.formula import ACCUMULATION, DTYPES, SIXTEEN_BIT, scaled, working_dtype
+from optfactory.engines.formula import (
+    ACCUMULATION,
+    CLIP_VALUE,
+    DTYPES,
+    SIXTEEN_BIT,
+    scaled,
+    working_dtype,
+)
 from optfactory.engines.traced.layout import COUNTERS, Batch, Block, StateSpec, make_batches
 from optfactory.engines.traced.operands import ArrayFunctions, Offset, Operand, Trace
 from optfactory.errors import TargetError
@@ -17,6 +24,7 @@ from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.stacks import with_stacks
 from optfactory.rules import Array
 
 
@@ -59,6 +67,7 @@ class TracedUpdate:
         groups: Sequence[Group | None] | None = None,
         apart: Collection[int] = (),
     ) -> None:
+        infos = with_stacks(recipe, infos) if groups is None else infos
         self.recipe, self.infos, self.functions = recipe, list(infos), functions
         self.groups = list(assign_groups(recipe, infos) if groups is None else groups)
         for info, dtype, group in zip(infos, dtypes, self.groups, strict=True):
@@ -231,6 +240,7 @@ class _Pass:
     ) -> dict[int, Array]:
         """Run a batch's formula, and return the increments by position."""
         options = batch.group.options(main, self.recipe.optimizer.options["lr"])
+        options[CLIP_VALUE] = self.recipe.clip_value
         numbers = {name: options[name] for name in batch.formula.numbers}
         moves = _both(applied, self.has_grad[batch.key])
         slots = batch.formula.slots(batch.dtype)
@@ -285,6 +295,12 @@ class _Pass:
             raise TargetError("The update of 16-bit parameters reads them, so pass them too.")
         param = params and turned(self.tensor(block, params, batch.dtype), forth)
         grad = turned(self.grads[block.key], forth)
+        if info.stack and not formula.elementwise:
+            numbers = {**numbers, "stack": info.stack}
+        if batch.group.layer_scales:
+            column = np.reshape(batch.group.layer_scales, (-1, *[1] * (grad.ndim - 1)))
+            scales = self.functions.asarray(column, working_dtype(batch.dtype))
+            numbers = {**numbers, "lr": numbers["lr"] * self.operand(block, scales)}
         try:
             increment, changed = formula.apply(
                 self.xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale

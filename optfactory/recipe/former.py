@@ -1,0 +1,55 @@
+"""How release 0.1.0 read a model's structure, so that a run which it saved goes on unchanged.
+
+It knew no stacks, output layers or transposed PyTorch weights, and gave layers without a number the
+full rate. A checkpoint of such a run is laid out by that reading, and resumes under it.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from optfactory.errors import OptFactoryError, OptFactoryWarning
+from optfactory.options import Frozen
+from optfactory.recipe.groups import Group, assign_groups
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+
+
+def former_reading(
+    recipe: Recipe, infos: Sequence[ParameterInfo], groups: Sequence[Group | None]
+) -> tuple[list[ParameterInfo], list[Group | None]] | None:
+    """The descriptions and groups of 0.1.0, or None if `infos` and `groups` give the same run."""
+    decays = any("layer_decay" in entry.effects for entry in recipe.groups)
+    if not (decays or any(info.former for info in infos)):
+        return None
+    entries = [
+        replace(entry, effects=Frozen({"layers": ("*#*",), **entry.effects}))
+        if "layer_decay" in entry.effects
+        else entry
+        for entry in recipe.groups
+    ]
+    old_infos = [info.former or info for info in infos]
+    try:
+        with warnings.catch_warnings(action="ignore", category=OptFactoryWarning):
+            old_groups = assign_groups(replace(recipe, groups=tuple(entries)), old_infos)
+    except OptFactoryError:  # That release could not have built this run.
+        return None
+    same = old_groups == list(groups) and all(
+        group is None or group.optimizer.rule.elementwise or _layout(old) == _layout(info)
+        for old, info, group in zip(old_infos, infos, groups, strict=True)
+    )
+    return None if same else (old_infos, old_groups)
+
+
+def _layout(info: ParameterInfo) -> tuple[object, ...]:
+    return info.axes, info.merged, info.stack
+
+
+def warn_of_former_reading() -> None:
+    warnings.warn(
+        "This run began with optfactory 0.1.0, which gave some of this model's layers other rates "
+        "or rules than a new run gets. It goes on as it began. To change over, use save_state, and "
+        "load_state with new_recipe=True.",
+        OptFactoryWarning,
+        stacklevel=3,
+    )
