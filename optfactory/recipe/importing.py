@@ -39,14 +39,15 @@ def import_config(
         return Imported(apply_overrides(data, overrides), NATIVE)
     from optfactory.recipe.dialects import Config
     from optfactory.recipe.dialects.includes import refuse_includes
-    from optfactory.recipe.dialects.strays import check_strays
+    from optfactory.recipe.dialects.verdict import check_reading
 
     pairs = override_pairs(overrides)
-    recipe_only = _OWN_KEYS - {spelled(key) for key in data}
-    early = {path: v for path, v in pairs if spelled(path).split(".")[0] not in recipe_only}
+    stated = {spelled(key) for key in data}
+    early = {path: value for path, value in pairs if _head(path) not in _OWN_KEYS - stated}
     config = Config(apply_overrides(data, early))
     refuse_includes(config)
     try:
+        recognised = dialect is None or _load(name).recognises(data)
         converted = as_mapping(_load(name).convert(config, run))
     except OptFactoryError:
         raise
@@ -59,9 +60,10 @@ def import_config(
         path: value
         for path, value in pairs
         if path not in early or not any(_overlap(f"{spelled(path)}.", key) for key in read)
+        if value or _head(path) not in stated - _OWN_KEYS  # Any key of the file can be cleared.
     }
     recipe = apply_overrides(_rate_apart(converted), left)
-    check_strays(config, name, guessed=dialect is None)
+    check_reading(config, name, guessed=dialect is None, recognised=recognised)
     return Imported(recipe, name, tuple(config.notes.values()))
 
 
@@ -71,6 +73,10 @@ def _rate_apart(recipe: Mapping[Any, Any]) -> Mapping[Any, Any]:
     if "lr" not in others or recipe.get("schedule"):
         return recipe
     return {**recipe, "schedule": others.pop("lr"), "schedules": others}
+
+
+def _head(path: str) -> str:
+    return spelled(path).split(".")[0]
 
 
 def _overlap(one: str, other: str) -> bool:

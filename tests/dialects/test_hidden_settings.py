@@ -98,22 +98,17 @@ def test_a_setting_that_would_be_lost_is_an_error(config, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"opt": "adam", "lr": 0.1, "accum-grad": 2}, "lr: The file is taken for ASR's"),
+        ({"opt": "noam", "lr": 0.1, "accum-grad": 2}, "lr: The file is taken for ASR's"),
         (DEEPSPEED | {"optimizer": {"type": "Adam", "lr": 1}}, "optimizer.lr: DeepSpeed does not"),
         (TRAINER | {"max_grad_norm": 2, "deepspeed": {"fp16": {}}}, "max_grad_norm: DeepSpeed"),
         (ADAM | {"kl_schedule": {"_target_": "my.Ramp"}}, "kl_schedule._target_: This is taken"),
-        ({"model": ADAM | {"warmup_steps": 5}}, "model.warmup_steps: Only your program"),
-        (ADAM | {"lr": 0.1}, "lr: Only your program"),
+        ({"optim_conf": {"lr": 1}, "lr": 0.1}, "lr: This is left out .* Another key"),
         ({"optim": "adam", "freeze_param": "encoder"}, "freeze_param: .* write it as a list"),
     ],
 )
 def test_a_setting_that_the_tool_may_not_read_warns(config, message):
     with pytest.warns(of.OptFactoryWarning, match=message):
         of.load_recipe(config)
-
-
-def test_naming_the_dialect_leaves_out_the_keys_that_it_does_not_read():
-    assert of.load_recipe({"optim": "adam", "lr": 0.1}, dialect="espnet2").lr_at(0) == 1e-3
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_an_error_names_the_key(config, message):
         ({"optimizer": {"class_name": "Adam", "config": {}}}, "keras"),
         ({"optimizer": {"type": "Adam", "comment": ""}, "train_batch_size": 8}, "deepspeed"),
         (ADAM, "hydra"),
-        ({"learning_rate": 1, "max_epoch": 2, "model": {"optimizer": ADAM}}, "hydra"),
+        ({"learning_rate": 1, "max_epoch": 2, "model": {"optimizer": ADAM | {"lr": 1}}}, "hydra"),
         (
             {"optimizer": ADAM, "net": {"_target_": "my.SimCLR"}, "kl": {"_target_": "my.Anneal"}},
             "hydra",
@@ -106,7 +106,7 @@ def test_dialect_settles_what_the_keys_cannot():
 
 
 def test_the_models_keys_are_left_alone():
-    model = {"lr": 7, "model_conf": {"lr": "${oc.env:LR}", "optim": "auto"}, "clip": "ViT"}
+    model = {"lr": 0.5, "model_conf": {"lr": "${oc.env:LR}", "optim": "auto"}, "clip": "ViT"}
     assert of.load_recipe(WARMUP | model) == of.load_recipe(WARMUP)
 
 
@@ -114,8 +114,6 @@ def test_the_models_keys_are_left_alone():
     ("config", "message"),
     [
         ({"etype": "blstmp"}, "criterion: .* reloads the best weights"),
-        ({"lr_scheduler_type": "constant", "deepspeed": "ds.json"}, "deepspeed: .* not read"),
-        ({"optimizer": ADAM, "train": {"max_norm": 1.0}}, "train.max_norm: Only your program"),
         (
             {"optimizer": ADAM, "scheduler": {"_target_": "ExponentialLR", "gamma": 0.5}},
             "scheduler.interval: .* once per epoch is assumed",

@@ -1,12 +1,12 @@
 """Find the optimizers and schedulers among the classes that a config names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS
-from optfactory.recipe.dialects.config import Config, Keys
+from optfactory.recipe.dialects.config import Keys, mappings
 
 _SUFFIX = r"s?(_conf(ig)?|_cfg|_init|_fn|_partial)?(?![a-z])"
 _SCHEDULER = re.compile(rf"(?<![a-z])(lr_?)?sched(uler?)?{_SUFFIX}", re.IGNORECASE)
@@ -16,8 +16,6 @@ _RATE_PATH = re.compile(
     r"(?i:lr_?schedul)|schedule_with|[a-z]LR$|CosineAnnealing|Warm[uU]p\w*(Sched|Cosine|Linear)"
 )
 _DOTTED = re.compile(r"(\w+\.)*(trainer|optimizer|(lr_)?scheduler)(\.[\w+]+)*")
-# Hydra's own settings, and LightningCLI's for the commands that do not train.
-_NOT_TRAINING = ("hydra", "validate", "test", "predict")
 
 
 class Node(NamedTuple):
@@ -55,19 +53,6 @@ class Node(NamedTuple):
         return tuple(filter(None, left))
 
 
-def mappings(data: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[Any, Any]]]:
-    """Yield each mapping that bears on training, outermost first, with the keys that lead to it."""
-    if isinstance(data, Mapping):
-        yield keys, data
-    elif isinstance(data, list):
-        data = dict(enumerate(data))
-    else:
-        return
-    for key, child in data.items():
-        if keys or key not in _NOT_TRAINING:
-            yield from mappings(child, (*keys, str(key)))
-
-
 def nodes(data: Mapping[Any, Any], marker: str) -> list[Node]:
     """The classes that have a role. The phases of a `SequentialLR` are a part of it."""
     found: list[Node] = []
@@ -78,13 +63,6 @@ def nodes(data: Mapping[Any, Any], marker: str) -> list[Node]:
         if marker in mapping and (node := Node(keys, str(mapping[marker]))).role:
             found.append(node)
     return found
-
-
-def open_at(config: Config, keys: Keys) -> Config:
-    """The section that these keys lead to."""
-    for key in keys:
-        config = config.section(key)
-    return config
 
 
 def undotted(data: Any) -> Any:

@@ -1,12 +1,13 @@
 """Configs that name classes: Hydra's `_target_`, LightningCLI's `class_path`, torchtune's."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from optfactory.options import Choice, Count
-from optfactory.recipe.dialects.class_nodes import Node, mappings, nodes, open_at, undotted
+from optfactory.recipe.dialects.class_nodes import Node, nodes, undotted
 from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS, look_up
 from optfactory.recipe.dialects.common import (
     Section,
@@ -15,16 +16,17 @@ from optfactory.recipe.dialects.common import (
     optimizer_from,
     sequence,
 )
-from optfactory.recipe.dialects.config import Config, keys_of
+from optfactory.recipe.dialects.config import Config, keys_of, mappings, open_at
 from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.includes import refuse_files
 from optfactory.recipe.dialects.lightning_trainer import read_trainer
-from optfactory.recipe.dialects.strays import LOOP_SECTION, setting_of, strays
+from optfactory.recipe.dialects.settings import OTHER_QUANTITY, setting_of
+from optfactory.recipe.dialects.strays import account_for_strays, loop_sections
 from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 
-_ELSEWHERE = re.compile(r"data|callback|logger|transform|^\d+$")
 _SCHEDULER_SETTINGS = ("extras", "lr_scheduler_config", "scheduler_config")
+_MOST_EPOCHS = 1000
 _PER_UPDATE_PATH = re.compile(r"OneCycleLR$|CyclicLR$|\.get_", re.IGNORECASE)
 
 
@@ -78,9 +80,14 @@ def _schedulers(
         if node.role == "scheduler" or (node.role == "unclear" and node.owner in owners):
             schedulers.append(node)
         elif node.role == "unclear":
-            open_at(config, node.keys).caution(
-                marker, "This is taken to schedule something other than the learning rate."
-            )
+            section, name = open_at(config, node.keys[:-1]), node.keys[-1] if node.keys else marker
+            words = re.sub("(?<=[a-z])(?=[A-Z])", "_", f"{name} {node.path.split('.')[-1]}")
+            if OTHER_QUANTITY.search(words.lower()):
+                open_at(config, node.keys).caution(
+                    marker, "This is taken to schedule something other than the learning rate."
+                )
+            else:
+                section.leave_out(name, f"{node.path} may schedule the learning rate.")
     return schedulers
 
 
@@ -99,22 +106,12 @@ def _refuse_unmarked_scheduler(config: Config, optimizer: Node, marker: str) -> 
 
 def _flag_the_programs_keys(config: Config, optimizers: list[Node], marker: str) -> None:
     """Only the program knows what it does with keys of its own, but these sound like ours."""
-    sections = [config, *(section for node in optimizers for section in _around(config, node))]
-    for keys, _ in mappings(config.data):
-        if any(map(LOOP_SECTION.fullmatch, keys)) and not any(map(_ELSEWHERE.search, keys)):
-            sections.append(open_at(config, keys))
-    sections = list(dict.fromkeys(sections))
-    why = "Only your program knows what this does, so it is not in the recipe."
-    for section, key, lost in strays(config, sections):
-        if lost and section.peek(key) and marker not in keys_of(section.peek(key)):
-            section.caution(key, why)
-        elif lost:
-            section.ignore(key, why="adds nothing")
+    around = [section for node in optimizers for section in _around(config, node)]
+    sections = list(dict.fromkeys([*loop_sections(config), *around]))
     for section in sections:
-        if section.peek("param_groups"):
-            section.caution("param_groups", why)
-        if section.peek("use_scheduler") is False:
-            section.caution("use_scheduler", why)
+        classes = [key for key in section.unread() if marker in keys_of(section.peek(key))]
+        section.ignore(*filter(setting_of, classes), why="not a class that sets the rate")
+    account_for_strays(config, sections)
 
 
 def _optimizer(section: Config, marker: str) -> Section:
@@ -143,10 +140,16 @@ def _schedules(
     section = open_at(config, node.keys)
     reader, args = _scheduler(section, marker)
     args.ignore("monitor", why="give that metric to report_metric")
+    for holder in dict.fromkeys([*_around(config, node), *loop_sections(config)]):
+        if holder.peek("use_scheduler") is False:
+            holder.leave_out("use_scheduler", f"For none, set {'.'.join(node.keys)} to null.")
     period = 1
     if marker != "_component_" and reader is not SCHEDULERS["reducelronplateau"]:
-        period = _period(config, node, marker, run)
+        period = _period(config, node, args, marker, run)
     args.ignore("interval", "frequency", why="it steps when a metric is reported")
+    if reader is SCHEDULERS["reducelronplateau"]:
+        parent = open_at(config, node.keys[:-1])
+        parent.ignore(*_SCHEDULER_SETTINGS, why="it steps when a metric is reported")
     return read_scheduler(reader, args, optimizer, run, period)
 
 
@@ -172,7 +175,7 @@ def _sequential(marker: str, args: Config, optimizer: Section, run: RunLength) -
     return {"lr": sequence(*phases)}
 
 
-def _period(config: Config, node: Node, marker: str, run: RunLength) -> int:
+def _period(config: Config, node: Node, args: Config, marker: str, run: RunLength) -> int:
     """Updates per step. Lightning's `interval` may be in the scheduler's mapping, or beside it."""
     section, parent = open_at(config, node.keys), open_at(config, node.keys[:-1])
     places = [(section, "interval"), (parent, "interval")]
@@ -184,14 +187,32 @@ def _period(config: Config, node: Node, marker: str, run: RunLength) -> int:
     automatic = marker == "class_path" and node.keys in (("lr_scheduler",), ("fit", "lr_scheduler"))
     usual = "step" if _PER_UPDATE_PATH.search(node.path) and not automatic else "epoch"
     if key not in holder and not automatic:
-        holder.caution(
-            key,
-            f"The file does not say when the scheduler steps, so once per {usual} is assumed."
-            f" To say which, set {holder.name(key)} to step or epoch.",
-        )
+        unsaid = "The file does not say when the scheduler steps"
+        advice = f"To say which, set {holder.name(key)} to step or epoch."
+        if usual == "epoch" and _may_count_updates(config, args, run):
+            raise holder.refusal(key, f"{unsaid}, and its lengths may count updates. {advice}")
+        holder.caution(key, f"{unsaid}, so once per {usual} is assumed. {advice}")
     per_epoch = holder.get(key, Choice(usual, choices=("step", "epoch"))) == "epoch"
     frequency = holder.count("frequency", low=1) if "frequency" in holder else 1
     return int(frequency * (epoch_length(holder, key, run) if per_epoch else 1))
+
+
+def _may_count_updates(config: Config, args: Config, run: RunLength) -> bool:
+    """Whether anything speaks against one step per epoch, the default of PyTorch and Lightning."""
+
+    def most(sections: list[Config], *keys: str) -> float:
+        values = [section.peek(key) for section in sections for key in keys]
+        flat = [one for value in values for one in (value if isinstance(value, list) else [value])]
+        return max([0, *(one for one in flat if isinstance(one, int | float))])
+
+    loop = loop_sections(config)
+    epochs = most(loop, "max_epochs", "max_epoch", "num_epochs", "n_epochs", "epochs")
+    if not epochs and most(loop, "max_steps", "max_iters", "num_steps", "total_steps"):
+        return True
+    if not epochs and run.total_steps and run.steps_per_epoch:
+        epochs = math.ceil(run.total_steps / run.steps_per_epoch)
+    span = most([args], "T_max", "T_0", "step_size", "total_iters", "milestones")
+    return span > (epochs or _MOST_EPOCHS)
 
 
 def _torchtune_loop(config: Config) -> Section:

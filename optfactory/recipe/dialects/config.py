@@ -14,10 +14,13 @@ Status: TypeAlias = Literal["used", "defaulted", "no effect", "caution"]
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w-]+(?:\.[\w-]+)*)\s*\}")
 _OFF = ("", "none", "null", "false", "no", "off")
+# Hydra's own settings, and LightningCLI's for the commands that do not train.
+_NOT_TRAINING = ("hydra", "validate", "test", "predict")
+LEFT_OUT = "This is left out of the recipe."
 
 
 class Note(NamedTuple):
-    """What became of one key. A `caution` tells of something that the training loop must do."""
+    """What became of one key. A `caution` tells of something that the recipe leaves out."""
 
     key: str
     status: Status
@@ -35,6 +38,7 @@ class Config:
         self.data, self.path = data, path
         self.root: Config = root or self
         self.notes: dict[str, Note] = root.notes if root else {}
+        self.lost: dict[str, str] = root.lost if root else {}
         self._opened: set[str] = root._opened if root else set()
 
     @property
@@ -152,6 +156,11 @@ class Config:
         self._opened.add(self.name(key))
         self.notes[f"{self.name(key)}!"] = Note(self.name(key), "caution", None, why)
 
+    def leave_out(self, key: str, why: str = "") -> None:
+        """Record a setting that the recipe loses. Loading raises, unless `dialect=` was given."""
+        self.lost[self.name(key)] = why
+        self.caution(key, f"{LEFT_OUT} {why}".strip())
+
     def refusal(self, key: str, why: str) -> ArgumentError:
         """Return the error for a key that cannot be honoured."""
         error = ArgumentError(why)
@@ -228,3 +237,23 @@ def _is_nested(value: Any) -> bool:
 def keys_of(data: Any) -> set[str]:
     """A mapping's keys in lower case with underscores. Anything else has none."""
     return {spelled(key) for key in data} if isinstance(data, Mapping) else set()
+
+
+def mappings(data: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[Any, Any]]]:
+    """Yield each mapping that bears on training, outermost first, with the keys that lead to it."""
+    if isinstance(data, Mapping):
+        yield keys, data
+    elif isinstance(data, list):
+        data = dict(enumerate(data))
+    else:
+        return
+    for key, child in data.items():
+        if keys or key not in _NOT_TRAINING:
+            yield from mappings(child, (*keys, str(key)))
+
+
+def open_at(config: Config, keys: Keys) -> Config:
+    """The section that these keys lead to."""
+    for key in keys:
+        config = config.section(key)
+    return config

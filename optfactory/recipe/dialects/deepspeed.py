@@ -8,7 +8,7 @@ from optfactory.recipe.dialects.common import Section, clip_by_norm, optimizer_f
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.deepspeed_schedulers import SCHEDULERS
-from optfactory.recipe.dialects.strays import setting_of
+from optfactory.recipe.dialects.settings import setting_of
 from optfactory.recipe.dialects.torch_schedulers import Schedules, read_scheduler
 from optfactory.recipe.schedules.spec import RunLength
 

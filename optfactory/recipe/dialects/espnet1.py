@@ -57,9 +57,11 @@ def _convert(config: Config, run: RunLength) -> Section:
     else:
         task = "asr"
         if "lr" in config and "e2e_asr" not in module:
-            config.caution(
+            # The other tasks read it only for Adam, which is the default of TTS.
+            matters = config.peek("opt") in ("adam", None) and "mtlalpha" not in config
+            (config.leave_out if matters else config.caution)(
                 "lr",
-                "The file is taken for ASR's, which does not read this. If it is for TTS or "
+                "The file is taken for ASR's, which does not read lr. If it is for TTS or "
                 "translation, give its model-module.",
             )
     return _speech(config, task, module, chainer)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from optfactory.errors import shown
 from optfactory.options import as_mapping
 from optfactory.recipe.dialects import deepspeed
 from optfactory.recipe.dialects.common import (
@@ -47,7 +48,7 @@ _UNDECAYED = [
 _OTHER_TRAINERS = (
     *("optimizer", "lr_scheduler", "loraplus_lr_ratio", "embedding_learning_rate"),
     *("use_galore", "use_badam", "use_apollo", "use_adam_mini", "use_muon", "mm_projector_lr"),
-    "lisa_activated_layers",
+    *("lisa_activated_layers", "use_mca", "use_megatron_bridge"),
 )
 _REPLACEABLE = (
     "optim optim_args learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
@@ -68,17 +69,22 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
 
 
 def _convert(config: Config, run: RunLength) -> Section:
-    config.refuse_if_on(*_OTHER_TRAINERS, why="This key of another trainer cannot be honoured.")
+    if others := list(filter(config.is_on, _OTHER_TRAINERS)):
+        also = "".join(f", nor can {key}" for key in others[1:])
+        raise config.refusal(others[0], f"This key of another trainer cannot be honoured{also}.")
+    config.ignore(*_OTHER_TRAINERS, why="switched off")
     config.refuse_if_on("adafactor", why="Hugging Face's Adafactor cannot be honoured.")
     engine = config.peek("deepspeed")
     if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{") or _is_json_file(engine):
         return _on_deepspeed(config, run)
     if config.is_on("deepspeed"):
-        config.caution(
+        raise config.refusal(
             "deepspeed",
-            "There is no such .json file, seen from the working directory, so it is not read. Its "
-            "optimizer, scheduler and clipping would win. Mend the path, or put its contents here.",
+            f"There is no .json file {shown(engine)}, seen from the working directory, and its "
+            "optimizer, scheduler and clipping would win. Mend the path, or put its contents here. "
+            "To train without it, pass the override deepspeed=null.",
         )
+    config.ignore("deepspeed", why="switched off")
     optimizer = _optimizer(config)
     return {
         "optimizer": optimizer,

@@ -6,7 +6,7 @@ from typing import Any
 
 from optfactory.errors import shown
 from optfactory.recipe.dialects.config import Config
-from optfactory.recipe.dialects.strays import setting_of
+from optfactory.recipe.dialects.settings import setting_of
 
 _INCLUDES = ("_base_", "__base__", "base_config", "extends", "include", "includes", "__include__")
 _MERGE = "Other files are not read. Merge that one into this one."

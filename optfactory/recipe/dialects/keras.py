@@ -16,7 +16,8 @@ _OPTIMIZERS = {
 }
 _MODEL_KEYS = ("compile_config", "training_config")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_config")
-_BARE_KEYS = {"clipnorm", "global_clipnorm", "use_ema", "beta_1", "epsilon", "nesterov"}
+_BARE_KEYS = {"clipnorm", "global_clipnorm", "use_ema", "beta_1"}
+_ENVELOPE_KEYS = ("registered_name", "shared_object_id", "build_config")
 _CLIPS = {"clipnorm": "tensor_norm", "global_clipnorm": "norm", "clipvalue": "value"}
 _EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
 
@@ -27,7 +28,9 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
     inner = [one.get(key) for one in holders if isinstance(one, Mapping) for key in _OPTIMIZER_KEYS]
     if {"class_name", "config"} <= keys or any("class_name" in keys_of(one) for one in inner):
         return True
-    return "name" in keys and bool(keys & {"learning_rate", "lr"} and keys & _BARE_KEYS)
+    # Many tools have `epsilon` and `nesterov`. Keras 2 saves `decay` beside them.
+    own = keys & _BARE_KEYS or ("decay" in keys and keys & {"epsilon", "nesterov"})
+    return "name" in keys and bool(keys & {"learning_rate", "lr"} and own)
 
 
 def _convert(config: Config, run: RunLength) -> Section:
@@ -38,7 +41,7 @@ def _convert(config: Config, run: RunLength) -> Section:
     if scaled:
         config = config.section("config").section("inner_optimizer")
     if "class_name" in config:
-        name, args = config.pick("class_name", _OPTIMIZERS), config.section("config")
+        name, args = config.pick("class_name", _OPTIMIZERS), _arguments(config)
     else:
         name, args = _from_label(config), config
     _refuse_older_formulas(name, args)
@@ -51,6 +54,18 @@ def _convert(config: Config, run: RunLength) -> Section:
     recipe = {"clip": _clip(args), "accumulate": accumulate, "schedule": schedule}
     optimizer = optimizer_from(args, name, "keras", stated=rate)
     return recipe | {"optimizer": optimizer, "nonfinite": "skip" if scaled else "allow"}
+
+
+def _arguments(envelope: Config) -> Config:
+    """Return a class's `config`. Other programs have `class_name` too, with other keys beside."""
+    if "module" in envelope and not re.search("keras|tensorflow", str(envelope.value("module"))):
+        raise envelope.refusal("module", "Only Keras's own classes can be honoured.")
+    arguments = envelope.section("config")
+    envelope.ignore("module", *_ENVELOPE_KEYS, why="only a label")
+    for key in [key for key in envelope.unread() if key in envelope]:
+        envelope.leave_out(key, "Keras takes a class's arguments from config.")
+    envelope.ignore(*envelope.unread(), why="adds nothing")
+    return arguments
 
 
 def _refuse_older_formulas(name: str, args: Config) -> None:
@@ -95,7 +110,7 @@ def _rate(args: Config, accumulate: int) -> tuple[Section, Section | None]:
         decay = args.number("decay", 0.0) if args.states("decay") else 0.0
         return {}, {"name": "inverse_time", "rate": decay} if decay else None
     envelope = args.section("learning_rate")
-    reader, options = envelope.pick("class_name", _SCHEDULES), envelope.section("config")
+    reader, options = envelope.pick("class_name", _SCHEDULES), _arguments(envelope)
     lr, schedule = reader(options)
     options.ignore("name", why="only a label")
     options.refuse_unread()

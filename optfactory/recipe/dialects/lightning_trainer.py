@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import Choice, Count, Number, Option
-from optfactory.recipe.dialects.class_nodes import mappings, open_at
 from optfactory.recipe.dialects.common import Section
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects.config import Config, mappings, open_at
 from optfactory.recipe.dialects.includes import refuse_files
-from optfactory.recipe.dialects.strays import LOOP_SECTION
+from optfactory.recipe.dialects.settings import LOOP_SECTION
 
 _TRAINER = re.compile(r"(pl_|lightning_)?trainer(_(args|kwargs|cfg|conf(ig)?|params))?", re.I)
 _OWN_KEYS = {"gradient_clip_val", "accumulate_grad_batches"}

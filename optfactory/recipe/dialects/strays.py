@@ -1,74 +1,74 @@
-"""Keys that sound like optimization settings, but that a dialect did not read.
-
-Many programs share a few keys with a known tool. Reading one's file as that tool's would lose the
-rest of its settings.
-"""
+"""Keys that sound like optimization settings, but that a dialect did not read."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from optfactory.options import spelled
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects.config import LEFT_OUT, Config, keys_of, mappings, open_at
+from optfactory.recipe.dialects.settings import LOOP_SECTION, setting_of
 
-LOOP_SECTION = re.compile(
-    r"(train(ing|er)?|optimi[sz]ation|solver|hparams|hyperparameters)(_(args|cfg|conf(ig)?|params))?"
-)
-_SETTINGS = {
-    "optimizer": r"opt(im(i[sz]er)?)?(_(name|type|cls|class))?",
-    "arguments": r"opt(im(i[sz]er)?)?_(args|kwargs|cfg|conf(ig)?|params)",
-    "scheduler": r"(lr_?)?sched(uler?)?s?(_(name|type|cls|class))?|lr_(policy|decay\w*)",
-    "rate": r"((base|init|initial|max|peak)_)?(lr|learning_rate)",
-    "other rate": r"\w+_(lr|learning_rate)",
-    "decay": r"weight_decay|wd",
-    "momentum": r"momentum|nesterov",
-    "betas": r"((adam|opt)_)?beta(s|_?[12])",
-    "epsilon": r"(adam|opt)_eps(ilon)?",
-    "clipping": r"(max_)?grad(ient)?_?(clip|norm)\w*|clip_?(grad\w*|norm|value)?|max_norm",
-    "accumulation": r"(grad(ient)?_)?accum\w*|update_freq",
-    "warm-up": r"(?!profil)(\w+_)?warm_?up(_\w+)?",
-    "length": r"((n|num|max|num_train)_)?epochs?",
-}
+_ELSEWHERE = re.compile(r"data|callback|logger|transform|^\d+$")
+_PART_OF_BATCH = re.compile(r"(micro|device|per_(device|gpu))_\w*batch_size")
 
 
-def setting_of(key: str) -> str | None:
-    """The optimization setting that a key's name suggests."""
-    return next(
-        (name for name, form in _SETTINGS.items() if re.fullmatch(form, spelled(key))), None
-    )
+def loop_sections(config: Config) -> list[Config]:
+    """Return the top of the file, and each section that sounds like the training loop's."""
+    found = [config]
+    for keys, _ in mappings(config.data):
+        is_loop = any(LOOP_SECTION.fullmatch(spelled(key)) for key in keys)
+        if is_loop and not any(map(_ELSEWHERE.search, keys)):
+            found.append(open_at(config, keys))
+    return found
 
 
-def strays(config: Config, sections: list[Config]) -> Iterator[tuple[Config, str, bool]]:
-    """Yield each stray key's section and name, and whether no key that was read stands for it."""
-    used, defaulted = _settings(config, "used") - {"other rate"}, _settings(config, "defaulted")
+def noted_settings(config: Config, status: str) -> dict[str | None, list[Any]]:
+    """Return the values that were `used` or `defaulted`, under each setting in their keys."""
+    values: dict[str | None, list[Any]] = {}
+    for note in config.notes.values():
+        if note.status == status:
+            for setting in set(map(setting_of, note.key.split("."))):
+                values.setdefault(setting, []).append(note.value)
+    return values
+
+
+def account_for_strays(config: Config, sections: Iterable[Config]) -> None:
+    """Record each stray key as adding nothing, as overruled by a key that was read, or as lost."""
+    used, defaulted = noted_settings(config, "used"), noted_settings(config, "defaulted")
     for section in sections:
         for key in list(section.unread()):
-            setting, value = setting_of(key), section.data.get(key)
-            if setting is None or (setting == "length" and setting not in defaulted):
+            if (setting := setting_of(key)) is None:
                 continue
-            if key == "clip" and isinstance(value, str | Mapping):  # The image model.
+            value = section.peek(key)
+            if not _is_setting(section, key, setting):
                 continue
-            yield section, key, setting not in used and value not in (None, "", [], {})
+            if setting == "length" and setting not in defaulted:
+                continue
+            # A composed config repeats its scheduler's `eta_min` in a key such as `min_lr`.
+            repeated = setting == "other rate" and value in used.get("scheduler", [])
+            stated = [] if setting.startswith("other") else used.get(setting, [])
+            read = [one for one in stated if not _is_off(one, setting)]
+            if value in (None, "", [], {}) or value in stated:
+                section.ignore(key, why="adds nothing")
+            elif all(_is_off(one, setting) for one in [value, *read, *defaulted.get(setting, [])]):
+                section.ignore(key, why="switched off")
+            elif read or repeated:
+                section.caution(key, f"{LEFT_OUT} Another key gives this setting.")
+            else:
+                section.leave_out(key)
 
 
-def _settings(config: Config, status: str) -> set[str | None]:
-    keys = [note.key for note in config.notes.values() if note.status == status]
-    return {setting_of(part) for key in keys for part in key.split(".")}
+def _is_setting(section: Config, key: str, setting: str) -> bool:
+    value = section.peek(key)
+    if key == "clip":  # The image model has this name too.
+        return not isinstance(value, str | Mapping)
+    if spelled(key) in ("eps", "epsilon"):  # A loss's or a policy's is much larger.
+        return isinstance(value, float) and value <= 1e-3
+    if setting == "whole batch":  # It sets the accumulation if a smaller batch is beside it.
+        parts = filter(_PART_OF_BATCH.fullmatch, keys_of(section.data))
+        return any(section.peek(part) != value for part in parts)
+    return not (setting == "other optimizer" and isinstance(value, bool))
 
 
-def check_strays(config: Config, dialect: str, guessed: bool) -> None:
-    """Report stray keys. One that would be lost is an error, unless the user named the dialect."""
-    if not any(note.status in ("used", "defaulted") for note in config.notes.values()):
-        return  # The dialect read `config.data` itself, so there is no account of its keys.
-    inner = [
-        config.section(key)
-        for key in list(config.unread())
-        if LOOP_SECTION.fullmatch(spelled(key)) and isinstance(config.peek(key), Mapping)
-    ]
-    for section, key, lost in strays(config, [config, *inner]):
-        if lost and guessed:
-            raise section.refusal(
-                key,
-                f"The other keys suggest {dialect}, which does not read this one. Write it as that "
-                f"tool does, or pass dialect={dialect!r} (--dialect) to leave it out.",
-            )
-        section.ignore(key, why=f"{dialect} does not read it")
+def _is_off(value: Any, setting: str) -> bool:
+    return value in (None, 0, "none", "None") or (setting == "accumulation" and value == 1)

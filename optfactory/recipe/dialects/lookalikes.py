@@ -1,0 +1,119 @@
+"""What tells a tool's file from that of another program with some of the same keys."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from optfactory.options import spelled
+from optfactory.recipe.dialects import signatures
+from optfactory.recipe.dialects.config import Config, keys_of
+from optfactory.recipe.dialects.settings import LOOP_SECTION
+
+
+class _Keys(NamedTuple):
+    """Patterns of a tool's top-level keys. One may include the value: `opt=noam`."""
+
+    own: str
+    shared: str  # Other programs have these too, so they neither prove nor disprove anything.
+
+
+class _Relative(NamedTuple):
+    """A program that trains differently on the same keys."""
+
+    name: str
+    marks: str  # Any of these gives it away. `a+b` needs both.
+    defaults: str = ""  # If only these keys' defaults differ, a file that states them reads right.
+
+
+_ANY_TOOLS = r"seed|(output|data)_dir|(num_)?workers|log_(level|interval)|resume|local_rank"
+_KEYS = {
+    "huggingface": _Keys(
+        own=r"per_device_\w+|(eval|evaluation|save|logging|hub)_strategy|do_(train|eval|predict)|"
+        r"lr_scheduler_(type|kwargs)|report_to|overwrite_output_dir|model_name_or_path|"
+        r"remove_unused_columns|load_best_model_at_end|optim=\w+_(torch|apex|32bit)\w*",
+        shared=r"(eval|save|logging|log|hub|ddp|dataloader|fsdp|torch|trackio|include|use|label|"
+        r"bf16|fp16|lora|dataset|\w+_checkpointing)(_\w+)?|tf32|debug|project|run_name|data_seed|"
+        r"push_to_hub|disable_tqdm|metric_for_best_model|greater_is_better|group_by_length|"
+        r"resume_from_checkpoint|neftune_noise_alpha|auto_find_batch_size|max_(seq_)?length",
+    ),
+    "deepspeed": _Keys(
+        own=r"zero_\w+|train_micro_batch_size_per_gpu|steps_per_print|wall_clock_breakdown|"
+        r"prescale_gradients|flops_profiler|comms_logger|csv_monitor",
+        shared=r"amp|tensorboard|wandb|activation_checkpointing|sparse_gradients|data_types",
+    ),
+    "espnet1": _Keys(
+        own="|".join([*signatures.ESPNET1, r"batchsize|[ed](layers|units)|adim|aheads|opt=noam"]),
+        shared=r"epochs?|batch_\w+|maxlen\w*|layer|unit|dropout_rate",
+    ),
+    "espnet2": _Keys(
+        own="|".join([*signatures.ESPNET2, r"\w+_conf|batch_bins|num_att_plot"]),
+        shared=r"max_epoch|batch_(size|type)|num_iters_per_epoch|use_amp|init|encoder|decoder",
+    ),
+    "timm": _Keys(
+        own=r"sched(_on_updates)?|opt_(eps|betas|kwargs)|lr_(base|cycle_\w+)|cooldown_epochs|"
+        r"warmup_prefix|clip_mode|aa|reprob|remode|model_ema\w*",
+        shared=r"model|pretrained|num_classes|(img|input|batch)_size|dataset|output|experiment|"
+        r"amp\w*|drop\w*|mixup\w*|cutmix\w*|smoothing|color_jitter|crop_pct|channels_last",
+    ),
+}
+_RELATIVES = {
+    "huggingface": (
+        _Relative("LLaMA-Factory v1", "dist_config batching_strategy model+cutoff_len"),
+        _Relative("Axolotl", "base_model+datasets base_model+sequence_len"),
+        _Relative("an Accelerate script", "with_tracking checkpointing_steps max_train_steps"),
+        _Relative("a Diffusers script", "pretrained_model_name_or_path+train_batch_size"),
+        _Relative("a trainer with other batches", "micro_batch_size global_batch_size"),
+        _Relative("TRL", "dataset_text_field num_generations loss_type packing", "learning_rate"),
+        _Relative(
+            "ms-swift",
+            "model+train_type model+tuner_type",
+            "learning_rate lr_scheduler_type weight_decay adam_beta2 gradient_accumulation_steps",
+        ),
+    ),
+    "deepspeed": (_Relative("GPT-NeoX", "train_iters pipe_parallel_size"),),
+    "espnet1": (_Relative("PaddleSpeech", "train_manifest n_epoch"),),
+    "espnet2": (_Relative("WeNet or FunASR", "dataset_conf", "optim grad_clip"),),
+    "timm": (_Relative("DeiT", "unscale_lr distillation_type"),),
+    "lightning": (_Relative("LitGPT", "train+out_dir train+checkpoint_dir train+logger_name"),),
+}
+# A script may add sections to a tool's flat keys, but these suggest a layout of its own.
+_LAYOUT = re.compile(rf"model|net(work)?|data(set)?|{LOOP_SECTION.pattern}")
+
+
+def _has_own_key(data: Mapping[Any, Any], own: str) -> bool:
+    keys = keys_of(data)
+    pairs = [f"{spelled(key)}={value}" for key, value in data.items() if isinstance(value, str)]
+    # Many programs have one of these two, and only DeepSpeed has both.
+    if "train_batch_size" in keys and "params" in keys_of(data.get("optimizer")):
+        return True
+    return any(map(re.compile(own).fullmatch, [*keys, *pairs]))
+
+
+def doubt(config: Config, dialect: str) -> str | None:
+    """Say why a file that has been read may be another program's, if anything suggests so."""
+    keys = keys_of(config.data)
+    defaulted = {note.key for note in config.notes.values() if note.status == "defaulted"}
+    for relative in _RELATIVES.get(dialect, ()):
+        marks = [mark for mark in relative.marks.split() if keys.issuperset(mark.split("+"))]
+        differing = [key for key in relative.defaults.split() if key in defaulted]
+        if marks and (differing or not relative.defaults):
+            what = f"default for {', '.join(differing)}" if differing else "training"
+            named = ", ".join(dict.fromkeys("+".join(marks).split("+")))
+            return (
+                f"Going by {named}, this is for {relative.name}, whose {what} is not {dialect}'s."
+            )
+    if dialect not in _KEYS or _has_own_key(config.data, _KEYS[dialect].own):
+        return None
+    shared = re.compile(f"{_KEYS[dialect].shared}|{_ANY_TOOLS}")
+    foreign = [
+        key
+        for key in config.unread()
+        if not shared.fullmatch(spelled(key))
+        and (not isinstance(config.peek(key), Mapping) or _LAYOUT.fullmatch(spelled(key)))
+    ]
+    if foreign:
+        return (
+            f"This may be another program's file: none of its keys is {dialect}'s alone, and "
+            f"{dialect} has no {', '.join(foreign[:5])}."
+        )
+    return None
