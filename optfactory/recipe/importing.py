@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optfactory import registry
@@ -47,7 +48,6 @@ def import_config(
     config = Config(apply_overrides(data, early))
     refuse_includes(config)
     try:
-        recognised = dialect is None or _load(name).recognises(data)
         converted = as_mapping(_load(name).convert(config, run))
     except OptFactoryError:
         raise
@@ -63,6 +63,9 @@ def import_config(
         if value or _head(path) not in stated - _OWN_KEYS  # Any key of the file can be cleared.
     }
     recipe = apply_overrides(_rate_apart(converted), left)
+    recognised = dialect is None
+    with suppress(Exception):  # Naming a dialect is the way past a plugin's broken test.
+        recognised = recognised or _load(name).recognises(data)
     check_reading(config, name, guessed=dialect is None, recognised=recognised)
     return Imported(recipe, name, tuple(config.notes.values()))
 

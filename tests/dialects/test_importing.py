@@ -199,6 +199,7 @@ def test_a_plugin_is_recognised_beside_a_broken_one(monkeypatch):
     of.register("broken", Dialect(recognises=lambda data: data["absent"], convert=convert))
     with pytest.warns(of.OptFactoryWarning, match="Skipped the dialect 'broken'"):
         assert of.load_recipe({"base_lr": 0.25}).lr_at(0) == 0.25
+    assert of.load_recipe({"base_lr": 0.25}, dialect="broken").lr_at(0) == 0.25
 
 
 def test_a_plugin_may_read_the_mapping_itself(monkeypatch):

@@ -142,9 +142,10 @@ def test_what_could_only_be_guessed_is_refused(config, cause):
     [
         (STRICT, {"my_flag": 1, "packing": True, "model": {"width": 8}, "epsilon": 0.2}),
         (TRAINER, {"output_dir": "x", "seed": 1, "bf16": True, "lora_r": 8}),
-        (ZERO, {"zero_allow_untested_optimizer": True, "warmup": 0, "accum_steps": 1}),
+        (ZERO, {"zero_allow_untested_optimizer": True, "warmup": "0", "accum_steps": 1}),
         ({"opt": "adamw", "lr": 0.1}, {"model": "resnet50", "batch_size": 8}),
         ({"optim": "adam", "grad_clip": 5}, {"dataset_conf": {"batch_size": 8}}),
+        ({"class_name": "Adam", "config": {}}, {"model": {"width": 8}}),
         (ADAM, {"kl_warmup_steps": 5, "noise_scheduler": "ddpm", "global_batch_size": 8}),
     ],
 )

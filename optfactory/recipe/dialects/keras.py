@@ -9,6 +9,7 @@ from optfactory.options import Count, Number
 from optfactory.recipe.dialects.common import Section, factor, held, optimizer_from, sequence
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.settings import setting_of
 from optfactory.recipe.schedules.spec import RunLength
 
 _OPTIMIZERS = {
@@ -63,8 +64,9 @@ def _arguments(envelope: Config) -> Config:
     arguments = envelope.section("config")
     envelope.ignore("module", *_ENVELOPE_KEYS, why="only a label")
     for key in [key for key in envelope.unread() if key in envelope]:
-        envelope.leave_out(key, "Keras takes a class's arguments from config.")
-    envelope.ignore(*envelope.unread(), why="adds nothing")
+        if "config" not in envelope or setting_of(key):
+            envelope.leave_out(key, "Keras takes a class's arguments from config.")
+    envelope.ignore(*filter(setting_of, envelope.unread()), why="adds nothing")
     return arguments
 
 

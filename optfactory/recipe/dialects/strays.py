@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from optfactory.options import spelled
@@ -28,7 +29,7 @@ def noted_settings(config: Config, status: str) -> dict[str | None, list[Any]]:
     for note in config.notes.values():
         if note.status == status:
             for setting in set(map(setting_of, note.key.split("."))):
-                values.setdefault(setting, []).append(note.value)
+                values.setdefault(setting, []).append(_as_number(note.value))
     return values
 
 
@@ -39,7 +40,7 @@ def account_for_strays(config: Config, sections: Iterable[Config]) -> None:
         for key in list(section.unread()):
             if (setting := setting_of(key)) is None:
                 continue
-            value = section.peek(key)
+            value = _as_number(section.peek(key))
             if not _is_setting(section, key, setting):
                 continue
             if setting == "length" and setting not in defaulted:
@@ -59,15 +60,22 @@ def account_for_strays(config: Config, sections: Iterable[Config]) -> None:
 
 
 def _is_setting(section: Config, key: str, setting: str) -> bool:
-    value = section.peek(key)
+    value = _as_number(section.peek(key))
     if key == "clip":  # The image model has this name too.
         return not isinstance(value, str | Mapping)
     if spelled(key) in ("eps", "epsilon"):  # A loss's or a policy's is much larger.
-        return isinstance(value, float) and value <= 1e-3
+        return value is None or (isinstance(value, float) and value <= 1e-3)
     if setting == "whole batch":  # It sets the accumulation if a smaller batch is beside it.
         parts = filter(_PART_OF_BATCH.fullmatch, keys_of(section.data))
         return any(section.peek(part) != value for part in parts)
     return not (setting == "other optimizer" and isinstance(value, bool))
+
+
+def _as_number(value: Any) -> Any:
+    """Some YAML parsers leave `1e-6` as text."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
 
 
 def _is_off(value: Any, setting: str) -> bool:
