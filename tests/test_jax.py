@@ -14,54 +14,13 @@ import numpy as np
 import optax
 import pytest
 from arrays import draw
+from drivers import JaxDriver as Driver
+from drivers import assert_one_step_as_on_numpy, stepper
 from flax import nnx
 from flax.training.train_state import TrainState
-from traced_recipes import TracedRecipes, assert_one_step_as_on_numpy
 
 import optfactory as of
 from optfactory.backends.jax import backend
-
-
-def stepper(tx):
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
-class Driver:
-    def __init__(self, spec, weights, dtype=None, **arguments):
-        self.params = {name: jnp.array(array, dtype) for name, array in weights.items()}
-        self.opt = of.build(spec, self.params, **arguments)
-        self.state = self.opt.init(self.params)
-        self._step = jax.jit(stepper(self.opt), donate_argnums=(0, 1))
-
-    def step(self, grads):
-        grads = {name: grads.get(name) for name in self.params}
-        self.params, self.state = self._step(self.params, self.state, grads)
-
-    def run(self, stream):
-        stacked = {name: np.stack([grads[name] for grads in stream]) for name in self.params}
-        step, carry = stepper(self.opt), (self.params, self.state)
-        self.params, self.state = jax.lax.scan(lambda c, g: (step(*c, g), None), carry, stacked)[0]
-
-    def weights(self):
-        return {name: np.array(array, "float32") for name, array in self.params.items()}
-
-    def flush(self):
-        self.params, self.state = of.flush(self.opt, state=self.state, params=self.params)
-
-    def read(self, function, *arguments):
-        return function(self.opt, *arguments, state=self.state)
-
-    def write(self, function, *arguments):
-        self.state = self.read(function, *arguments)
-
-
-class TestRecipes(TracedRecipes):
-    Driver = Driver
-
 
 ONE = {"w": np.float32([1])}
 

@@ -1,24 +1,39 @@
-"""Whole recipes on the eager backends, against loops written with torch.optim."""
+"""What a recipe does, on every backend, against torch.optim or arithmetic done by hand.
+
+Keras runs on the framework that KERAS_BACKEND names: by default on JAX, then again on PyTorch.
+"""
 
 import math
-import warnings
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
 
+import by_hand
 import numpy as np
 import pytest
 import torch
 from arrays import assert_close, assert_same, draw
-from eager import BACKENDS, ENGINES, Driver
-from scipy.sparse import csr_matrix
+from drivers import BACKENDS, ENGINES, on, slots_of
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import optfactory as of
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:__array__ implementation", "ignore:Gradients do not exist", "ignore:.*was skipped"
+)
+every_backend, every_engine = on(BACKENDS), on(ENGINES)
+eager, traced = on(BACKENDS, "pytorch", "chainer", "numpy"), on(BACKENDS, "jax", "keras", "mlx")
 
 SHAPES = {
     "embed.w": (5, 3),
     "encoder.w": (4, 3),
     "encoder.b": (4,),
-    "head.w": (2, 4),
+    "head.kernel": (2, 4),
     "head.b": (2,),
 }
+# A traced backend packs these sixteen, in one row or two with zeros after.
+PACKED = SHAPES | {f"small.w{i:02}": (7, 5) if i % 2 else (1, 2) for i in range(16)}
 WHOLE = {
     "optimizer": {"name": "adamw", "lr": 0.03, "betas": [0.9, 0.95], "weight_decay": 0.1},
     "schedule": {"name": "cosine", "warmup_steps": 3, "total_steps": 10, "min_lr": 0.003},
@@ -30,25 +45,29 @@ WHOLE = {
     ],
     "accumulate": 4,
 }
-every_backend = pytest.mark.parametrize("backend", BACKENDS)
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+PAIRED = WHOLE | {"clip": {"norm": 1.0}, "accumulate": 2}
 CLIPS = [
-    ({"norm": 1.0}, lambda ps: torch.nn.utils.clip_grad_norm_(ps, 1.0)),
-    ({"norm": 0.5, "p": "inf"}, lambda ps: torch.nn.utils.clip_grad_norm_(ps, 0.5, math.inf)),
-    ({"norm": 1.0, "p": 3}, lambda ps: torch.nn.utils.clip_grad_norm_(ps, 1.0, 3)),
-    ({"tensor_norm": 1.0}, lambda ps: [torch.nn.utils.clip_grad_norm_(p, 1.0) for p in ps]),
-    ({"value": 0.3}, lambda ps: torch.nn.utils.clip_grad_value_(ps, 0.3)),
+    ({"norm": 1.0}, lambda ps: clip_grad_norm_(ps, 1.0)),
+    ({"norm": 0.5, "p": "inf"}, lambda ps: clip_grad_norm_(ps, 0.5, math.inf)),
+    ({"norm": 1.0, "p": 3}, lambda ps: clip_grad_norm_(ps, 1.0, 3)),
+    ({"tensor_norm": 1.0}, lambda ps: [clip_grad_norm_(p, 1.0) for p in ps]),
+    ({"value": 0.3}, lambda ps: clip_grad_value_(ps, 0.3)),
 ]
 
 
-@every_backend
-@every_engine
-@pytest.mark.parametrize(("clip", "clip_by_hand"), CLIPS)
-def test_a_whole_recipe_equals_a_pytorch_loop(backend, engine, clip, clip_by_hand):
-    driver = Driver(backend, WHOLE | {"clip": clip}, draw(SHAPES, 0), engine=engine)
-    p = {name: torch.tensor(values) for name, values in draw(SHAPES, 0).items()}
+def batches(count, shapes, dtype):
+    return [draw(shapes, seed + 1, dtype) for seed in range(count)]
+
+
+def factor(t):
+    return (t + 1) / 3 if t < 3 else 0.1 + 0.45 * (1 + math.cos(math.pi * min(t - 3, 7) / 7))
+
+
+def pytorch_loop(weights, windows, clip=CLIPS[0][1]):
+    """WHOLE with torch.optim in float64, given each update's micro-batches."""
+    p = {name: torch.tensor(values, dtype=torch.float64) for name, values in weights.items()}
     groups = [
-        {"params": [p["head.w"]]},
+        {"params": [p[name] for name in p if name.startswith(("head.kernel", "small"))]},
         {"params": [p["encoder.w"]], "lr": 0.003},
         {"params": [p["encoder.b"]], "lr": 0.003, "weight_decay": 0},
     ]
@@ -56,102 +75,225 @@ def test_a_whole_recipe_equals_a_pytorch_loop(backend, engine, clip, clip_by_han
         torch.optim.AdamW(groups, lr=0.03, betas=(0.9, 0.95), weight_decay=0.1),
         torch.optim.SGD([p["head.b"]], lr=0.03, momentum=0.9),
     ]
-
-    def factor(t):
-        return (t + 1) / 3 if t < 3 else 0.1 + 0.45 * (1 + math.cos(math.pi * min(t - 3, 7) / 7))
-
     schedulers = [torch.optim.lr_scheduler.LambdaLR(peer, factor) for peer in peers]
-    for update in range(13):
-        assert of.current_lr(driver.opt) == pytest.approx(0.03 * factor(update))
-        window = [draw(SHAPES, 1 + 4 * update + micro) for micro in range(4 if update < 12 else 3)]
-        for grads in window:
-            driver.step(grads)
-        of.flush(driver.opt)
+    for window in windows:
         for name, param in p.items():
-            param.grad = torch.tensor(np.mean([grads[name] for grads in window], axis=0))
-        clip_by_hand([param for name, param in p.items() if name != "embed.w"])
+            given = [torch.tensor(grads[name]).double() for grads in window if name in grads]
+            param.grad = sum(given) / len(window) if given else None
+        clip([param for name, param in p.items() if name != "embed.w"])
         for stepper in (*peers, *schedulers):
             stepper.step()
-    assert_close(driver.weights(), {name: param.numpy() for name, param in p.items()})
-    assert (driver.weights()["embed.w"] == draw(SHAPES, 0)["embed.w"]).all()
-    assert "embed.w" not in driver.opt.optfactory_run.snapshot(None).slots
+    return {name: param.numpy() for name, param in p.items()}
+
+
+def trained_norm(grads):
+    return math.sqrt(sum((g**2).sum() for name, g in grads.items() if name != "embed.w"))
 
 
 @every_backend
-@every_engine
-def test_the_norm_spans_groups(backend, engine):
-    recipe = {"optimizer": "sgd", "groups": [{"match": "a", "momentum": 0.5}], "clip": {"norm": 1}}
-    driver = Driver(backend, recipe, {"a": np.zeros(1), "b": np.zeros(1)}, engine=engine)
-    driver.step({"a": np.array([3.0]), "b": np.array([4.0])})
-    assert_close(driver.weights(), {"a": [-0.6], "b": [-0.8]}, rtol=1e-6)
-    assert of.grad_norm(driver.opt) == 5
-
-
-@every_backend
-@every_engine
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("bad", [math.nan, -math.inf])
-def test_a_non_finite_window_is_skipped_whole(backend, engine, accumulate, bad):
-    recipe = WHOLE | {"clip": 1, "accumulate": accumulate, "max_skips": 2}
-    spoiled, clean = (Driver(backend, recipe, draw(SHAPES, 0), engine=engine) for _ in range(2))
-
-    def spoil():
-        spoiled.step(draw(SHAPES, 99) | {"head.b": np.array([0, bad])})
-        for _ in range(accumulate - 1):
-            spoiled.step(draw(SHAPES, 98))
-
-    for seed in range(3 * accumulate):
-        if seed % accumulate == 0:
-            with pytest.warns(of.OptFactoryWarning, match="'head.b' is not finite"):
-                spoil()
-        for driver in (spoiled, clean):
-            driver.step(draw(SHAPES, seed))
-    with warnings.catch_warnings(action="ignore"):
-        spoil()
-        spoil()
-        with pytest.raises(of.OptFactoryError, match="max_skips"):
-            spoil()
-    assert_same(spoiled.weights(), clean.weights())
-    assert of.current_lr(spoiled.opt) == of.current_lr(clean.opt)
-
-
-@every_backend
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_raise_stops_at_the_micro_batch_and_allow_is_the_default(backend, accumulate):
-    weights, grads = {"w": np.zeros(1)}, {"w": np.array([math.nan])}
-    recipe = {"optimizer": "sgd", "accumulate": accumulate}
-    strict, lax = (
-        Driver(backend, recipe | {"nonfinite": "raise"}, weights),
-        Driver(backend, recipe, weights),
+@pytest.mark.parametrize("rule", by_hand.OPTIONS)
+def test_a_thousand_float32_steps_match_float64(backend, rule):
+    # Lion flips a sign where its blend is within rounding of 0. This stream has no such tie.
+    shapes = {"conv.kernel": (2, 3, 2, 5)}
+    weights, stream = draw(shapes, 0, "float32", 0.1), batches(1000, shapes, "float32")
+    driver = backend({"optimizer": {"name": rule, **by_hand.OPTIONS[rule]}}, weights)
+    driver.run(stream)
+    moved, first, *grads = (
+        backend.as_torch(arrays)["conv.kernel"] for arrays in (driver.weights(), weights, *stream)
     )
-    with pytest.raises(of.OptFactoryError, match="not finite"):
-        strict.step(grads)
-    for _ in range(accumulate):
-        lax.step(grads)
-        strict.step({"w": np.ones(1)})
-    assert strict.weights()["w"] == -1
-    assert np.isnan(lax.weights()["w"])
+    np.testing.assert_allclose(moved, by_hand.trained(rule, first, grads), 0, 1e-5)
+
+
+@every_engine
+@pytest.mark.parametrize(("clip", "clip_by_hand"), CLIPS)
+def test_a_whole_recipe_equals_a_pytorch_loop(backend, clip, clip_by_hand):
+    weights, stream = draw(SHAPES, 0, backend.dtype), batches(51, SHAPES, backend.dtype)
+    windows = [stream[start : start + 4] for start in range(0, 51, 4)]
+    driver = backend(WHOLE | {"clip": clip}, weights)
+    for update, window in enumerate(windows):
+        assert driver.read(of.current_lr) == pytest.approx(0.03 * factor(update))
+        for grads in window:
+            driver.step(grads)
+    driver.flush()
+    backend.assert_close(driver.weights(), pytorch_loop(weights, windows, clip_by_hand))
+    assert np.array_equal(driver.weights()["embed.w"], weights["embed.w"])
+    assert "embed.w" not in slots_of(driver)
+
+
+@every_engine
+def test_missing_and_spoilt_gradients_in_a_whole_recipe(backend):
+    weights, stream = draw(PACKED, 0, backend.dtype), batches(11, PACKED, backend.dtype)
+    for index in (0, 1, 2, 6, 7):
+        del stream[index]["small.w03"], stream[index]["head.kernel"]
+    stream[4]["small.w00"][0] = np.nan
+    stream[8]["embed.w"][0] = np.inf
+    driver = backend(PAIRED, weights)
+    for index, grads in enumerate(stream):
+        before = driver.weights()
+        driver.step(grads)
+        if index % 2 == 0 or index == 5:
+            assert_same(driver.weights(), before)
+    assert driver.read(of.current_lr) == pytest.approx(0.03 * factor(4))
+    driver.flush()
+    driver.flush()
+    windows = [stream[start : start + 2] for start in (0, 2, 6, 8, 10)]
+    backend.assert_close(driver.weights(), pytorch_loop(weights, windows))
+    assert driver.read(of.grad_norm) == pytest.approx(trained_norm(stream[10]))
+    slots = slots_of(driver)
+    assert [slots[k]["step"] for k in ("small.w03", "head.kernel", "small.w04")] == [3, 3, 5]
 
 
 @every_backend
+def test_state_moves_to_numpy_and_back_in_an_open_window(backend, tmp_path):
+    weights, stream = draw(PACKED, 0, backend.dtype), batches(8, PACKED, backend.dtype)
+    driver, path = backend(PAIRED, weights), tmp_path / "state"
+    driver.run(stream[:3])
+    driver.read(of.save_state, path)
+    arrays = {name: array.copy() for name, array in backend.as_torch(driver.weights()).items()}
+    opt = of.build(PAIRED, arrays, engine="array")
+    of.load_state(opt, path)
+    for grads in stream[3:5]:
+        opt.step(backend.as_torch(grads))
+    of.save_state(opt, path)
+    driver = backend(PAIRED, backend.as_torch(arrays))
+    driver.write(of.load_state, path)
+    driver.run(stream[5:])
+    windows = [stream[start : start + 2] for start in range(0, 8, 2)]
+    backend.assert_close(driver.weights(), pytorch_loop(weights, windows))
+
+
 @every_engine
-def test_a_gradient_missing_from_some_micro_batches_counts_as_zero(backend, engine):
+@pytest.mark.parametrize(
+    ("clip", "norm", "expected"),
+    [
+        ({"norm": 1.0}, 5, [0.6, -0.8]),
+        ({"norm": 2.0, "p": "inf"}, 4, [1.5, -2.0]),
+        ({"norm": 1.4, "p": 1}, 7, [0.6, -0.8]),
+        ({"tensor_norm": 3.5}, 5, [3.0, -3.5]),
+        ({"value": 3.5}, 5, [3.0, -3.5]),
+    ],
+)
+def test_clipping_spans_groups_with_empty_and_scalar_tensors(backend, clip, norm, expected):
+    grads = {"m.a": backend.array(3), "m.b": backend.array(-4).reshape(()), "m.c": backend.array()}
+    recipe = {"optimizer": "sgd", "groups": [{"match": "m.a", "momentum": 0.5}], "clip": clip}
+    driver = backend(recipe, {name: np.zeros_like(grad) for name, grad in grads.items()})
+    driver.run([grads | {"m.a": backend.array(np.nan)}, grads])
+    moved = driver.weights()
+    assert [-moved["m.a"][0], -moved["m.b"]] == pytest.approx(expected, rel=1e-6)
+    assert driver.read(of.grad_norm) == norm
+
+
+@every_engine
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_non_finite_window_is_skipped_whole(backend, accumulate):
+    recipe = WHOLE | {"clip": 1, "accumulate": accumulate, "max_skips": 2}
+    weights = draw(SHAPES, 0, backend.dtype)
+    spoiled, clean = backend(recipe, weights), backend(recipe, weights)
+
+    def spoil(bad):
+        spoiled.step(draw(SHAPES, 99, backend.dtype) | {"head.b": backend.array(0, bad)})
+        for _ in range(accumulate - 1):
+            spoiled.step(draw(SHAPES, 98, backend.dtype))
+
+    for bad in (math.nan, -math.inf, math.nan):
+        warns = pytest.warns(of.OptFactoryWarning, match="'head.b' is not finite")
+        with nullcontext() if backend.traced else warns:
+            spoil(bad)
+        for grads in batches(accumulate, SHAPES, backend.dtype):
+            spoiled.step(grads)
+            clean.step(grads)
+    spoil(math.nan)
+    spoil(-math.inf)
+    assert spoiled.read(of.current_lr) == clean.read(of.current_lr)
+    with pytest.raises(of.OptFactoryError, match="3.* in a row.*max_skips"):
+        spoil(math.nan)
+        spoiled.read(of.current_lr)  # A compiled step leaves the raising to a reading.
+    assert_same(spoiled.weights(), clean.weights())
+
+
+@every_backend
+def test_a_good_update_hides_no_long_run_of_skips_and_is_not_lost(backend, tmp_path):
+    recipe = {"optimizer": "sgd", "nonfinite": "skip", "max_skips": 1, "accumulate": 2}
+    driver, errors = backend(recipe, {"m.w": backend.array(0)}), []
+    for window in ([np.nan, 1], [1, np.nan], [1, 3], []):
+        try:
+            stream = [{"m.w": backend.array(grad)} for grad in window]
+            driver.run(stream) if stream else driver.read(of.current_lr)
+        except of.OptFactoryError as error:
+            errors.append(str(error))
+    assert len(errors) == 1 and "max_skips" in errors[0]
+    assert driver.weights()["m.w"] == -2
+    driver.read(of.save_state, tmp_path / "state")
+    driver.write(of.load_state, tmp_path / "state")
+    assert driver.read(of.current_lr) == 1
+
+
+@every_backend
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_allow_is_the_default(backend, accumulate):
+    driver = backend({"optimizer": "sgd", "accumulate": accumulate}, {"w": backend.array(0)})
+    driver.run([{"w": backend.array(math.nan)}] * accumulate)
+    assert np.isnan(driver.weights()["w"])
+
+
+@eager
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_raise_stops_at_the_micro_batch(backend, accumulate):
+    recipe = {"optimizer": "sgd", "accumulate": accumulate, "nonfinite": "raise"}
+    driver = backend(recipe, {"w": np.zeros(1)})
+    with pytest.raises(of.OptFactoryError, match="not finite"):
+        driver.step({"w": np.array([math.nan])})
+    driver.run([{"w": np.ones(1)}] * accumulate)
+    assert driver.weights()["w"] == -1
+
+
+@traced
+def test_what_cannot_be_traced_is_refused(backend):
+    weights = {"m.w": np.float32([1])}
+    with pytest.raises(of.OptFactoryError, match="nonfinite: A compiled update cannot raise"):
+        backend({"optimizer": "sgd", "nonfinite": "raise"}, weights)
+    with pytest.raises(of.OptFactoryError, match="profiler|TensorFlow"):
+        of.add_observer(backend("sgd", weights).opt, "time")
+    with pytest.raises(of.OptFactoryError, match=r"'m.w' has shape \(2,\), not \(1,\)"):
+        backend("sgd", weights).step({"m.w": np.float32([1, 2])})
+
+
+@every_engine
+def test_a_gradient_missing_from_some_micro_batches_counts_as_zero(backend):
     recipe = {"optimizer": {"name": "sgd", "weight_decay": 0.5}, "accumulate": 2}
-    driver = Driver(backend, recipe, {name: np.ones(1) for name in "abc"}, engine=engine)
-    for grads in ({"a": np.ones(1)}, {"b": np.full(1, 4.0)}, {"a": np.ones(1)}, {}):
-        driver.step(grads)
-    assert_close(driver.weights(), {"a": [-0.5], "b": [-1.5], "c": [1.0]})
+    driver = backend(recipe, {name: backend.array(1) for name in "abc"})
+    for grads in ({"a": 1}, {"b": 4}, {"a": 1}):
+        driver.step({name: backend.array(grad) for name, grad in grads.items()})
+    # Keras refuses a step with no gradient at all.
+    driver.step({"a": backend.array(0)} if backend.name == "keras" else {})
+    backend.assert_close(driver.weights(), {"a": [-0.5], "b": [-1.5], "c": [1.0]})
+
+
+@every_backend
+def test_sixteen_bit_weights_keep_what_rounding_loses(backend):
+    spec = {"optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01}}
+    dtype = "float16" if backend.name in ("numpy", "chainer") else "bfloat16"
+    driver = backend(spec, {"m.w": np.ones(2, "float32")}, dtype)
+    driver.run([{"m.w": np.zeros(2, "float32")}] * 1000)
+    weight, slots = driver.weights()["m.w"], slots_of(driver)["m.w"]
+    assert slots["exp_avg"].dtype == "float32"
+    assert weight == pytest.approx(0.99, abs=2e-3)
+    assert weight + slots["compensation"] == pytest.approx(0.99005, abs=2e-5)
 
 
 @every_backend
 def test_a_second_owner_of_the_rate_is_an_error(backend):
-    driver = Driver(backend, WHOLE, draw(SHAPES, 0))
-    if backend == "pytorch":
-        torch.optim.lr_scheduler.ConstantLR(driver.opt, 0.5)
-    else:
-        driver.opt.lr = 0.5
-    with pytest.raises(of.OptFactoryError, match="schedule 'cosine'.*trainer's scheduler"):
-        driver.step(draw(SHAPES, 1))
+    driver = backend(WHOLE, draw(SHAPES, 0, backend.dtype))
+    message = "schedule.*other code" if backend.traced else "schedule 'cosine'.*trainer's scheduler"
+    with pytest.raises(of.OptFactoryError, match=message):
+        if backend.name == "pytorch":
+            torch.optim.lr_scheduler.ConstantLR(driver.opt, 0.5)
+        elif backend.name == "jax":
+            driver.state.hyperparams["lr"] = np.float32(0.5)
+            driver.read(of.current_lr)
+        else:
+            driver.opt.lr = 0.5
+        driver.step(draw(SHAPES, 1, backend.dtype))
 
 
 @every_backend
@@ -165,32 +307,43 @@ def test_any_number_can_be_scheduled_and_a_groups_own_value_stays(backend):
         },
         "groups": [{"match": "b", "weight_decay": 0, "lr": 0.3}],
     }
-    driver = Driver(backend, recipe, {"a": np.ones(1), "b": np.ones(1)})
+    ones = {"a": backend.array(1), "b": backend.array(1)}
+    driver = backend(recipe, ones)
+    driver.run([ones] * 6)
     weights, buffers = {"a": 1.0, "b": 1.0}, {"a": 0.0, "b": 0.0}
     for t in range(6):
-        driver.step({"a": np.ones(1), "b": np.ones(1)})
         for name, lr, decay in (("a", 0.1, min(t, 2) * 0.1), ("b", 0.3, 0)):
             buffers[name] = min(t, 4) * 0.2 * buffers[name] + 1 + decay * weights[name]
             weights[name] -= lr * 0.5**t * buffers[name]
-    assert_close(driver.weights(), {name: [value] for name, value in weights.items()})
+    backend.assert_close(driver.weights(), {name: [value] for name, value in weights.items()})
 
 
+@eager
+def test_a_schedule_that_leaves_its_range_is_refused(backend):
+    schedule = {"name": "linear", "final_value": 1.0, "total_steps": 1}
+    driver = backend({"optimizer": "adam", "schedules": {"beta1": schedule}}, {"w": np.zeros(2)})
+    driver.step({"w": np.ones(2)})
+    before = driver.weights()
+    with pytest.raises(of.OptFactoryError, match=r"beta1.*< 1"):
+        driver.step({"w": np.ones(2)})
+    assert_same(driver.weights(), before)
+
+
+@every_backend
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ({}, [1, 0.25, 0.5, 1, 1]),
+        ({"layers": ["*#*"]}, [1, 0.25, 0.5, 1, 1]),
         ({"layers": ["embed", "blocks.#.*", "head"]}, [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1]),
-        ({"exclude": "*.10.*", "lr_scale": 2}, [2, 1, 2, 1, 2]),
+        ({"layers": ["*#*"], "exclude": "*.10.*", "lr_scale": 2}, [2, 1, 2, 1, 2]),
     ],
 )
-def test_layer_decay(entry, expected):
-    params = {
-        name: np.zeros(1)
-        for name in ("embed", "blocks.0.fc1", "blocks.2.fc2", "blocks.10.fc1", "head")
-    }
-    opt = of.build({"optimizer": "sgd", "groups": [{"layer_decay": 0.5, **entry}]}, params)
-    opt.step({name: np.ones(1) for name in params})
-    assert [-values[0] for values in params.values()] == expected
+def test_layer_decay(backend, entry, expected):
+    names = ("embed", "blocks.0.fc1", "blocks.2.fc2", "blocks.10.fc1", "head")
+    recipe = {"optimizer": "sgd", "groups": [{"layer_decay": 0.5, **entry}]}
+    driver = backend(recipe, {name: backend.array(0) for name in names})
+    driver.step({name: backend.array(1) for name in names})
+    assert [-driver.weights()[name][0] for name in names] == expected
 
 
 @every_backend
@@ -198,6 +351,7 @@ def test_layer_decay(entry, expected):
     ("groups", "message"),
     [
         ([{"match": "encodr.*", "lr": 1}], r"groups\[0\].*matches no parameter.*'encoder\."),
+        ([{"match": "x", "frozen": True}], "matches no parameter"),
         (
             [{"match": "head.b", "optimizer": "sgd"}, {"match": "head.b", "eps": 1}],
             r"groups\[1\].eps",
@@ -206,73 +360,80 @@ def test_layer_decay(entry, expected):
 )
 def test_an_entry_without_effect_is_an_error(backend, groups, message):
     with pytest.raises(of.OptFactoryError, match=message):
-        Driver(backend, {"optimizer": "adam", "groups": groups}, draw(SHAPES, 0))
+        backend({"optimizer": "adam", "groups": groups}, draw(SHAPES, 0, backend.dtype))
 
 
-@every_backend
 @every_engine
-def test_observers_see_each_update_and_change_nothing(backend, engine):
-    watched, plain = (Driver(backend, WHOLE, draw(SHAPES, 0), engine=engine) for _ in range(2))
-    count, time, norm, rate = (
-        of.add_observer(watched.opt, n) for n in ("count", "time", "grad_norm", "lr")
-    )
-    for seed in range(12):
-        if seed == 8:
+def test_observers_see_each_update_and_change_nothing(backend):
+    weights, grads = draw(SHAPES, 0, backend.dtype), draw(SHAPES, 1, backend.dtype)
+    watched, plain = backend(WHOLE, weights), backend(WHOLE, weights)
+    if getattr(watched, "platform", None) == "tensorflow":
+        with pytest.raises(of.OptFactoryError, match="cannot call observers"):
+            of.add_observer(watched.opt, "count")
+        return
+    names = ["count", "grad_norm", "lr"] + ([] if backend.traced else ["time"])
+    count, norm, rate, *timers = (of.add_observer(watched.opt, name) for name in names)
+    for index in range(12):
+        if index == 8:
             of.remove_observer(watched.opt, count)
         for driver in (watched, plain):
-            driver.step(draw(SHAPES, 1))
+            driver.step(grads)
+        if "jax" in sys.modules:
+            sys.modules["jax"].effects_barrier()
     assert_same(watched.weights(), plain.weights())
-    assert (count.count, time.count) == (2, 3)
-    assert time.average_time() > 0
+    assert count.count == 2
+    assert all(time.count == 3 and time.average_time() > 0 for time in timers)
     assert rate.values == pytest.approx([0.01, 0.02, 0.03])
-    trained = np.concatenate(
-        [g.ravel() for name, g in draw(SHAPES, 1).items() if name != "embed.w"]
-    )
-    assert norm.values == pytest.approx([np.linalg.norm(trained)] * 3)
-    assert of.observers(watched.opt) == [time, norm, rate]
+    assert norm.values == pytest.approx([trained_norm(grads)] * 3)
+    assert of.observers(watched.opt) == [norm, rate, *timers]
     with pytest.raises(of.OptFactoryError, match="not attached"):
         of.remove_observer(watched.opt, count)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_backend
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("threshold_mode", ["rel", "abs"])
 def test_plateau_equals_pytorchs(backend, mode, threshold_mode):
     options = {"mode": mode, "threshold_mode": threshold_mode, "threshold": 0.05}
     options |= {"factor": 0.5, "patience": 1, "cooldown": 2, "min_lr": 0.01}
     recipe = {"optimizer": "sgd", "schedule": {"name": "plateau", **options}}
-    opt = Driver(backend, recipe, {"w": np.zeros(1)}).opt
+    driver = backend(recipe, {"w": backend.array(0)})
     peer = torch.optim.lr_scheduler.ReduceLROnPlateau(
         torch.optim.SGD([torch.zeros(1)], lr=1), **options
     )
-    for metric in [*(3 + np.random.default_rng(0).standard_normal(40).cumsum() / 9), math.nan]:
-        of.report_metric(opt, metric)
+    metrics = 3 + np.random.default_rng(0).standard_normal(40).cumsum() / 9
+    for metric in [*metrics.astype(backend.dtype), math.nan]:
+        driver.write(of.report_metric, metric)
         peer.step(metric)
-        assert of.current_lr(opt) == pytest.approx(peer.get_last_lr()[0])
-    assert of.current_lr(opt) < 0.1
+        assert driver.read(of.current_lr) == pytest.approx(peer.get_last_lr()[0])
+    assert driver.read(of.current_lr) < 0.1
+    driver.step({"w": backend.array(1)})
+    assert driver.weights()["w"] == pytest.approx([-peer.get_last_lr()[0]])
+    with pytest.raises(of.OptFactoryError, match="one number"):
+        driver.write(of.report_metric, [1.0, 2.0])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_schedule_that_leaves_its_range_is_refused(backend):
-    schedule = {"name": "linear", "final_value": 1.0, "total_steps": 1}
-    recipe = {"optimizer": "adam", "schedules": {"beta1": schedule}}
-    driver = Driver(backend, recipe, {"w": np.zeros(2)})
-    driver.step({"w": np.ones(2)})
-    before = driver.weights()
-    with pytest.raises(of.OptFactoryError, match=r"beta1.*< 1"):
-        driver.step({"w": np.ones(2)})
-    assert_same(driver.weights(), before)
+@on(ENGINES, "numpy-fused", "numpy-array")
+def test_a_scipy_sparse_gradient_gives_the_dense_result(backend):
+    from scipy.sparse import csr_matrix
 
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_scipy_sparse_gradient_gives_the_dense_result(engine):
-    driver = Driver("numpy", "sgd", {"w": np.zeros((4, 1))}, engine=engine)
+    driver = backend("sgd", {"w": np.zeros((4, 1))})
     driver.step({"w": csr_matrix((np.ones(3), ([1, 1, 3], [0, 0, 0])))})
     assert driver.weights()["w"].ravel().tolist() == [0, -2, 0, -1]
 
 
-def test_a_later_entrys_optimizer_wins_only_where_it_states_a_value():
+@every_backend
+def test_a_later_entrys_optimizer_wins_only_where_it_states_a_value(backend):
     groups = [{"lr": 0.5, "weight_decay": 1}, {"optimizer": {"name": "sgd", "weight_decay": 0}}]
-    recipe, params = of.load_recipe({"optimizer": "adam", "groups": groups}), {"w": np.ones(1)}
-    of.build(of.load_recipe(recipe.to_dict()), params).step({"w": np.ones(1)})
-    assert params["w"][0] == 0.5
+    recipe = of.load_recipe({"optimizer": "adam", "groups": groups})
+    driver = backend(of.load_recipe(recipe.to_dict()), {"w": backend.array(1)})
+    driver.step({"w": backend.array(1)})
+    assert_close(driver.weights(), {"w": [0.5]})
+
+
+if os.environ["KERAS_BACKEND"] == "jax":
+
+    def test_keras_on_pytorch():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        environment = os.environ | {"KERAS_BACKEND": "torch"}
+        subprocess.run([*command, "-k", "keras"], env=environment, check=True)
