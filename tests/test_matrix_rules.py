@@ -215,7 +215,7 @@ def test_the_update_is_the_same_after_transposing(name, options, run):
     assert_each_close(found, expected, transposed(weights), 1e-4)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:These parameters have no names")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rule", ["lamb", "lars", "adafactor", "muon"])
 def test_tensors_of_one_shape_update_as_they_do_alone(rule, dtype):

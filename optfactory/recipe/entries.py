@@ -58,6 +58,20 @@ class Texts(Option):
         return {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Levels(Texts):
+    """A list of globs, in which a nested list holds several for one level."""
+
+    def _check_one(self, text: Any) -> Any:
+        if isinstance(text, list | tuple) and text:
+            return Texts(None).check(text)
+        return super()._check_one(text)
+
+    def schema(self) -> dict[str, Any]:
+        level = super().schema()
+        return {"anyOf": [{"type": "string"}, {"type": "array", "items": level, "minItems": 1}]}
+
+
 SELECTORS: dict[str, Option] = {
     "match": Texts(None, "Globs on the whole dotted name."),
     "regex": Texts(None, "Regular expressions, searched for in the name.", regex=True),
@@ -70,7 +84,8 @@ EFFECTS: dict[str, Option] = {
     "lr_scale": Number(1.0, "Factor on the learning rate, after any schedule."),
     "frozen": Switch(False, "Never update these parameters, and keep no state for them."),
     "layer_decay": Number(1.0, "Factor on the rate per layer below the last.", high=1, above=True),
-    "layers": Texts(None, "Globs from the first layer to the last; # stands for a layer's number."),
+    "layers": Levels(None, "Globs from the first layer to the last; # is a layer's number."),
+    "stack": Texts(None, "What each leading axis counts.", choices=("layers", "experts", "none")),
     "optional": Switch(False, "Matching nothing is no error."),
 }
 
@@ -90,15 +105,17 @@ class GroupEntry:
 
     def to_dict(self) -> dict[str, Any]:
         own = {**self.selectors, **self.effects, **self.options}
-        plain: dict[str, Any] = {
-            key: list(v) if isinstance(v, tuple) else v for key, v in own.items()
-        }
+        plain: dict[str, Any] = {key: _with_lists(value) for key, value in own.items()}
         if self.optimizer:
             unstated = self.optimizer.options.keys() - self.stated
             plain["optimizer"] = {
                 key: value for key, value in self.optimizer.to_dict().items() if key not in unstated
             }
         return plain
+
+
+def _with_lists(value: Any) -> Any:
+    return [_with_lists(item) for item in value] if isinstance(value, tuple) else value
 
 
 def parse_entries(
@@ -139,13 +156,17 @@ def _parse_entry(section: Any, in_use: Sequence[OptimizerSpec], allow_imports: b
         raise ArgumentError("'layers' orders the layers for 'layer_decay', which is missing.")
     if not (options or other or effects.keys() - {"optional"}):
         raise ArgumentError("This entry sets nothing. Add a hyperparameter, lr_scale or frozen.")
-    return GroupEntry(
-        Frozen(check_given(SELECTORS, selectors)),
-        Frozen(check_given(EFFECTS, effects)),
-        Frozen(options),
-        other,
-        frozenset(stated),
-    )
+    selectors, effects = check_given(SELECTORS, selectors), check_given(EFFECTS, effects)
+    if "stack" in effects:
+        _check_stack(effects["stack"], selectors)
+    return GroupEntry(Frozen(selectors), Frozen(effects), Frozen(options), other, frozenset(stated))
+
+
+def _check_stack(counted: tuple[str, ...], selectors: dict[str, Any]) -> None:
+    if selectors.keys() & {"kind", "min_ndim", "max_ndim"}:
+        raise ArgumentError("'stack' changes kinds and dimensions, so select by name.")
+    if "layers" in counted[1:] or ("none" in counted and len(counted) > 1):
+        raise ArgumentError("In 'stack', only the first axis can be layers, and none stands alone.")
 
 
 def _owner(key: Any, candidates: Sequence[OptimizerSpec]) -> int:

@@ -19,19 +19,13 @@ def former_reading(
     recipe: Recipe, infos: Sequence[ParameterInfo], groups: Sequence[Group | None]
 ) -> tuple[list[ParameterInfo], list[Group | None]] | None:
     """The descriptions and groups of 0.1.0, or None if `infos` and `groups` give the same run."""
-    decays = any("layer_decay" in entry.effects for entry in recipe.groups)
-    if not (decays or any(info.former for info in infos)):
+    old_recipe = former_recipe(recipe, infos)
+    if old_recipe.groups == recipe.groups and not any(info.former for info in infos):
         return None
-    entries = [
-        replace(entry, effects=Frozen({"layers": ("*#*",), **entry.effects}))
-        if "layer_decay" in entry.effects
-        else entry
-        for entry in recipe.groups
-    ]
     old_infos = [info.former or info for info in infos]
     try:
         with warnings.catch_warnings(action="ignore", category=OptFactoryWarning):
-            old_groups = assign_groups(replace(recipe, groups=tuple(entries)), old_infos)
+            old_groups = assign_groups(old_recipe, old_infos)
     except OptFactoryError:  # That release could not have built this run.
         return None
     same = old_groups == list(groups) and all(
@@ -39,6 +33,20 @@ def former_reading(
         for old, info, group in zip(old_infos, infos, groups, strict=True)
     )
     return None if same else (old_infos, old_groups)
+
+
+def former_recipe(recipe: Recipe, infos: Sequence[ParameterInfo]) -> Recipe:
+    """The recipe that means, for the `former` descriptions, what this one meant to 0.1.0."""
+    shows_layers = all(info.kind is not None for info in infos)
+    entries = [
+        replace(entry, effects=Frozen({"layers": ("*#*",), **entry.effects}))
+        if "layer_decay" in entry.effects
+        else entry
+        for entry in recipe.groups
+        # Without layers, an optional kind selected nothing.
+        if shows_layers or not ("kind" in entry.selectors and entry.effects.get("optional"))
+    ]
+    return replace(recipe, groups=tuple(entries))
 
 
 def _layout(info: ParameterInfo) -> tuple[object, ...]:

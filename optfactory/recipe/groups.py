@@ -1,15 +1,23 @@
 """Apply a recipe's group entries to a model's parameters."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from optfactory.errors import ArgumentError, at
+from optfactory.errors import ArgumentError, OptFactoryWarning, at
+from optfactory.recipe.entries import GroupEntry
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.selection import layer_scales, nothing_selected, select
+from optfactory.recipe.selection import (
+    Scale,
+    Selector,
+    layer_scales,
+    nothing_selected,
+    unused_layers,
+)
 from optfactory.rules.namespace import Array
 
 
@@ -42,19 +50,22 @@ class Group:
 def assign_groups(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Group | None]:
     """Return each parameter's group, or None if it is frozen. Equal groups are one object."""
     matched: list[list[int]] = [[] for _ in infos]
-    depth_scales = [1.0] * len(infos)
+    depth_scales: list[Scale] = [1.0] * len(infos)
+    selector, cautions = Selector(infos), []
     complete = all(info.shape is not None for info in infos)
     with at("groups", source=recipe.source):
         for index, entry in enumerate(recipe.groups):
             with at(index):
-                chosen = select(entry, infos)
+                chosen = selector.select(entry)
                 waiting = not complete and entry.selectors.keys() & {"min_ndim", "max_ndim"}
                 if not (chosen or waiting or entry.effects.get("optional")):
                     raise nothing_selected(entry, infos)
                 for position in chosen:
                     matched[position].append(index)
+                own = [infos[position] for position in chosen]
+                cautions += [f"groups[{index}].{x}" for x in _cautions(entry, selector, own)]
                 if "layer_decay" in entry.effects:
-                    scales = layer_scales(entry, [infos[position] for position in chosen])
+                    scales = layer_scales(entry, own)
                     for position, scale in zip(chosen, scales, strict=True):
                         depth_scales[position] = depth_scales[position] if scale is None else scale
         resolver = _Resolver(recipe)
@@ -64,7 +75,32 @@ def assign_groups(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Group 
         ]
         if complete:
             resolver.check_every_option_applies()
+    if resolver.splits_by_shape_alone():
+        cautions.append(
+            "These parameters have no names, so their kinds are unknown: embeddings and output "
+            "heads are updated as hidden matrices. Pass the model, or its named parameters."
+        )
+    for caution in cautions:
+        warnings.warn(caution, OptFactoryWarning, stacklevel=2)
     return groups
+
+
+def _cautions(entry: GroupEntry, selector: Selector, chosen: list[ParameterInfo]) -> list[str]:
+    """What a user should know about the way that an entry was applied, each after its key."""
+    if entry.effects.get("optional"):
+        if "kind" not in entry.selectors or selector.shows_layers:
+            return []
+        return [
+            "kind: This target shows no layers, so kinds are told by names and shapes, which "
+            f"selects {len(chosen)} parameters. Pass the model to be sure."
+        ]
+    unused = selector.unused(entry) + [
+        ("layers", x) for x in unused_layers(entry, chosen) if chosen
+    ]
+    return [
+        f"{key}: {item!r} fits no parameter. Correct it, remove it, or add `optional: true`."
+        for key, item in unused
+    ]
 
 
 def members(groups: Sequence[Group | None]) -> dict[Group, list[int]]:
@@ -84,13 +120,21 @@ class _Resolver:
         self._distinct: dict[Group, Group] = {}
         self._reached: set[int] = set()
         self._applied: set[tuple[int, str]] = set()
+        self._nameless_fall_back: set[bool] = set()
         self._switch = cache(self._last_switch)
         self._combined = cache(self._combine)
 
-    def group(self, indices: tuple[int, ...], info: ParameterInfo, scale: float) -> Group | None:
+    def group(self, indices: tuple[int, ...], info: ParameterInfo, scale: Scale) -> Group | None:
         fallback = self._switch(indices)[0].rule.fallback
         falls_back = fallback is not None and info.shape is not None and fallback.when(info)
-        return self._combined(indices, falls_back, scale)
+        group = self._combined(indices, falls_back, scale)
+        if group and fallback and not info.named:
+            self._nameless_fall_back.add(falls_back)
+        return group
+
+    def splits_by_shape_alone(self) -> bool:
+        """Whether nameless parameters went both to a rule and to its fallback."""
+        return len(self._nameless_fall_back) == 2
 
     def _last_switch(self, indices: tuple[int, ...]) -> tuple[OptimizerSpec, set[str]]:
         """The optimizer that these entries leave in charge, and what it takes from the main one."""
@@ -99,7 +143,7 @@ class _Resolver:
                 return entry.optimizer, {"lr"} - set(entry.stated)
         return self._recipe.optimizer, set(self._recipe.optimizer.options)
 
-    def _combine(self, indices: tuple[int, ...], falls_back: bool, scale: float) -> Group | None:
+    def _combine(self, indices: tuple[int, ...], falls_back: bool, scale: Scale) -> Group | None:
         entries = {index: self._recipe.groups[index] for index in indices}
         effects = {key: value for entry in entries.values() for key, value in entry.effects.items()}
         if effects.get("frozen"):
@@ -123,9 +167,9 @@ class _Resolver:
                     values[name] = spec.rule.options[name].check(entry.options[name])
                 follows = follows - {name}
                 self._applied.add((index, name))
-        group = Group(
-            spec.with_options(values), frozenset(follows), effects.get("lr_scale", 1) * scale
-        )
+        factor, per_layer = (1.0, scale) if isinstance(scale, tuple) else (scale, ())
+        lr_scale = effects.get("lr_scale", 1) * factor
+        group = Group(spec.with_options(values), frozenset(follows), lr_scale, per_layer)
         return self._distinct.setdefault(group, group)
 
     def check_every_option_applies(self) -> None:

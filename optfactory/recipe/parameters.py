@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -19,8 +19,12 @@ class ParameterInfo:
     that is not `named` goes by its position. A tied one has `other_names`. `traits` are those
     of `FINER_KINDS` that hold for it, or None where the backend cannot tell. `merged` is the shape
     to take before `axes`, where PyTorch has one axis for several, such as attention's heads.
-    The first `stack` axes, in either layout, count layers or experts. `former` is how the first
-    release described the parameter, where that differs: its checkpoints are laid out so.
+
+    The first `stack` axes, in either layout, count layers or experts. If it is `scanned`, the first
+    counts layers. `role` is "embedding", "head" or "gain" for a tensor of several axes that is no
+    hidden matrix. `ordered` says that the backend lists parameters as the model defines them.
+    `former` is how the first release described the parameter, where that differs: its checkpoints
+    are laid out so.
     """
 
     name: str
@@ -32,6 +36,9 @@ class ParameterInfo:
     traits: tuple[str, ...] | None = field(default=None, compare=False)
     merged: tuple[int, ...] | None = None
     stack: int = 0
+    scanned: bool = False
+    role: str | None = None
+    ordered: bool = field(default=False, compare=False)
     former: "ParameterInfo | None" = field(default=None, compare=False, repr=False)
 
     @property
@@ -47,6 +54,12 @@ class ParameterInfo:
         shape = self.merged or self.shape
         return shape if shape is None or not self.axes else tuple(shape[i] for i in self.axes)
 
+    @property
+    def layer_shape(self) -> tuple[int, ...] | None:
+        """The shape of one layer or expert of a stack, in PyTorch's layout."""
+        shape = self.canonical_shape
+        return shape and shape[self.stack :]
+
     def to_canonical(self, xp: Any, array: Any) -> Any:
         """An array that is stored like this parameter, in PyTorch's layout."""
         array = xp.reshape(array, self.merged) if self.merged else array
@@ -57,6 +70,13 @@ class ParameterInfo:
         if self.axes:
             array = xp.permute_dims(array, tuple(map(self.axes.index, range(len(self.axes)))))
         return xp.reshape(array, self.shape) if self.merged else array
+
+
+def revised(info: ParameterInfo, **changes: Any) -> ParameterInfo:
+    """A description with these changes, which keeps the first release's as its `former`."""
+    if all(getattr(info, name) == value for name, value in changes.items()):
+        return info
+    return replace(info, **changes, former=info.former or info)
 
 
 def kernel_axes(ndim: int) -> tuple[int, ...] | None:
@@ -78,6 +98,40 @@ def as_bias(info: ParameterInfo) -> ParameterInfo:
     return replace(info, merged=(math.prod(shape),)) if len(shape) > 1 else info
 
 
+def restacked(
+    infos: Sequence[ParameterInfo], stacks: Mapping[int, Sequence[str]]
+) -> list[ParameterInfo]:
+    """Read again the parameters at these positions, whose first axes are "layers" or "experts"."""
+    result, kinds = list(infos), {}
+    for position, counted in stacks.items():
+        info = infos[position]
+        if len(counted) != info.stack:
+            info = _as_stack(info, len(counted))
+            if info.axes and info.kind in ("linear", "conv"):
+                kinds[info.name.rpartition(".")[0]] = (
+                    "conv" if len(info.layer_shape or ()) > 2 else "linear"
+                )
+        result[position] = revised(info, scanned=tuple(counted[:1]) == ("layers",))
+    # A stack of dense kernels has as many axes as a convolution's. Its bias shares its kind.
+    for position in stacks:
+        if kind := kinds.get(infos[position].name.rpartition(".")[0]):
+            result[position] = revised(result[position], kind=kind)
+    return result
+
+
+def _as_stack(info: ParameterInfo, stack: int) -> ParameterInfo:
+    whole, shape = info.former or info, info.shape or ()
+    one = ParameterInfo(info.name, shape[stack:])
+    if not stack:
+        one = whole
+    elif whole.axes:
+        one = as_kernel(one, attention_inputs(info.name) if whole.merged else None)
+    elif whole.merged:
+        one = as_bias(one)
+    axes = one.axes and (*range(stack), *(axis + stack for axis in one.axes))
+    return revised(info, stack=stack, axes=axes, merged=one.merged and shape[:stack] + one.merged)
+
+
 def attention_inputs(name: str) -> int | None:
     """For Flax's and Keras's attention kernels, the `inputs` of `as_kernel`, told by their name."""
     if re.search(r"\b(query|key|value)\.kernel$", name):
@@ -92,11 +146,15 @@ def merge_tied(
     merged: dict[int, tuple[Parameter, ParameterInfo]] = {}
     for parameter, info in found:
         if id(parameter) in merged:
-            first = merged[id(parameter)][1]
-            kind = "embedding" if info.kind == "embedding" else first.kind
-            info = replace(first, kind=kind, other_names=(*first.other_names, info.name))
+            info = _tied(merged[id(parameter)][1], info)
         merged[id(parameter)] = parameter, info
     return [parameter for parameter, _ in merged.values()], [info for _, info in merged.values()]
+
+
+def _tied(first: ParameterInfo, other: ParameterInfo) -> ParameterInfo:
+    kind = "embedding" if other.kind == "embedding" else first.kind
+    former = first.former and _tied(first.former, other)
+    return replace(first, kind=kind, other_names=(*first.other_names, other.name), former=former)
 
 
 def norm_trait(name: str) -> str:

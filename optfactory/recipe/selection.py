@@ -2,38 +2,98 @@
 
 import fnmatch
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
-from optfactory.errors import ArgumentError, OptFactoryWarning, at
+from optfactory.errors import ArgumentError, at
+from optfactory.recipe.depth import depths
 from optfactory.recipe.entries import GroupEntry
+from optfactory.recipe.names import NameIndex
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.patterns import check_finishes
+from optfactory.recipe.roles import likely_kinds
+
+Scale: TypeAlias = float | tuple[float, ...]
+"""A factor on a parameter's rate or, for a stack of layers, one for each layer."""
+
+_NO_NAMES = "These parameters have no names. Pass the model, or its named parameters."
+_NO_LAYERS = "The layers that own these parameters are unknown. Pass the model, or select by name."
+
+
+class Selector:
+    """Applies entries to one model's parameters."""
+
+    def __init__(self, infos: Sequence[ParameterInfo]) -> None:
+        self._infos, self._names = infos, NameIndex(infos)
+        self._named = all(info.named for info in infos)
+        self._found: dict[tuple[str, str], set[int]] = {}
+        self.shows_layers = all(info.kind is not None for info in infos)
+
+    def select(self, entry: GroupEntry) -> list[int]:
+        """Return the positions of the parameters that pass all of the entry's selectors."""
+        passing = {}
+        for key, items in _listed(entry):
+            with at(key):
+                if key != "kind" and not self._named:
+                    raise ArgumentError(_NO_NAMES)
+                if key == "kind" and not (self.shows_layers or entry.effects.get("optional")):
+                    raise ArgumentError(_NO_LAYERS)
+                passing[key] = [self._find(key, item) for item in items]
+        excluded = passing.pop("exclude", [])
+        # Start from the fewest, so that an entry for one parameter does not visit them all.
+        fewest, *others = sorted(passing.values(), key=lambda x: sum(map(len, x))) or [None]
+        chosen = range(len(self._infos)) if fewest is None else sorted(set().union(*fewest))
+        return [
+            position
+            for position in chosen
+            if all(any(position in found for found in own) for own in others)
+            and not any(position in found for found in excluded)
+            and _has_ndim(entry, self._infos[position])
+        ]
+
+    def unused(self, entry: GroupEntry) -> list[tuple[str, str]]:
+        """The selectors' items that fit no parameter, each after its selector's name."""
+        return [(key, x) for key, items in _listed(entry) for x in items if not self._find(key, x)]
+
+    def _find(self, key: str, item: str) -> set[int]:
+        if (key, item) not in self._found:
+            finders = {"kind": self._of_kind, "regex": self._names.regex}
+            self._found[key, item] = finders.get(key, self._names.glob)(item)
+        return self._found[key, item]
+
+    def _of_kind(self, kind: str) -> set[int]:
+        found = {position for position, info in enumerate(self._infos) if kind in info.kinds}
+        for position, (sure, possible) in self._likely_kinds.items():
+            if kind in possible:
+                name = self._infos[position].name
+                raise ArgumentError(f"Cannot tell if {name!r} is of kind {kind}. {_NO_LAYERS}")
+            if kind in sure:
+                found.add(position)
+        return found
+
+    @cached_property
+    def _likely_kinds(self) -> dict[int, tuple[set[str], set[str]]]:
+        likely = [] if self.shows_layers else likely_kinds(self._infos)
+        return {i: kinds for i, kinds in enumerate(likely) if self._infos[i].kind is None}
+
+
+def _listed(entry: GroupEntry) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in entry.selectors.items() if isinstance(value, tuple)]
+
+
+def _has_ndim(entry: GroupEntry, info: ParameterInfo) -> bool:
+    if "min_ndim" not in entry.selectors and "max_ndim" not in entry.selectors:
+        return True
+    if (shape := info.layer_shape) is None:
+        return False
+    low, high = entry.selectors.get("min_ndim", 0), entry.selectors.get("max_ndim", len(shape))
+    return bool(low <= len(shape) <= high)
 
 
 def select(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[int]:
-    """Return the positions of the parameters that pass all of the entry's selectors."""
-    chosen = list(range(len(infos)))
-    for selector, value in entry.selectors.items():
-        if selector == "kind" and entry.effects.get("optional") and _layers_unknown(infos):
-            warnings.warn(
-                f"This target shows no layers, so the optional group of kind {', '.join(value)} "
-                "selects nothing. Pass the model, or select those parameters by name.",
-                OptFactoryWarning,
-                stacklevel=2,
-            )
-            return []
-        with at(selector):
-            _check_answerable(selector, infos)
-            if selector == "regex":
-                names = [name for info in infos for name in (info.name, *info.other_names)]
-                for pattern in value:
-                    check_finishes(pattern, names)
-        passes = _test(selector, value)
-        chosen = [position for position in chosen if passes(infos[position])]
-    return chosen
+    """Return the positions of the parameters that one entry selects."""
+    return Selector(infos).select(entry)
 
 
 def nothing_selected(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> ArgumentError:
@@ -48,68 +108,65 @@ def nothing_selected(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> Argum
     )
 
 
-def _layers_unknown(infos: Sequence[ParameterInfo]) -> bool:
-    return any(info.kind is None for info in infos)
-
-
-def _check_answerable(selector: str, infos: Sequence[ParameterInfo]) -> None:
-    if selector in ("match", "regex", "exclude", "layers") and not all(i.named for i in infos):
-        raise ArgumentError(
-            "These parameters have no names. Pass the model, or its named parameters."
-        )
-    if selector == "kind" and _layers_unknown(infos):
-        raise ArgumentError(
-            "The layers that own these parameters are unknown. Pass the model, or select by name."
-        )
-
-
-def _test(selector: str, value: Any) -> Callable[[ParameterInfo], bool]:
-    if selector == "kind":
-        return lambda info: any(kind in value for kind in info.kinds)
-    if selector == "min_ndim":
-        return lambda info: info.shape is not None and len(info.canonical_shape or ()) >= value
-    if selector == "max_ndim":
-        return lambda info: info.shape is not None and len(info.canonical_shape or ()) <= value
-    if selector == "regex":
-        return _by_name([re.compile(pattern).search for pattern in value])
-    matches = by_globs(value)
-    return matches if selector == "match" else lambda info: not matches(info)
-
-
 def by_globs(globs: Iterable[str]) -> Callable[[ParameterInfo], bool]:
     """Return the test of whether one of a parameter's names matches one of the globs."""
-    return _by_name([re.compile("|".join(map(fnmatch.translate, globs))).match])
+    fits = re.compile("|".join(map(fnmatch.translate, globs))).match
+    return lambda info: any(map(fits, (info.name, *info.other_names)))
 
 
-def _by_name(tests: Iterable[Callable[[str], Any]]) -> Callable[[ParameterInfo], bool]:
-    def passes(info: ParameterInfo) -> bool:
-        for test in tests:
-            if test(info.name) or (info.other_names and any(map(test, info.other_names))):
-                return True
-        return False
-
-    return passes
-
-
-def layer_scales(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[float | None]:
+def layer_scales(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[Scale | None]:
     """Return each parameter's factor on the rate, or None if it is in none of the layers."""
+    if not infos:
+        return []
     with at("layer_decay"):
-        _check_answerable("layers", infos)
-        layers = [_layer(info.name, entry.effects.get("layers", ["*#*"])) for info in infos]
-        order = sorted({layer for layer in layers if layer is not None}, reverse=True)
-        if infos and not order:
+        if not all(info.named for info in infos):
+            raise ArgumentError(_NO_NAMES)
+        levels: Sequence[Sequence[Any]]
+        if "layers" in entry.effects:
+            globs = _layer_globs(entry)
+            levels = [_levels(info, globs) for info in infos]
+        else:
+            levels = depths(infos)
+        order = sorted({level for own in levels for level in own}, reverse=True)
+        if not order:
             raise ArgumentError(
                 f"No layer found in names such as {infos[0].name!r}. List them under 'layers'."
             )
-    scales = {layer: entry.effects["layer_decay"] ** depth for depth, layer in enumerate(order)}
-    return [None if layer is None else scales[layer] for layer in layers]
+    factors = {level: entry.effects["layer_decay"] ** depth for depth, level in enumerate(order)}
+    scales = [tuple(factors[level] for level in own) for own in levels]
+    return [own if len(set(own)) > 1 else own[0] if own else None for own in scales]
 
 
-def _layer(name: str, globs: Sequence[str]) -> tuple[int, ...] | None:
-    """A key that sorts layers: the first matching glob's position, then the numbers at its #s."""
-    for position, glob in enumerate(globs):
-        if fnmatch.fnmatchcase(name, glob.replace("#", "[0-9]*")):
-            # Digits that the glob spells out, as in `stage2.#`, are no layer's number.
-            fixed = len(re.match(r"[^*?#[]*", glob)[0])  # type: ignore[index]
-            return position, *map(int, re.findall(r"[0-9]+", name[fixed:])[: glob.count("#")])
-    return None
+def unused_layers(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[str]:
+    """The globs of an entry's `layers` that fit none of these parameters."""
+    globs = _layer_globs(entry)
+    return [glob for _, glob in globs if not any(_levels(info, [(0, glob)]) for info in infos)]
+
+
+def _layer_globs(entry: GroupEntry) -> list[tuple[int, str]]:
+    """Each glob of `layers`, after the position of its level."""
+    return [
+        (position, glob)
+        for position, level in enumerate(entry.effects.get("layers", ()))
+        for glob in ([level] if isinstance(level, str) else level)
+    ]
+
+
+def _levels(info: ParameterInfo, globs: Sequence[tuple[int, str]]) -> list[tuple[int, ...]]:
+    """Keys that sort layers: the first matching glob's position, then the numbers at its #s."""
+    for position, glob in globs:
+        if (numbers := _numbers(info.name, glob)) is not None:
+            return [(position, *numbers)]
+        # In a stack of layers, an index of the first axis takes the place of the last number.
+        unnumbered = re.sub(r"[._]#(?!.*#)", "", glob) if info.scanned else glob
+        if unnumbered != glob and (numbers := _numbers(info.name, unnumbered)) is not None:
+            return [(position, *numbers, index) for index in range((info.shape or (0,))[0])]
+    return []
+
+
+def _numbers(name: str, glob: str) -> list[int] | None:
+    if not fnmatch.fnmatchcase(name, glob.replace("#", "[0-9]*")):
+        return None
+    # Digits that the glob spells out, as in `stage2.#`, are no layer's number.
+    fixed = len(re.match(r"[^*?#[]*", glob)[0])  # type: ignore[index]
+    return [int(number) for number in re.findall(r"[0-9]+", name[fixed:])[: glob.count("#")]]

@@ -1,11 +1,102 @@
 """Weights whose leading axes are a stack of layers or experts."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
+from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.names import leaf, owner, words
+from optfactory.recipe.parameters import ParameterInfo, restacked, revised
+from optfactory.recipe.roles import with_roles
+from optfactory.recipe.selection import Selector
+
+_CONV1D = re.compile(r"\b(c_attn|c_fc|c_proj|q_attn)(\.base_layer)?\.weight$")
 
 
 def with_stacks(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
-    """The descriptions that a recipe's groups and rules go by."""
-    return list(infos)
+    """The descriptions that a recipe's groups and rules go by.
+
+    They are the backend's, with what names and shapes tell and what the recipe's `stack` says.
+    """
+    by_name = {info.name: info for info in infos}
+    infos = with_roles(_with_expert_vectors(_with_conv1d(infos, by_name)))
+    infos = [_as_experts(info, by_name) for info in infos]
+    stated = _stated(recipe, infos)
+    return with_roles(restacked(infos, stated)) if stated else infos
+
+
+def _stated(recipe: Recipe, infos: Sequence[ParameterInfo]) -> dict[int, tuple[str, ...]]:
+    """What each leading axis counts, for the parameters of which the recipe says it."""
+    selector, stated = Selector(infos), {}
+    for index, entry in enumerate(recipe.groups):
+        if "stack" in entry.effects:
+            axes = tuple(axis for axis in entry.effects["stack"] if axis != "none")
+            with at("groups", index, source=recipe.source):
+                for position in selector.select(entry):
+                    name, shape = infos[position].name, infos[position].shape
+                    if shape is not None and len(shape) < len(axes):
+                        raise ArgumentError(f"{name!r} has shape {shape}: too few axes to stack.")
+                    stated[position] = axes
+    return stated
+
+
+def _with_conv1d(
+    infos: Sequence[ParameterInfo], by_name: dict[str, ParameterInfo]
+) -> list[ParameterInfo]:
+    """GPT-2's linear layers are stored `[in, out]`. Without the layers, their biases tell."""
+
+    def may_be(info: ParameterInfo) -> bool:
+        return info.kind is None and len(info.shape or ()) == 2 and bool(_CONV1D.search(info.name))
+
+    def has_bias_for_columns(info: ParameterInfo) -> bool:
+        bias, shape = by_name.get(f"{owner(info.name)}.bias"), info.shape or ()
+        return bias is not None and bias.shape == shape[1:] != shape[:1]
+
+    if not any(map(has_bias_for_columns, filter(may_be, infos))):
+        return list(infos)
+    return [revised(info, axes=(1, 0)) if may_be(info) else info for info in infos]
+
+
+def _is_in_experts(info: ParameterInfo) -> bool:
+    """Whether a parameter may hold all the experts, unlike `experts.3.up.weight`."""
+    found = re.search(r"(?i)experts(.*)", info.name)
+    return found is not None and not re.match(r"[._]\d|.*(conv|router|gate\.)", found[1])
+
+
+def _with_expert_vectors(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """A bias with a row for each expert is a stack of vectors."""
+    matrices = {x.name: x.shape for x in infos if x.shape and len(x.shape) == 3 and not x.axes}
+
+    def has_rows(info: ParameterInfo) -> bool:
+        if info.stack or len(info.shape or ()) != 2 or not info.name.endswith("bias"):
+            return False
+        stem = info.name.removesuffix("bias")
+        shape = matrices.get(stem[:-1]) or matrices.get(f"{stem}weight") or ()
+        return shape[:1] == (info.shape or ())[:1] or _is_in_experts(info)
+
+    return [_linear(revised(x, stack=1, merged=None)) if has_rows(x) else x for x in infos]
+
+
+def _as_experts(info: ParameterInfo, by_name: dict[str, ParameterInfo]) -> ParameterInfo:
+    """A weight of three axes that is no convolution's is a stack of matrices."""
+    shape = info.shape or ()
+    if len(shape) < 3 or info.stack or info.role or info.axes or info.kind not in (None, "other"):
+        return info
+    bias = by_name.get(f"{owner(info.name)}.bias")
+    convolves = "conv" in info.name.lower() or words(leaf(info.name)) & {"filter", "filters"}
+    convolves = convolves or (bias is not None and bias.shape == shape[:1])
+    if not (_is_in_experts(info) or (info.kind == "other" and len(shape) == 3 and not convolves)):
+        return info
+    stack, prefix = len(shape) - 2, info.name.removesuffix(leaf(info.name))
+    up, down = (by_name.get(prefix + name) for name in ("gate_up_proj", "down_proj"))
+    # The gate doubles the first matrix's outputs, which shows which way round both are stored.
+    turned = (
+        up and down and (up.shape or ())[-1:] == tuple(2 * n for n in (down.shape or ())[-2:-1])
+    )
+    axes = (*range(stack), stack + 1, stack) if turned else None
+    return _linear(revised(info, stack=stack, axes=axes))
+
+
+def _linear(info: ParameterInfo) -> ParameterInfo:
+    return replace(info, kind="linear") if info.kind == "other" and _is_in_experts(info) else info

@@ -15,6 +15,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     v = r * c / max(mean(r), eps1)              (under 2 dimensions: b * v + (1 - b) * g^2)
     u = g / max(sqrt(v), eps1)
     w -= min(lr, 1 / sqrt(t)) * max(rms(w), eps2) * u / max(1, rms(u) / d) + lr * weight_decay * w
+    Rows and columns are the last two axes. Each rms covers a whole tensor, even a stack of layers.
     """
     root_size = math.sqrt(math.prod(grad.shape))
     if not root_size:

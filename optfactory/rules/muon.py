@@ -17,16 +17,19 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     X = a * X + (b * X X' + c * (X X')^2) X     (ns_steps times)
     w -= lr * (sqrt(max(1, out / rest)) * X + weight_decay * w)
     match_rms_adamw scales X by 0.2 * sqrt(max(out, rest)) instead.
-    Embeddings, and tensors of under 2 dimensions, get AdamW with the same lr and weight_decay.
-    Only a whole model shows its embeddings: on a list or dict, give them AdamW in a group.
+    In a stack of layers or experts, each matrix is its own X.
+    Embeddings, output heads, biases and gains get AdamW with the same lr and weight_decay.
     """
     shape = tuple(grad.shape)
     if 0 in shape:
         return grad, {}
-    rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+    rows, columns = math.prod(shape[h.stack :][:1]), math.prod(shape[h.stack + 1 :])
+    stack = (math.prod(shape[: h.stack]),) if h.stack else ()
     buffer = xp.lerp(state.momentum_buffer, grad, 1 - h.momentum)
-    x = xp.reshape(xp.lerp(grad, buffer, h.momentum) if h.nesterov else buffer, (rows, columns))
-    step = xp.reshape(orthogonalised(xp, x / xp.maximum(xp.norm(x), h.eps), h), shape)
+    x = xp.lerp(grad, buffer, h.momentum) if h.nesterov else buffer
+    x = xp.reshape(x, (*stack, rows, columns))
+    norm = xp.sqrt(xp.mean(xp.mean(x * x, -1), -2) * (rows * columns)) if stack else xp.norm(x)
+    step = xp.reshape(orthogonalised(xp, x / xp.maximum(norm, h.eps), h), shape)
     if h.adjust_lr_fn == "match_rms_adamw":
         step *= -h.lr * 0.2 * math.sqrt(max(rows, columns))
     else:
@@ -39,9 +42,9 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
 def orthogonalised(xp: Namespace, x: Array, h: Values) -> Array:
     """The Newton-Schulz iteration, on the smaller of the matrix's two Gram matrices."""
     a, b, c = h.ns_coefficients
-    tall = x.shape[0] > x.shape[1]
+    tall = x.shape[-2] > x.shape[-1]
     for _ in range(h.ns_steps):
-        flipped = xp.permute_dims(x, (1, 0))
+        flipped = xp.permute_dims(x, (1, 0) if x.ndim == 2 else (0, 2, 1))
         gram = flipped @ x if tall else x @ flipped
         polynomial = b * gram + c * (gram @ gram)
         x = a * x + (x @ polynomial if tall else polynomial @ x)
@@ -49,7 +52,7 @@ def orthogonalised(xp: Namespace, x: Array, h: Values) -> Array:
 
 
 def is_not_hidden_matrix(info: Any) -> bool:
-    return len(info.canonical_shape) < 2 or info.kind == "embedding"
+    return len(info.layer_shape) < 2 or info.kind == "embedding" or info.role is not None
 
 
 muon = Rule(

@@ -1,5 +1,6 @@
 """Names, kinds and layouts of a pytree's leaves, read from the names that Flax and Haiku give."""
 
+import math
 import re
 import sys
 from collections import Counter
@@ -9,12 +10,21 @@ from typing import Any
 
 import jax
 
+from optfactory.backends.jax.stacks import find_stacks
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, as_bias, as_kernel, attention_inputs
+from optfactory.recipe.parameters import (
+    ParameterInfo,
+    as_bias,
+    as_kernel,
+    attention_inputs,
+    restacked,
+    revised,
+)
 
 _CELL = re.compile(r"(lstm|gru|rnn|mgu)_?cell|\.dense_[ih]\.\w+$", re.I)
 _GATE = re.compile(r"\.[ih][ifgorzn]\.\w+$", re.I)
 _STATE_GATE = re.compile(r"\.h[ng]\.\w+$")
+_TRANSPOSED = re.compile(r"(conv_?transpose|deconv)\w*\.kernel$", re.I)
 _HAIKU_WEIGHT = re.compile(r"(linear|conv\d_d)\w*\.w$")
 
 
@@ -54,10 +64,12 @@ def describe(target: Any) -> list[ParameterInfo]:
     }
     infos = _with_kinds([_laid_out(name, stored) for name in stored])
     if wrapped:
-        return [
+        infos = [
             replace(x, name=x.name.removeprefix("params."), other_names=(x.name,)) for x in infos
         ]
-    return [replace(x, name=x.name or "0", named=named) for x in infos]
+    else:
+        infos = [replace(x, name=x.name or "0", named=named) for x in infos]
+    return _with_unusual_kernels(restacked(infos, find_stacks(infos)))
 
 
 def _dotted(paths: Sequence[tuple[Any, ...]]) -> list[str]:
@@ -78,6 +90,31 @@ def _laid_out(name: str, shapes: Mapping[str, tuple[int, ...]]) -> ParameterInfo
         return as_kernel(info, attention_inputs(name) if attends else None)
     layer, dot, leaf = name.rpartition(".")
     return as_bias(info) if leaf == "bias" and f"{layer}{dot}kernel" in shapes else info
+
+
+def _with_unusual_kernels(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """Find, among what looks like convolutions, transposed ones and `DenseGeneral` layers."""
+    by_name = {info.name: info for info in infos}
+    for info in infos:
+        if info.kind != "conv" or not info.name.endswith("kernel"):
+            continue
+        bias = by_name.get(info.name.removesuffix("kernel") + "bias")
+        shape, stack = info.shape or (), tuple(range(info.stack))
+        outputs = (bias.shape or ())[info.stack :] if bias else shape[-1:]
+        if shape[len(shape) - len(outputs) :] != outputs:
+            continue
+        if bias and len(outputs) > 1:
+            inputs = math.prod(shape[info.stack : -len(outputs)])
+            merged = (*shape[: info.stack], inputs, math.prod(outputs))
+            axes = (*stack, info.stack + 1, info.stack)
+            by_name[info.name] = revised(info, kind="linear", merged=merged, axes=axes)
+            by_name[bias.name] = revised(bias, kind="linear")
+        elif _TRANSPOSED.search(info.name):
+            # PyTorch puts `in` first in a transposed convolution.
+            last = len(shape) - 1
+            axes = (*stack, last - 1, last, *range(info.stack, last - 1))
+            by_name[info.name] = revised(info, axes=axes)
+    return list(by_name.values())
 
 
 def _with_kinds(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:

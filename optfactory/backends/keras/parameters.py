@@ -21,6 +21,7 @@ from optfactory.recipe.parameters import (
     is_norm_name,
     merge_tied,
     norm_trait,
+    restacked,
 )
 
 _KINDS = {
@@ -67,7 +68,7 @@ def find_variables(target: Any) -> tuple[list[Any], list[ParameterInfo]]:
 def _info(variable: Any, name: str, layer: Any = None) -> ParameterInfo:
     shape = tuple(variable.shape)
     guess = "embedding" if variable.name == "embeddings" else None
-    info = ParameterInfo(name, shape, guess if layer is None else _kind(layer))
+    info = ParameterInfo(name, shape, guess if layer is None else _kind(layer), ordered=True)
     if not variable.name.endswith("kernel"):
         return as_bias(info) if variable.name == "bias" else info
     depthwise = isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D)
@@ -87,6 +88,17 @@ def _einsum_inputs(equation: str) -> int | None:
     summed = "".join(axis for axis in kernel if axis not in result)
     new = "".join(axis for axis in kernel if axis not in given)
     return len(summed) if kernel == summed + new else None
+
+
+def _with_experts(info: ParameterInfo, layer: Any) -> ParameterInfo:
+    """An `EinsumDense` kernel's first axes count experts, if the input and the result have them."""
+    parts = re.fullmatch(r"(.+),(\w+)->(.+)", getattr(layer, "equation", ""))
+    if not parts or not info.name.endswith("kernel"):
+        return info
+    given, kernel, result = parts.groups()
+    shared = "".join(axis for axis in kernel if axis in given and axis in result)
+    is_stack = len(kernel) == len(shared) + 2 and kernel.startswith(shared)
+    return restacked([info], {0: ["experts"] * len(shared)})[0] if is_stack else info
 
 
 def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterInfo]]:
@@ -110,10 +122,8 @@ def _walk(layer: Any, prefix: str, alias: str) -> Iterator[tuple[Any, ParameterI
             name = attributes.get(id(variable), name)
         info = _info(variable, prefix + name, layer)
         traits = (norm_trait(type(layer).__name__),) if info.kind == "norm" else ()
-        yield (
-            variable,
-            replace(info, other_names=(alias + name,) * (alias != prefix), traits=traits),
-        )
+        info = replace(info, other_names=(alias + name,) if alias != prefix else (), traits=traits)
+        yield variable, _with_experts(info, layer)
 
 
 def _attributes(layer: Any) -> Iterator[tuple[int, str]]:

@@ -1,6 +1,7 @@
 """Find the parameters in whatever PyTorch users give an optimizer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -9,7 +10,13 @@ import torch
 from torch import nn
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied
+from optfactory.recipe.parameters import (
+    ParameterInfo,
+    is_norm_name,
+    merge_tied,
+    norm_trait,
+    revised,
+)
 
 _KINDS: tuple[tuple[Any, str], ...] = (
     ((nn.Embedding, nn.EmbeddingBag), "embedding"),
@@ -41,7 +48,7 @@ def describe(target: Any) -> list[ParameterInfo]:
     return [info for group in read_target(target) for info in group.infos]
 
 
-def read_target(target: Any, taken: Iterable[str] = ()) -> list[GivenGroup]:
+def read_target(target: Any, taken: Collection[str] = ()) -> list[GivenGroup]:
     """Read a module, parameters, named parameters or group dicts. `taken` names are in use."""
     if isinstance(target, nn.Module):
         return [GivenGroup(*merge_tied(_from_module(target)), {})]
@@ -52,7 +59,7 @@ def read_target(target: Any, taken: Iterable[str] = ()) -> list[GivenGroup]:
         target = [target] if "params" in target else target.items()
     items = _ordered(target)
     given = items if items and isinstance(items[0], Mapping) else [{"params": items}]
-    names = set(taken)
+    names: set[str] = set()
     groups = []
     for group in given:
         if not isinstance(group, Mapping) or "params" not in group:
@@ -65,8 +72,9 @@ def read_target(target: Any, taken: Iterable[str] = ()) -> list[GivenGroup]:
         params, infos = merge_tied(map(_from_item, params))
         for position, info in enumerate(infos):
             # Two models' named parameters can be chained, and then their names can repeat.
-            if not info.named or info.name in names:
-                infos[position] = replace(info, name=f"{info.name}{'#' * info.named}{len(names)}")
+            if not info.named or info.name in names or info.name in taken:
+                stem = f"{info.name}#" if info.named else ""
+                infos[position] = replace(info, name=f"{stem}{len(taken) + len(names)}")
             names.add(infos[position].name)
         keys = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         groups.append(GivenGroup(params, infos, keys))
@@ -91,13 +99,41 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
         model = model.module
     listed = getattr(model, "no_weight_decay", None)
     undecayed = list(listed()) if callable(listed) else []
-    for prefix, module in model.named_modules(remove_duplicate=False):
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for prefix, module in modules.items():
+        # A parametrization, such as weight_norm, moves a layer's weight into a module of its own.
+        layer = modules.get(re.sub(r"(^|\.)parametrizations\.\w+$", "", prefix), module)
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            info = ParameterInfo(_unwrapped(name), _shape(param), _kind(module))
-            yield param, replace(info, traits=_traits(info.name, param, module, undecayed))
+            info = ParameterInfo(_unwrapped(name), _shape(param), _kind(module), ordered=True)
+            info = replace(info, traits=_traits(info.name, param, module, undecayed))
+            yield param, _in_layer(info, layer)
 
 
-def _traits(name: str, param: Any, module: nn.Module, undecayed: list[str]) -> tuple[str, ...]:
+def _in_layer(info: ParameterInfo, layer: nn.Module) -> ParameterInfo:
+    """Add what is known of the layers that libraries define for themselves, by their classes."""
+    classes, kind, ndim = type(layer).__mro__, _kind(layer), len(info.shape or ())
+    own_name = type(layer).__name__
+    if kind == "norm" and not _NORMS.keys() & set(info.traits or ()):
+        # T5 calls its RMSNorm a LayerNorm.
+        trait = "rms_norm" if own_name.endswith("T5LayerNorm") else norm_trait(own_name)
+        is_known = trait != "layer_norm" or "LayerNorm" in own_name
+        return revised(info, kind=kind, traits=(trait, *(info.traits or ()))) if is_known else info
+    if kind != "other":
+        return revised(info, kind=kind)
+    if any(cls.__name__ == "Conv1D" for cls in classes) and hasattr(layer, "nf"):
+        return revised(info, kind="linear", axes=(1, 0) if ndim == 2 else None)
+    if ndim == 3 and getattr(layer, "is_transposed", None) is True:  # Experts, `[n, in, out]`.
+        return revised(info, kind="linear", axes=(0, 2, 1), stack=1)
+    weight = layer._parameters.get("weight")
+    weight_ndim = len(_shape(weight) or ()) if weight is not None else 0
+    if weight_ndim == 2 and re.search(r"(Router|Linear)$", own_name):
+        return revised(info, kind="linear")
+    if weight_ndim > 2 and re.search(r"Conv(Transpose)?(\d[dD])?$", own_name):
+        return revised(info, kind="conv")
+    return info
+
+
+def _traits(name: str, param: Any, module: Any, undecayed: list[str]) -> tuple[str, ...]:
     holds = {trait: isinstance(module, cls) for trait, cls in _NORMS.items()}
     own = getattr(param, "_optim", None)
     own_zero = isinstance(own, Mapping) and own.get("weight_decay") == 0
@@ -116,7 +152,8 @@ def _from_item(item: Any) -> tuple[torch.Tensor, ParameterInfo]:
     if not (param.is_leaf or param.retains_grad):
         raise TargetError("A tensor computed from others gets no gradient. Pass leaf tensors.")
     named = name is not None
-    return param, ParameterInfo(_unwrapped(str(name)) if named else "", _shape(param), named=named)
+    name, traits = _unwrapped(str(name)) if named else "", _traits("", param, None, [])
+    return param, ParameterInfo(name, _shape(param), named=named, traits=traits, ordered=True)
 
 
 def _unwrapped(name: str) -> str:

@@ -63,7 +63,8 @@ def describe(target: Any) -> list[ParameterInfo]:
         kind = None if layer is None else _kind(layer)
         axes = _conv_axes(layer, leaf.ndim) if kind == "conv" and leaf.ndim > 2 else None
         traits = (norm_trait(type(layer).__name__),) if kind == "norm" else None
-        infos.append(ParameterInfo(name, tuple(leaf.shape), kind, axes, traits=traits))
+        shape, ordered = tuple(leaf.shape), bool(layers)
+        infos.append(ParameterInfo(name, shape, kind, axes, traits=traits, ordered=ordered))
     return infos
 
 
