@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from optfactory.errors import ArgumentError
-from optfactory.recipe.names import names_a_norm, names_layers, words
+from optfactory.recipe.names import names_a_norm, names_layers, owner, words
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.roles import EMBEDDING_WORDS, TOKEN_WORDS
 
@@ -197,6 +197,7 @@ class _Placer:
         levels: dict[int, range],
     ) -> None:
         self._root, self._chain, self._infos, self._levels = root, chain, infos, levels
+        self._heads = {owner(info.name) for info in infos if info.role == "head"} - {""}
         self._listed: dict[tuple[str, ...], bool] = {}
 
     def place(self, position: int) -> range:
@@ -219,7 +220,7 @@ class _Placer:
         end = _end(own)
         if "embedding" in (info.kind, info.role) and end != "output":
             return 0
-        if end == "output" or info.role == "head":
+        if end == "output" or info.role == "head" or owner(info.name) in self._heads:
             return after
         if end == "input":
             return 0

@@ -153,7 +153,9 @@ def merge_tied(
 
 def _tied(first: ParameterInfo, other: ParameterInfo) -> ParameterInfo:
     kind = "embedding" if other.kind == "embedding" else first.kind
-    former = first.former and _tied(first.former, other)
+    former = None
+    if first.former or other.former:
+        former = _tied(first.former or first, other.former or other)
     return replace(first, kind=kind, other_names=(*first.other_names, other.name), former=former)
 
 

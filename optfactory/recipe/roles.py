@@ -18,7 +18,8 @@ _HEAD = re.compile(
 )
 # Inside a model, these are also the names of hidden layers.
 _TOP_LEVEL_HEADS = ("output", "out", "proj_out")
-_ATTENTION_WORDS = frozenset("attention attn query key value".split())
+# As in `sa_head.query`, `pre_classifier` and `predictions.transform`.
+_HIDDEN_WORDS = frozenset("attention attn query key pre transform".split())
 _WEIGHTS = ("weight", "kernel", "w", "W")
 _BIASES = ("bias", "b")
 # What adapters put between a layer's name and its weight's.
@@ -91,7 +92,7 @@ def _heads(matrices: dict[int, ParameterInfo], roles: dict[int, str | None]) -> 
 def _head_of(name: str, has_blocks: bool) -> str | None:
     """The name of the head that holds this parameter, if any does."""
     name = _ADAPTER.sub("", name).removeprefix("base_model.model.")
-    if _is_in_block(name) or words(name) & _ATTENTION_WORDS:
+    if _is_in_block(name) or words(name) & _HIDDEN_WORDS or ".value." in name:
         return None
     parts = name.split(".")
     if parts[0] in _TOP_LEVEL_HEADS or (parts[0] == "fc" and has_blocks):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
@@ -19,8 +18,9 @@ def with_stacks(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Paramete
 
     They are the backend's, with what names and shapes tell and what the recipe's `stack` says.
     """
+    infos = _with_expert_biases(infos)
     by_name = {info.name: info for info in infos}
-    infos = with_roles(_with_expert_vectors(_with_conv1d(infos, by_name)))
+    infos = with_roles(_with_conv1d(infos, by_name))
     infos = [_as_experts(info, by_name) for info in infos]
     stated = _stated(recipe, infos)
     return with_roles(restacked(infos, stated)) if stated else infos
@@ -64,18 +64,18 @@ def _is_in_experts(info: ParameterInfo) -> bool:
     return found is not None and not re.match(r"[._]\d|.*(conv|router|gate\.)", found[1])
 
 
-def _with_expert_vectors(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
-    """A bias with a row for each expert is a stack of vectors."""
-    matrices = {x.name: x.shape for x in infos if x.shape and len(x.shape) == 3 and not x.axes}
+def _with_expert_biases(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """A bias with a row for each matrix of its weight is a stack of vectors."""
+    weights = {x.name: x.shape for x in infos if x.shape and len(x.shape) == 3 and x.kind != "conv"}
 
     def has_rows(info: ParameterInfo) -> bool:
-        if info.stack or len(info.shape or ()) != 2 or not info.name.endswith("bias"):
+        shape, stem = info.shape or (), info.name.removesuffix("bias")
+        if info.stack or len(shape) != 2 or stem == info.name:
             return False
-        stem = info.name.removesuffix("bias")
-        shape = matrices.get(stem[:-1]) or matrices.get(f"{stem}weight") or ()
-        return shape[:1] == (info.shape or ())[:1] or _is_in_experts(info)
+        weight = weights.get(stem[:-1]) or weights.get(f"{stem}weight") or ()
+        return _is_in_experts(info) or (weight[:1] == shape[:1] and shape[1] in {*weight[1:]} - {1})
 
-    return [_linear(revised(x, stack=1, merged=None)) if has_rows(x) else x for x in infos]
+    return [_stacked(info, 1, None) if has_rows(info) else info for info in infos]
 
 
 def _as_experts(info: ParameterInfo, by_name: dict[str, ParameterInfo]) -> ParameterInfo:
@@ -83,20 +83,26 @@ def _as_experts(info: ParameterInfo, by_name: dict[str, ParameterInfo]) -> Param
     shape = info.shape or ()
     if len(shape) < 3 or info.stack or info.role or info.axes or info.kind not in (None, "other"):
         return info
-    bias = by_name.get(f"{owner(info.name)}.bias")
-    convolves = "conv" in info.name.lower() or words(leaf(info.name)) & {"filter", "filters"}
-    convolves = convolves or (bias is not None and bias.shape == shape[:1])
-    if not (_is_in_experts(info) or (info.kind == "other" and len(shape) == 3 and not convolves)):
+    prefix = info.name.removesuffix(leaf(info.name))
+    up, down, bias = (by_name.get(prefix + name) for name in ("gate_up_proj", "down_proj", "bias"))
+    if not (_is_in_experts(info) or (len(shape) == 3 and _is_no_convolution(info, bias))):
         return info
-    stack, prefix = len(shape) - 2, info.name.removesuffix(leaf(info.name))
-    up, down = (by_name.get(prefix + name) for name in ("gate_up_proj", "down_proj"))
-    # The gate doubles the first matrix's outputs, which shows which way round both are stored.
-    turned = (
-        up and down and (up.shape or ())[-1:] == tuple(2 * n for n in (down.shape or ())[-2:-1])
-    )
-    axes = (*range(stack), stack + 1, stack) if turned else None
-    return _linear(revised(info, stack=stack, axes=axes))
+    stack = len(shape) - 2
+    if up and up.shape and down and down.shape:
+        # The gate doubles the first matrix's outputs, which shows which way round both are stored.
+        turned = up.shape[-1:] == tuple(2 * size for size in down.shape[-2:-1])
+    else:
+        turned = bias is not None and bias.shape == (*shape[:stack], shape[-1]) != shape[:-1]
+    return _stacked(info, stack, (*range(stack), stack + 1, stack) if turned else None)
 
 
-def _linear(info: ParameterInfo) -> ParameterInfo:
-    return replace(info, kind="linear") if info.kind == "other" and _is_in_experts(info) else info
+def _is_no_convolution(info: ParameterInfo, bias: ParameterInfo | None) -> bool:
+    if bias and bias.shape and bias.shape[:1] == (info.shape or ())[:1]:
+        return bool(bias.stack)
+    is_named_so = "conv" in info.name.lower() or words(leaf(info.name)) & {"filter", "filters"}
+    return info.kind == "other" and not is_named_so
+
+
+def _stacked(info: ParameterInfo, stack: int, axes: tuple[int, ...] | None) -> ParameterInfo:
+    kind = "linear" if info.kind == "other" and _is_in_experts(info) else info.kind
+    return revised(info, kind=kind, stack=stack, axes=axes, merged=None)
