@@ -193,6 +193,14 @@ def test_layer_decay_by_names(case):
             below_last(arrays(sorted(expected)))
 
 
+def test_layers_that_are_added_later_count_the_earlier_ones():
+    recipe, infos, groups = read(model_of("llama"), {"layer_decay": 0.5})
+    cut = next(i for i, info in enumerate(infos) if ".2." in info.name)
+    assert assign_groups(recipe, infos[:cut], infos[cut:]) == groups[:cut]
+    with pytest.raises(of.OptFactoryError, match="would change other layers' rates"):
+        assign_groups(recipe, infos[cut:], infos[:cut])
+
+
 def test_towers_need_layers_and_share_a_level():
     names = [f"{tower}.{x}" for tower in ("text", "image") for x in ("in", "h.0.w", "h.1.w")]
     with pytest.raises(of.OptFactoryError, match="in which order"):

@@ -277,7 +277,7 @@ def _is_listed_in_order(node: _Node, infos: Sequence[ParameterInfo]) -> bool:
         return True
     keys = list(node.children)
     padded = [re.sub(r"[0-9]+", lambda number: number[0].zfill(12), key) for key in keys]
-    is_a_dict = all(infos[position].kind is None for position in node.positions)
+    is_a_dict = not any(infos[i].kind or infos[i].ordered for i in node.positions)
     return is_a_dict and keys != sorted(keys) and padded != sorted(padded)
 
 

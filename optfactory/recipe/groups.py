@@ -1,7 +1,7 @@
 """Apply a recipe's group entries to a model's parameters."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,8 +14,9 @@ from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.selection import (
     Scale,
     Selector,
-    layer_scales,
+    added_layer_scales,
     nothing_selected,
+    select,
     unused_layers,
 )
 from optfactory.rules.namespace import Array
@@ -47,8 +48,13 @@ class Group:
         return values
 
 
-def assign_groups(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Group | None]:
-    """Return each parameter's group, or None if it is frozen. Equal groups are one object."""
+def assign_groups(
+    recipe: Recipe, infos: Sequence[ParameterInfo], earlier: Collection[ParameterInfo] = ()
+) -> list[Group | None]:
+    """Return each parameter's group, or None if it is frozen. Equal groups are one object.
+
+    `earlier` are the parameters that the optimizer already has, whose layers `layer_decay` counts.
+    """
     matched: list[list[int]] = [[] for _ in infos]
     depth_scales: list[Scale] = [1.0] * len(infos)
     selector, cautions = Selector(infos), []
@@ -65,7 +71,9 @@ def assign_groups(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[Group 
                 own = [infos[position] for position in chosen]
                 cautions += [f"groups[{index}].{x}" for x in _cautions(entry, selector, own)]
                 if "layer_decay" in entry.effects:
-                    scales = layer_scales(entry, own)
+                    known = list(earlier)
+                    known = [known[position] for position in select(entry, known)]
+                    scales = added_layer_scales(entry, known, own)
                     for position, scale in zip(chosen, scales, strict=True):
                         depth_scales[position] = depth_scales[position] if scale is None else scale
         resolver = _Resolver(recipe)

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -42,8 +43,8 @@ class Selector:
                 passing[key] = [self._find(key, item) for item in items]
         excluded = passing.pop("exclude", [])
         # Start from the fewest, so that an entry for one parameter does not visit them all.
-        fewest, *others = sorted(passing.values(), key=lambda x: sum(map(len, x))) or [None]
-        chosen = range(len(self._infos)) if fewest is None else sorted(set().union(*fewest))
+        others = sorted(passing.values(), key=lambda found: sum(map(len, found)))
+        chosen = sorted(set().union(*others.pop(0))) if others else range(len(self._infos))
         return [
             position
             for position in chosen
@@ -135,6 +136,23 @@ def layer_scales(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[Scal
     factors = {level: entry.effects["layer_decay"] ** depth for depth, level in enumerate(order)}
     scales = [tuple(factors[level] for level in own) for own in levels]
     return [own if len(set(own)) > 1 else own[0] if own else None for own in scales]
+
+
+def added_layer_scales(
+    entry: GroupEntry, earlier: Sequence[ParameterInfo], added: Sequence[ParameterInfo]
+) -> list[Scale | None]:
+    """The `layer_scales` of parameters that join those of a running optimizer."""
+    if not (earlier and added):
+        return layer_scales(entry, added)
+    # When a parameter was added says nothing of where the model uses it.
+    scales = layer_scales(entry, [*earlier, *(replace(info, ordered=False) for info in added)])
+    if scales[: len(earlier)] != layer_scales(entry, earlier):
+        with at("layer_decay"):
+            raise ArgumentError(
+                f"Adding the group of {added[0].name!r} would change other layers' rates. Add "
+                "layers from the last to the first, or build on all of them and set requires_grad."
+            )
+    return scales[len(earlier) :]
 
 
 def unused_layers(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[str]:
