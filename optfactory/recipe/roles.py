@@ -98,6 +98,8 @@ def _head_of(name: str, has_blocks: bool) -> str | None:
     if parts[0] in _TOP_LEVEL_HEADS or (parts[0] == "fc" and has_blocks):
         return parts[0]
     for depth, part in enumerate(parts):
+        if part == "heads" and depth >= len(parts) - 2:  # One layer for all attention heads.
+            continue
         snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", part).lower()
         if _HEAD.fullmatch(re.sub(r"_?\d+$|_(w|weight|kernel)$", "", snake)):
             return ".".join(parts[: depth + 1])
