@@ -1,70 +1,79 @@
-"""Turn generated kernel source into a module, through a private folder of content-hashed files.
+"""Keep compiled kernels between processes, in a private folder of checksummed files.
 
-Numba and Triton both need a real file: one to cache machine code beside, one to read the source.
+The cache only saves time. A file that is missing, damaged or another kernel's reads as absent.
 """
 
-import atexit
 import hashlib
+import linecache
 import os
-import shutil
 import sys
 import tempfile
-import warnings
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from platformdirs import user_cache_path
 
-from optfactory.errors import OptFactoryWarning
+from optfactory.engines.notices import say_once
 
 
-@cache
-def folder() -> Path:
-    """The cache folder. Its files are run, so only this user may be able to write to it."""
-    path = Path(os.environ.get("OPTFACTORY_CACHE_DIR") or user_cache_path("optfactory")) / "kernels"
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _path(key: str) -> Path:
+    """Where an entry is kept. Its code is run, so only this user may be able to write there."""
+    root = Path(os.environ.get("OPTFACTORY_CACHE_DIR") or user_cache_path("optfactory"))
+    folder = root.expanduser() / "kernels"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError(f"other users can write to {folder}")
+    return folder / f"{_digest(key)}.nbc"
+
+
+def read(key: str) -> bytes | None:
+    """What `write` stored under this key, if all of it is still there."""
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = path.stat()
-        if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-            raise PermissionError("other users can write to it")
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        warnings.warn(
-            f"Kernels are compiled again in every process, because {path} cannot be used "
-            f"({error}). Set OPTFACTORY_CACHE_DIR to a folder of your own.",
-            OptFactoryWarning,
-            stacklevel=2,
+        stored = _path(key).read_bytes()
+    except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
+        return None
+    checksum, payload = stored[:32], stored[32:]
+    return payload if checksum == _checksum(key, payload) else None
+
+
+def write(key: str, payload: bytes) -> None:
+    """Store an entry, or say why that cannot be done."""
+    try:
+        path = _path(key)
+        handle, partial = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(handle, "wb") as file:
+                file.write(_checksum(key, payload) + payload)
+            os.replace(partial, path)
+        finally:
+            with suppress(OSError):
+                os.remove(partial)
+    except (OSError, RuntimeError) as error:
+        say_once(
+            f"Kernels are compiled again in every process, because they cannot be stored "
+            f"({error}). Set OPTFACTORY_CACHE_DIR to a folder of your own that has room.",
+            topic="cache",
         )
-        path = Path(tempfile.mkdtemp(prefix="optfactory-"))
-        atexit.register(_remove, path, os.getpid())
-    return path
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave its parent's folder alone.
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def load_module(source: str) -> ModuleType:
-    """Return the module that this source defines."""
-    name = f"optfactory_kernel_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+    """Return the module that this source defines. No file is involved."""
+    name = f"optfactory_kernel_{_digest(source)}"
     if name not in sys.modules:
-        path = folder() / f"{name}.py"
-        if not path.exists() or path.read_bytes() != source.encode():
-            _write(path, source)
         module = ModuleType(name)
-        module.__file__ = str(path)
+        path = module.__file__ = f"{name}.py"
+        # Triton reads a kernel's source through `inspect`, which looks here.
+        linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
         exec(compile(source, path, "exec"), vars(module))
         sys.modules.setdefault(name, module)
     return sys.modules[name]
-
-
-def _write(path: Path, source: str) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(source.encode())
-    # Numba tells versions of a file apart by their time. This one's name already does, so a
-    # fixed time keeps two processes that write it at once from discarding each other's work.
-    os.utime(file.name, (1e9, 1e9))
-    os.replace(file.name, path)

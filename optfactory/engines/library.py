@@ -1,9 +1,9 @@
 """What the eager engines need to know about a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,34 @@ from numpy.typing import NDArray
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
-Watch: TypeAlias = Callable[[Sequence[Array]], NDArray[np.int64] | None]
-"""Gives arrays' addresses, or None unless they have the remembered types, shapes and strides.
-
-The next call may overwrite the result.
-"""
-
 FREED = "its memory has been freed"
 """The one `Library.obstacle` that the array engine cannot get past either."""
+
+
+class Watch(ABC):
+    """Remembers the types, shapes and strides of a list of arrays, and reads their addresses."""
+
+    addresses: NDArray[np.int64]
+    """What was last read. Each call overwrites it."""
+
+    @abstractmethod
+    def __call__(self, now: Sequence[Array]) -> NDArray[np.int64] | None:
+        """The addresses, or None unless every array is laid out as remembered."""
+
+    @abstractmethod
+    def next_changed(self, now: list[Array | None], first: int) -> int:
+        """Read addresses from `first` on, and return where a layout differs, or else the length.
+
+        None is no change, and its address is `table.ABSENT`.
+        """
+
+    @abstractmethod
+    def remember(self, now: list[Array | None], index: int) -> None:
+        """Accept one array's layout, and read its address. Its shape must be as before."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Count every array as changed until it is remembered."""
 
 
 class Library(ABC):
@@ -39,7 +59,7 @@ class Library(ABC):
 
     @abstractmethod
     def describe(self, arrays: Sequence[Array]) -> object:
-        """A value that changes when any array's shape, dtype or device does."""
+        """A value that changes when any array's shape, dtype or device does, or it is freed."""
 
     @abstractmethod
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: float) -> Array:
@@ -74,7 +94,19 @@ class Library(ABC):
             )
         if not self.dtype(grad).startswith(("float", "bfloat", "int", "uint")):
             raise TargetError(f"The gradient of {name!r} is {self.dtype(grad)}, not real numbers.")
+        if self.is_freed(grad):
+            raise TargetError(f"The gradient of {name!r} cannot be read: {FREED}.")
         return self.conform(grad, param, dtype, layout)
+
+    def is_freed(self, array: Any) -> bool:
+        """Whether this is an array whose memory was taken away, so that reading it would crash."""
+        return False
+
+    def check_state(self, name: str, state: Mapping[Any, Any]) -> None:
+        """Refuse a parameter's state if any of it has been freed."""
+        for key, array in state.items():
+            if self.is_freed(array):
+                raise TargetError(f"The state {key!r} of {name!r} cannot be read: {FREED}.")
 
     def writeable(self, array: Array) -> Array:
         """The array itself or, if it is read-only, a copy in the same layout."""

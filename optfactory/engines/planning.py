@@ -1,22 +1,27 @@
 """Give each parameter its state, and choose the engine that runs it."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from optfactory.engines.array import ArrayPart
 from optfactory.engines.compact.state import as_floats, encoded
 from optfactory.engines.formula import DTYPES, Formula, is_range, working_dtype
 from optfactory.engines.library import Library
+from optfactory.engines.notices import no_kernel
 from optfactory.engines.trace import trace
 from optfactory.engines.work import Part
-from optfactory.errors import EngineError, OptFactoryWarning, StateError, TargetError
+from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.rules import Array
 
 KERNELS = {"cpu": ("cpu", "CpuPart", "numba"), "cuda": ("cuda", "CudaPart", "triton")}
 """By type of device: the engine, its kind of part, and the compiler that it needs."""
+
+_UNTRIED = "the Triton kernels have not passed on a real GPU; engine='fused' uses them"
 
 
 def check_dtype(name: str, dtype: str) -> None:
@@ -41,7 +46,9 @@ def fitted_state(
     check_dtype(name, dtype := library.dtype(param))
     fusable = (formula.elementwise or formula.rule.norms_only) and library.obstacle(param) is None
     fitted, compact = {}, formula.compact_slots(dtype)
-    for key, slot in formula.slots(dtype).items():
+    slots = formula.slots(dtype)
+    library.check_state(name, {key: state.get(key) for key in slots})
+    for key, slot in slots.items():
         held, initial = state.get(key), formula.initial_value(slot, options)
         shape = slot.shape(tuple(param.shape)) if slot.shape else tuple(param.shape)
         if slot.scalar:
@@ -63,16 +70,16 @@ def fitted_state(
     return {key: library.writeable(array) for key, array in fitted.items()}
 
 
-def overlapping(library: Library, arrays: Sequence[Array]) -> set[int]:
-    """The positions of the arrays that share memory with another of them."""
-    spans = sorted((*library.span(array), position) for position, array in enumerate(arrays))
-    found, reach, holder = set(), 0, 0
-    for start, stop, position in spans:
-        if start < min(reach, stop):
-            found |= {holder, position}
-        if stop > reach:
-            reach, holder = stop, position
-    return found
+def overlapping(spans: NDArray[np.int64]) -> set[int]:
+    """The rows, each a first address and the one past the last, that share memory with another."""
+    rows = (spans[:, 1] > spans[:, 0]).nonzero()[0]
+    if len(rows) < 2:
+        return set()
+    rows = rows[np.argsort(spans[rows, 0])]
+    starts, stops = spans[rows].T
+    with_earlier = rows[1:][starts[1:] < np.maximum.accumulate(stops)[:-1]]
+    with_later = rows[:-1][stops[:-1] > starts[1:]]
+    return {*with_earlier.tolist(), *with_later.tolist()}
 
 
 def choose_engine(
@@ -88,20 +95,19 @@ def choose_engine(
     in_blocks = "int8" in formula.compact_slots(library.dtype(param)).values()
     if in_blocks and not library.is_row_major(param):
         return ArrayPart, "int8 state is in row-major blocks, and its memory is in another order"
-    kind, reason = _fused_kind(
-        formula, library.dtype(param), library.device(param).split(":")[0], engine
-    )
-    if kind is None and engine == "fused":
-        raise EngineError(f"engine='fused' cannot run, because {reason}.")
+    device = library.device(param).split(":")[0]
+    if engine == "auto" and device == "cuda":
+        return ArrayPart, _UNTRIED
+    kind, reason = _fused_kind(formula, library.dtype(param), device)
+    if kind is None and (engine == "fused" or device in KERNELS):
+        no_kernel(engine, reason)
     return kind or ArrayPart, reason
 
 
 @cache
-def _fused_kind(formula: Formula, dtype: str, device: str, engine: str) -> tuple[Any, str]:
+def _fused_kind(formula: Formula, dtype: str, device: str) -> tuple[Any, str]:
     if device not in KERNELS:
         return None, f"there is no kernel for {device}"
-    if device == "cuda" and engine == "auto":
-        return None, "the Triton kernels have not passed on a real GPU; engine='fused' uses them"
     package, part, compiler = KERNELS[device]
     try:
         if trace(formula, dtype).norms:
@@ -114,14 +120,4 @@ def _fused_kind(formula: Formula, dtype: str, device: str, engine: str) -> tuple
     except Exception as error:  # Numba can fail in many ways beside a NumPy too new for it.
         advice = f"pip install 'optfactory[{compiler}]'"
         reason = f"{compiler.title()} cannot be imported ({error}); {advice}"
-    if reason is None:
-        return kind, "one kernel updates all such parameters"
-    if engine == "auto":
-        _say_slower(reason)
-    return None, reason
-
-
-@cache
-def _say_slower(reason: str) -> None:
-    message = f"The optimizer runs unfused, which is slower, because {reason}."
-    warnings.warn(message, OptFactoryWarning, stacklevel=2)
+    return (None, reason) if reason else (kind, "one kernel updates all such parameters")

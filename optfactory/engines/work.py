@@ -109,6 +109,13 @@ class Part(ABC):
     def is_current(self) -> bool:
         """Whether the parameters and state are still as they were when the part was made."""
 
+    def follow(self) -> list[int] | None:
+        """Become current if the arrays have only moved, and list the members whose parameter did.
+
+        None means that more has changed, and the part must be made again.
+        """
+        return None
+
     @abstractmethod
     def take(self, grads: Sequence[Array | None]) -> None:
         """Check this step's gradients, and hold them until `release`."""

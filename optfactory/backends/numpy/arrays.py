@@ -57,7 +57,8 @@ class NumpyArrays(Library):
         if array.dtype == dtype and (not layout or (usable and _order(array) == _order(like))):
             return array
         copy = np.empty_like(like, dtype, shape=array.shape, subok=False)
-        copy[...] = array
+        with np.errstate(all="ignore"):
+            copy[...] = array
         return copy
 
     def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
@@ -121,12 +122,13 @@ class NumpyArrays(Library):
         return start + sum(reach) - ahead, start + ahead + array.itemsize
 
     def watch(self, arrays: Sequence[Array]) -> Watch:
-        from optfactory.engines.cpu.watching import watch
+        from optfactory.engines.cpu.watching import CompiledWatch
 
-        return watch(_READER, arrays)
+        return CompiledWatch(_READER, arrays)
 
     def threads(self) -> int:
-        limit = os.environ.get("OMP_NUM_THREADS", "")
+        # OpenMP takes a list, with a count for each level of nesting.
+        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         available = (
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         )

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,9 @@ for axis in range(ndim):
     same strides[axis]
     size *= sizes[axis]
 addresses[k] = {data_ptr}
-if size and (not addresses[k] or ({storage_offset} + size) * {element_size} > {storage_size}):
-    return False
-""".format(**_ASK, element_size=f"given[{2 + len(_QUERIES)} + k]")
+if size and (not addresses[k] or ({storage_offset} + size) * itemsizes[k] > {storage_size}):
+    return k
+""".format(**_ASK)
 
 _IMPORTER = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
@@ -50,17 +50,19 @@ def _offset(word: int, address: int, size: int) -> int:
 
 @cache
 def compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
-    """A `Library.watch`. None without Numba, or if PyTorch is too old or laid out otherwise."""
+    """A `Library.watch`. None if Numba cannot run, or PyTorch is too old or laid out otherwise."""
     try:
-        watch = import_module("optfactory.engines.cpu.watching").watch
+        watch = import_module("optfactory.engines.cpu.watching").CompiledWatch
         probe: Any = torch.zeros(1, device="cpu")
         handle = _offset(probe._cdata, id(probe) + object.__basicsize__, 16)
         keys = _offset(torch._C._dispatch_keys(probe).raw_repr(), probe._cdata, 192)
         queries = [_function(f"aoti_torch_get_{name}") for name in _QUERIES]
-    except (AttributeError, ImportError, OSError, ValueError):
+        addresses = [ctypes.cast(query, ctypes.c_void_p).value for query in queries]
+        make = partial(watch, _READER, given=[handle, keys, *addresses])
+        make([])  # Compiles it.
+    except Exception:  # Numba can fail in many ways.
         return None
-    given = [handle, keys, *[ctypes.cast(query, ctypes.c_void_p).value for query in queries]]
-    return lambda tensors: watch(_READER, tensors, [*given, *map(Tensor.element_size, tensors)])
+    return make
 
 
 @cache

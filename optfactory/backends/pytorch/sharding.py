@@ -57,10 +57,18 @@ def _placed(array: Any, like: Any) -> Any:
 class ShardableTensors(TorchTensors):
     """Formulas get whole tensors, and each rank keeps its share of what they return."""
 
+    def describe(self, arrays: Sequence[Tensor]) -> object:
+        shards = [_local(x) for x in arrays if is_dtensor(x)] if is_distributed() else ()
+        return super().describe([*arrays, *shards])
+
+    def is_freed(self, array: Any) -> bool:
+        return super().is_freed(array if type(array) is Tensor else _local(array))
+
     def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
         return super().conform(_placed(array, like), like, dtype, layout)
 
     def to_numpy(self, array: Tensor) -> Any:
+        self._check_memory(array)  # Before it is gathered.
         return super().to_numpy(_whole(array))
 
     def pack_one(self, arrays: Sequence[Tensor]) -> Array:

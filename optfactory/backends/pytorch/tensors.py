@@ -13,6 +13,7 @@ from torch import Tensor
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
 from optfactory.engines.library import FREED, Library, Watch, dense_order
+from optfactory.engines.table import ABSENT
 from optfactory.errors import TargetError
 from optfactory.rules import Array
 
@@ -33,7 +34,30 @@ class TorchTensors(Library):
         return str(array.device)
 
     def describe(self, arrays: Sequence[Tensor]) -> object:
-        return list(map(_DESCRIPTION, arrays))
+        described = list(map(_DESCRIPTION, arrays))
+        try:
+            return described, [array.untyped_storage().nbytes() for array in arrays]
+        except RuntimeError:  # Some tensor has no storage, as a sparse one has none.
+            return described, list(map(self.is_freed, arrays))
+
+    def is_freed(self, array: Any) -> bool:
+        # A subclass with its own dispatch keeps its values elsewhere.
+        plain = getattr(type(array), "__torch_dispatch__", None) is Tensor.__torch_dispatch__
+        if not plain or torch.nn.parameter.is_lazy(array) or array.layout != torch.strided:
+            return False
+        has_memory = array.is_cpu or array.is_cuda or array.is_mps or array.is_xpu
+        return has_memory and _lacks_memory(array) and not array._is_zerotensor()
+
+    def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
+        ready = (
+            type(grad) is Tensor
+            and type(param) in _PLAIN
+            and _DESCRIPTION(grad) == (param.shape, getattr(torch, dtype), param.device)
+            and not layout
+            and grad.layout == torch.strided
+            and not _lacks_memory(grad)
+        )
+        return grad if ready else super().gradient(name, grad, param, dtype, layout)
 
     def full(self, like: Tensor, shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
         if shape == like.shape:
@@ -50,16 +74,17 @@ class TorchTensors(Library):
         if array.layout != torch.strided:
             array = array.to_dense()
         wanted = getattr(torch, dtype)
-        obstacle = self.obstacle(array) if layout else None
-        if obstacle == FREED:
-            raise TargetError(
-                f"A gradient or state tensor of shape {tuple(array.shape)} is unusable: {FREED}."
-            )
-        if not layout or (obstacle is None and _order(array) == _order(like)):
+        self._check_memory(array)
+        if not layout or (self.obstacle(array) is None and _order(array) == _order(like)):
             return array.to(like.device, wanted)
         return torch.empty_like(like, dtype=wanted, requires_grad=False).copy_(array.detach())
 
+    def _check_memory(self, array: Tensor) -> None:
+        if self.is_freed(array):
+            raise TargetError(f"A tensor of shape {tuple(array.shape)} cannot be read: {FREED}.")
+
     def to_numpy(self, array: Tensor) -> Any:
+        self._check_memory(array)
         return array.detach().cpu().numpy()
 
     def from_numpy(self, values: Any, like: Tensor) -> Tensor:
@@ -121,18 +146,16 @@ class TorchTensors(Library):
         if array.layout != torch.strided or array.is_neg() or _order(array) is None:
             return "its values are not one run of memory"
         if _lacks_memory(array):
-            needs_some = (array.is_cpu or array.is_cuda) and not array._is_zerotensor()
-            return FREED if needs_some else "it has no memory of its own"
+            return FREED if self.is_freed(array) else "it has no memory of its own"
         return "it is not aligned" if array.data_ptr() % array.element_size() else None
 
     def span(self, array: Tensor) -> tuple[int, int]:
         if type(array) not in _PLAIN or array.layout != torch.strided or not array.numel():
             return 0, 0
-        last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
-        return array.data_ptr(), array.data_ptr() + (last + 1) * array.element_size()
+        return array.data_ptr(), array.data_ptr() + _reach(array) * array.element_size()
 
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
-        return (native.compiled_watch() or _plain_watch)(arrays)
+        return (native.compiled_watch() or _PlainWatch)(arrays)
 
     def parallel_for(self) -> Callable[..., Any] | None:
         return native.parallel_for(os.getpid())
@@ -145,25 +168,50 @@ class TorchTensors(Library):
             torch.autograd.graph.increment_version(some)
 
 
-def _plain_watch(tensors: Sequence[Tensor]) -> Watch:
-    def layouts(now: Sequence[Any]) -> list[Any]:
-        return [
-            type(x) in _PLAIN
-            and x.layout == torch.strided
-            and (*_DESCRIPTION(x), x.stride(), x.is_neg(), _lacks_memory(x))
-            for x in now
-        ]
+class _PlainWatch(Watch):
+    """Asks each tensor from Python."""
 
-    known = layouts(tensors)
-    return lambda now: (
-        np.fromiter(map(Tensor.data_ptr, now), np.int64) if layouts(now) == known else None
-    )
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._known = list(map(_layout, tensors))
+        self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
+
+    def __call__(self, now: Sequence[Any]) -> Any:
+        if list(map(_layout, now)) != self._known:
+            return None
+        self.addresses[:] = list(map(Tensor.data_ptr, now))
+        return self.addresses
+
+    def next_changed(self, now: list[Any], first: int) -> int:
+        for index in range(first, len(now)):
+            tensor = now[index]
+            if tensor is not None and _layout(tensor) != self._known[index]:
+                return index
+            self.addresses[index] = ABSENT if tensor is None else tensor.data_ptr()
+        return len(now)
+
+    def remember(self, now: list[Any], index: int) -> None:
+        self._known[index], self.addresses[index] = _layout(now[index]), now[index].data_ptr()
+
+    def forget(self) -> None:
+        self._known = [None] * len(self._known)
 
 
-def _lacks_memory(dense: Tensor) -> bool:
-    size = dense.numel()
-    needed = (dense.storage_offset() + size) * dense.element_size()
-    return size > 0 and (not dense.data_ptr() or needed > dense.untyped_storage().nbytes())
+def _layout(x: Any) -> object:
+    dense = type(x) in _PLAIN and x.layout == torch.strided
+    return dense and (*_DESCRIPTION(x), x.stride(), x.is_neg(), _lacks_memory(x))
+
+
+def _reach(strided: Tensor) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    if strided.is_contiguous():
+        return strided.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(strided.shape, strided.stride(), strict=True))
+
+
+def _lacks_memory(strided: Tensor) -> bool:
+    size = _reach(strided)
+    needed = (strided.storage_offset() + size) * strided.element_size()
+    return size > 0 and (not strided.data_ptr() or needed > strided.untyped_storage().nbytes())
 
 
 def _order(tensor: Tensor) -> list[int] | None:

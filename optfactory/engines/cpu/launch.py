@@ -1,7 +1,7 @@
 """Call a kernel on a part's tables, with as many threads as the work is worth."""
 
 import ctypes
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba import int64
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from optfactory.engines.cpu import pool
 from optfactory.engines.cpu.compiling import compiled
 from optfactory.engines.cpu.source import FRAME
-from optfactory.engines.table import FusedPart
+
+if TYPE_CHECKING:
+    from optfactory.engines.cpu.part import CpuPart
 
 VALUES_PER_SHARE = 2**14
 """A thread claims chunks that cost about this much at once, since each claim stalls the others."""
@@ -34,21 +36,26 @@ def native(source: str) -> Any:
 
 
 class Launch:
-    """A kernel, tied to arrays whose contents may change between calls."""
+    """A kernel, tied to arrays whose contents may change between calls.
+
+    An `exact` one never flushes denormals. Any other does where the part's `modes` say so.
+    """
 
     def __init__(
         self,
         kernel: Any,
-        part: FusedPart,
+        part: "CpuPart",
         numbers: NDArray[np.float64],
         floats: NDArray[np.float64],
+        exact: bool = False,
     ) -> None:
         self._kernel, self.numbers, self.floats = kernel, numbers, floats
         self._library = part.library
-        costs = np.cumsum(part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK)
+        costs = (part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK).cumsum()
         self._cost = int(costs[-1])
-        firsts = np.flatnonzero(np.diff(costs // VALUES_PER_SHARE, prepend=-1))
-        shares = np.append(firsts, len(costs))
+        share_of = costs // VALUES_PER_SHARE
+        borders = (share_of[1:] != share_of[:-1]).nonzero()[0] + 1
+        shares = np.array([0, *borders.tolist(), len(costs)], np.int64)
         self._tickets = np.zeros(len(part.rows) + 1, np.int64)
         self._arrays = {
             "rows": part.rows,
@@ -58,10 +65,11 @@ class Launch:
             "grads": part.grads,
             "tickets": self._tickets,
             "shares": shares,
+            "modes": np.zeros_like(part.modes) if exact else part.modes,
         }
         words = {name: array.ctypes.data for name, array in self._arrays.items()}
         words |= {"row_bytes": part.rows.strides[0], "row_count": len(part.rows)}
-        words |= {"numbers_bytes": numbers.strides[0], "share_count": len(firsts)}
+        words |= {"numbers_bytes": numbers.strides[0], "share_count": len(shares) - 1}
         self._frame = np.array([words[name] for name in FRAME], np.int64)
         self._address = self._frame.ctypes.data
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.engines.cpu import compact
+from optfactory.engines.cpu import compact, compiling
+from optfactory.engines.cpu.denormals import flush_test
 from optfactory.engines.cpu.launch import Launch, native
-from optfactory.engines.cpu.primitives import HAS_FLOAT16
+from optfactory.engines.cpu.primitives import FLUSH_DENORMALS
 from optfactory.engines.cpu.source import norm_source, update_source
 from optfactory.engines.formula import Formula
 from optfactory.engines.table import FusedPart
@@ -37,11 +38,7 @@ class CpuPart(FusedPart):
     engine = "cpu"
     chunk_size = 2**16
 
-    @staticmethod
-    def obstacle(dtype: str) -> str | None:
-        """Why this machine cannot run the kernel, or None."""
-        lacking = dtype == "float16" and not HAS_FLOAT16
-        return "this processor cannot convert float16" if lacking else None
+    obstacle = staticmethod(compiling.obstacle)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -49,16 +46,33 @@ class CpuPart(FusedPart):
         self._works = sorted({member.work for member in self.members})
         self._numbers = np.zeros((self._works[-1] + 1, len(self.formula.numbers)))
         self._settings: list[Settings | None] = [None] * len(self._numbers)
+        self._may_flush = flush_test(self.formula, self.dtype)
+        # A formula without numbers is never asked again.
+        flushes = not self.formula.numbers and self._may_flush(())
+        self._flushes = [flushes] * len(self._numbers)
+        self._member_works = np.array([member.work for member in self.members])
+        self.modes = np.full(len(self.members), flushes * FLUSH_DENORMALS, np.int64)
         self._update = self._launch(_update_kernel(self.formula, self.dtype, self.grad_dtype))
         self._norms: dict[float, Launch] = {}
 
     def _launch(self, kernel: Any) -> Launch:
         return Launch(kernel, self, self._numbers, np.ones(len(self.members)))
 
+    def follow(self) -> list[int] | None:
+        arrays, count = self.arrays(), len(self.members)
+        if (addresses := self._watch(arrays)) is None:
+            return None
+        moved = np.flatnonzero(addresses != np.frombuffer(self._addresses, np.int64)).tolist()
+        if any(self.library.obstacle(arrays[index]) for index in moved):
+            return None
+        self.set_addresses(addresses)
+        return [index for index in moved if index < count]
+
     def powers(self, p: float) -> NDArray[np.float64]:
         if p not in self._norms:
             kernel = _norm_kernel(p, self.grad_dtype)
-            self._norms[p] = Launch(kernel, self, np.array([[p]]), np.zeros(len(self.chunks)))
+            floats = np.zeros(len(self.chunks))
+            self._norms[p] = Launch(kernel, self, np.array([[p]]), floats, exact=True)
         measure = self._norms[p]
         measure.floats.fill(0.0)
         measure()
@@ -73,8 +87,13 @@ class CpuPart(FusedPart):
             self.mark_written()
 
     def _numbers_by_work(self, settings: Sequence[Settings]) -> NDArray[np.float64]:
+        changed_mode = False
         for work in self._works if self._numbers.size else ():
             if self._settings[work] is not settings[work]:
-                self._numbers[work] = settings[work].numbers
+                self._numbers[work] = numbers = settings[work].numbers
                 self._settings[work] = settings[work]
+                if self._may_flush(numbers) != self._flushes[work]:
+                    self._flushes[work], changed_mode = not self._flushes[work], True
+        if changed_mode:
+            self.modes[:] = np.take(self._flushes, self._member_works) * FLUSH_DENORMALS
         return self._numbers

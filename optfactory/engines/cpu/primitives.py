@@ -3,14 +3,12 @@
 import platform
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-# Without F16C, LLVM would call conversion routines that Numba does not link.
-HAS_FLOAT16 = not IS_X86 or bool(binding.get_host_cpu_features().get("f16c"))
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _STORED = {

@@ -28,7 +28,7 @@ _OPERATIONS = {
 
 _RUN, _LONG_CHUNK, _BYTES_AHEAD = 128, 2**14, 4096
 
-# Numba's cache does not notice a change in what a kernel imports, so that is hashed in here.
+# The cache goes by a kernel's source, so what the kernel imports is hashed in here.
 _PRIMITIVES = hashlib.sha256(Path(__file__).with_name("primitives.py").read_bytes()).hexdigest()
 
 HEADER = f"""\
@@ -44,7 +44,7 @@ int64s, float64s = pointer_to("int64"), pointer_to("float64")
 
 FRAME = {
     **dict.fromkeys("rows row_bytes row_count all_numbers numbers_bytes tickets".split(), "int64"),
-    **dict.fromkeys("chunks grads shares".split(), "int64s"),
+    **dict.fromkeys("chunks grads shares modes".split(), "int64s"),
     "floats": "float64s",
     "share_count": "int64",
 }
@@ -62,11 +62,11 @@ load_grad, _, _ = accessors({{grad_dtype!r}})
 load_slot, store_slot, _ = accessors({{work!r}})
 load_counter, store_counter, _ = accessors("float64")
 
-@njit(nogil=True, cache=True, error_model="numpy", fastmath={{fastmath}})
+@njit(nogil=True, error_model="numpy", fastmath={{fastmath}})
 def kernel(_begin, _end, frame):
     words = int64s(frame)
     {_UNPACK}
-    mode = swap_float_mode(-1, FLUSH_DENORMALS)
+    callers_mode, mode = swap_float_mode(-1, 0), -1
     while True:
         share = take_ticket(tickets, 0)
         if share >= share_count:
@@ -78,8 +78,11 @@ def kernel(_begin, _end, frame):
             grad = grads[row]
             if grad == {ABSENT}:
                 continue
+            if modes[row] != mode:
+                mode = modes[row]
+                swap_float_mode(~FLUSH_DENORMALS, mode)
 {{body}}
-    swap_float_mode(0, mode)
+    swap_float_mode(0, callers_mode)
 """
 
 IS_LAST_CHUNK = f"own[{CHUNKS}] == 1 or take_ticket(tickets, row + 1) + 1 == own[{CHUNKS}]"
