@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 import optfactory as of
 from optfactory.backends.pytorch import native
 from optfactory.backends.pytorch.tensors import TorchTensors
+from optfactory.engines import cache
 from optfactory.rules import Rule, Slot, Values, learning_rate
 
 GUARD = 12345.0
@@ -278,19 +279,46 @@ def test_threads_that_share_an_optimizer_each_update_once():
     assert param.eq(-30).all()
 
 
-@pytest.mark.parametrize("which", ["param", "grad", "state"])
-def test_freed_memory_is_an_error_that_changes_nothing(which):
-    other, param = params = [torch.zeros(3, requires_grad=True) for _ in range(2)]
-    opt = of.build("sgd", params, momentum=0.5)
-    other.grad, param.grad = torch.ones(3), torch.ones(3)
-    opt.step()
-    freed = {"param": param, "grad": param.grad, "state": opt.state[param]["momentum_buffer"]}
-    freed[which].untyped_storage().resize_(0)
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("which", ["param", "grad", "momentum_buffer", "step"])
+@pytest.mark.parametrize("how", ["fused", "array", "sliced", "subclass", "muon"])
+def test_freed_memory_is_an_error_that_changes_nothing(how, which, steps_before):
+    other = torch.zeros(3, 3, requires_grad=True)
+    param = {
+        "sliced": torch.zeros(3, 6)[:, ::2],
+        "subclass": torch.zeros(3, 3).as_subclass(type("Sub", (torch.Tensor,), {})),
+    }.get(how, torch.zeros(3, 3))
+    name, engine = "muon" if how == "muon" else "sgd", "array" if how == "array" else "fused"
+    opt = of.build(name, [other, param.requires_grad_()], momentum=0.5, engine=engine)
+    other.grad, param.grad = torch.ones(3, 3), torch.ones(3, 3)
+    for _ in range(steps_before):
+        opt.step()
+    storage = {"param": param, "grad": param.grad, **opt.state[param]}[which].untyped_storage()
+    before, content, grad = other.clone(), storage.clone(), param.grad
+    storage.resize_(0)
     with pytest.raises(of.OptFactoryError, match="freed"):
         opt.step()
-    freed[which].untyped_storage().resize_(12)
+    assert torch.equal(other, before)
+
+    param.grad = None  # It is left alone while it has no gradient.
     opt.step()
-    assert other.tolist() == [-2.5] * 3
+    assert not torch.equal(other, before)
+    param.grad = grad
+    with pytest.raises(of.OptFactoryError, match="freed"):
+        opt.step()
+    storage.resize_(content.nbytes()).copy_(content)
+    other.grad = None
+    opt.step()
+    torch.testing.assert_close(param.as_subclass(torch.Tensor), other)
+
+
+def test_freed_state_is_not_saved(tmp_path):
+    param = torch.zeros(3, requires_grad=True)
+    opt = of.build("adam", [param])
+    opt.state[param]["exp_avg"].untyped_storage().resize_(0)
+    with pytest.raises(of.OptFactoryError, match="freed"):
+        of.save_state(opt, tmp_path / "state.safetensors")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_zero_gradient_that_has_no_memory_is_not_freed():
@@ -395,6 +423,63 @@ def test_moments_never_linger_as_denormals_and_the_float_mode_is_restored():
     opt.step({"w": np.zeros(64, "f4")})
     assert opt.state["w"]["exp_avg"].any() == (platform.machine() not in ("x86_64", "AMD64"))
     assert np.float32(1e-38) * np.float32(0.1) > 0
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-30, 1e-15, 1e-8])
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])
+def test_gradients_whose_squares_are_denormal_move_as_in_torch_optim(name, eps):
+    grad = torch.tensor([1e-12, 1e-17, 1e-18, 1e-19])
+    ordinary, param = (torch.zeros(4, requires_grad=True) for _ in range(2))
+    twin = torch.zeros(4, dtype=torch.float64, requires_grad=True)
+    opt = of.build(name, [{"params": [ordinary]}, {"params": [param]}], lr=0.1, engine="fused")
+    peer = getattr(torch.optim, name)([twin], lr=0.1, eps=eps)
+    ordinary.grad = grad
+    opt.step()
+    opt.param_groups[1]["eps"], param.grad, twin.grad = eps, grad, grad.double()
+    for _ in range(3):
+        opt.step()
+        peer.step()
+    torch.testing.assert_close(param.double(), twin, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "grad", "moved"),
+    [
+        ({"optimizer": {"name": "adam", "eps": 1e-30}, "state_dtype": "bfloat16"}, 1e-18, 0.1),
+        ({"optimizer": {"name": "adam", "eps": 1e-30}, "state_dtype": "int8"}, 1e-18, 0.1),
+        ({"optimizer": {"name": "adabelief", "eps": 1e-30, "eps_root": 0}}, 1e-18, 0.1 / 0.9),
+        ({"optimizer": {"name": "lamb", "eps": 1e-30}}, 1e-18, 0.1),
+        ({"optimizer": "lion"}, 1e-39, 0.1),
+        ({"optimizer": "sgd", "accumulate": 2}, 1e-39, 1e-40),
+    ],
+)
+def test_denormals_count_wherever_a_rule_would_magnify_their_loss(spec, grad, moved):
+    params = {"w": np.zeros(3, "f4")}
+    opt = of.build(spec, params, lr=0.1, engine="fused")
+    for _ in range(spec.get("accumulate", 1)):
+        opt.step({"w": np.full(3, grad, "f4")})
+    np.testing.assert_allclose(params["w"], -moved, rtol=1e-3)
+
+
+def test_the_norm_counts_denormal_gradients():
+    opt = of.build({"optimizer": "adam", "clip": 1}, {"w": np.zeros(4, "f4")}, engine="fused")
+    opt.step({"w": np.full(4, 1e-39, "f4")})
+    assert of.grad_norm(opt) == pytest.approx(2e-39, rel=1e-5, abs=0)
+
+
+def test_no_new_number_compiles_a_kernel(monkeypatch):
+    def train(x):
+        options = {"lr": x, "beta1": x, "beta2": x, "eps": x**40, "weight_decay": x}
+        schedule = {"name": "cosine", "total_steps": int(100 * x)}
+        for clip in ({"norm": x}, {"norm": x, "p": 3 + x}, {"value": x}):
+            spec = {"optimizer": "adam", "clip": clip, "schedule": schedule}
+            opt = of.build(spec, {"w": np.ones(2, "f4")}, **options, engine="fused")
+            opt.step({"w": np.ones(2, "f4")})
+            assert opt.state["w"]["step"] == 1
+
+    train(0.9)
+    monkeypatch.setattr(cache, "load_module", pytest.fail)
+    train(0.2)
 
 
 def every_function(xp, grad, param, state, h):

@@ -20,7 +20,9 @@ from optfactory.engines.trace import Symbol, trace
 _SAFE_DIVISOR = {"float32": 1e-12, "float64": 1e-147}
 """Flushing takes less than a hundred-thousandth of this from the root of a second moment."""
 
-_DIVISOR_AT = {"div": 1, "log": 0, "pow": 0}
+_DIVISOR_AT = {"div": 1, "log": 0, "pow": 0, "sign": 0}
+"""The operations that magnify a small operand, with its position. A sign is `x / |x|`."""
+
 _SOURCES = {"grad": 0.0, "param": 0.0, "slot": 0.0, "scale": 1.0, "number": 1.0}
 
 
