@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -89,6 +90,20 @@ def test_a_change_on_every_step_costs_no_more_than_it_must(change, calls):
     torch.testing.assert_close(ours, train(lambda params: torch.optim.SGD(params, 0.01, 0.5)))
     assert count <= calls["fitted"] <= 2 * count
     assert max(calls["placed"], calls["checked"]) <= count * math.log2(count)
+
+
+def test_a_numpy_array_that_replaces_another_is_the_one_updated(calls):
+    params = {str(i): np.zeros(2) for i in range(8)}
+    opt, grads = of.build("sgd", params), dict.fromkeys(params, np.ones(2))
+    for step, name in enumerate(params):
+        old, params[name] = params[name], params[name].copy()
+        opt.step(grads)
+        assert old.tolist() == [-step] * 2
+    assert calls["fitted"] == 8
+    for change in (lambda x: x.astype("f4"), lambda x: x.repeat(2)[::2], np.copy):
+        params["3"] = change(params["3"])
+        opt.step(grads)
+    assert all(array.tolist() == [-11, -11] for array in params.values())
 
 
 def test_parts_become_one_when_the_model_settles():

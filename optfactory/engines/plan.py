@@ -1,6 +1,6 @@
 """Which part updates each parameter, revised only where the model has changed."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
@@ -16,6 +16,7 @@ from optfactory.engines.formula import Formula, working_dtype
 from optfactory.engines.library import FREED, Library
 from optfactory.engines.notices import no_kernel
 from optfactory.engines.planning import choose_engine, fitted_state, overlapping
+from optfactory.engines.table import FusedPart
 from optfactory.engines.work import Member, Part, Work
 from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.rules import Array
@@ -70,6 +71,20 @@ class Plan:
             if grads[position] is not None:
                 return True
         return False
+
+    def replace(self, position: int, param: Array) -> None:
+        """Put another array in a parameter's place, with the same state."""
+        for entry in self.parts:
+            part, positions, _ = entry
+            row = bisect_left(positions, position)
+            if positions[row : row + 1] != [position]:
+                continue
+            if isinstance(part, FusedPart):  # It checks the new array before it is next run.
+                part.params[row], part.members[row] = param, part.members[row]._replace(param=param)
+            else:
+                self.parts.remove(entry)
+                self._put_to_sleep(*positions)
+            return
 
     def revise(self, works: Sequence[Work], grads: Sequence[Any], starts: list[int]) -> None:
         """Plan the positions that are new, have woken, or were in a part that no longer holds.

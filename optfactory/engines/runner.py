@@ -1,7 +1,8 @@
 """Run a formula over a whole model, through a plan that is kept while it holds."""
 
 from collections.abc import Sequence
-from operator import is_
+from itertools import compress, count
+from operator import is_, is_not
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,12 @@ class Runner:
             grads += own_grads
             params += own_params
             states += own_states
-        if not (all(map(is_, params, self._params)) and all(map(is_, states, self._states))):
+        if not all(map(is_, states, self._states)):
             self._forget()  # Old state is freed before new is made.
+        elif not all(map(is_, params, self._params)):
+            for position in compress(count(), map(is_not, params, self._params)):
+                self._plan.replace(position, params[position])
+                self._params[position] = params[position]
         if outline == self._outline and len(params) == len(self._params):
             plan = self._plan
             is_due = (plan.dormant or plan.steps_to_merge) and plan.is_due(grads)
@@ -77,10 +82,10 @@ class Runner:
         self._layouts = [work.layouts for work in works]  # Keeps their ids from reuse.
         self._hand_out(grads, True)
 
-    def _has_only_grown(self, outline: list[tuple[Formula, int, int]], count: int) -> bool:
+    def _has_only_grown(self, outline: list[tuple[Formula, int, int]], total: int) -> bool:
         """Whether each planned position is still in its work."""
         known = len(self._outline)
-        end = outline[known][2] if len(outline) > known else count
+        end = outline[known][2] if len(outline) > known else total
         return outline[:known] == self._outline and end >= len(self._params)
 
     def _hand_out(self, grads: list[Array | None], checked: bool) -> bool:
