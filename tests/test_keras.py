@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from arrays import draw
-from traced_recipes import TracedRecipes, assert_one_step_as_on_numpy
+from drivers import assert_one_step_as_on_numpy
+from released import runs
 
 import optfactory as of
 from optfactory.control import run_of
@@ -21,64 +24,6 @@ from optfactory.backends.keras import backend  # noqa: E402
 
 PLATFORM = keras.backend.backend()
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
-
-
-class Driver:
-    def __init__(self, spec, weights, dtype="float32", **arguments):
-        self.variables = {
-            name: keras.Variable(array, dtype=dtype, name=name.split(".")[-1])
-            for name, array in weights.items()
-        }
-        self.opt = of.build(spec, self.variables, **arguments)
-
-    def _tensors(self, grads):
-        return [
-            keras.ops.convert_to_tensor(grads[k]) if k in grads else None for k in self.variables
-        ]
-
-    def step(self, grads):
-        self.opt.apply(self._tensors(grads))
-
-    def run(self, stream):
-        """Take the steps as `fit` would: compiled, where Keras compiles."""
-        variables = list(self.variables.values())
-        self.opt.build(variables)
-        if PLATFORM == "jax":
-            import jax
-
-            def step(carry, grads):
-                return self.opt.stateless_apply(carry[1], grads, carry[0]), None
-
-            stacked = [np.stack([grads[name] for grads in stream]) for name in self.variables]
-            carry = [v.value for v in variables], [v.value for v in self.opt.variables]
-            weights, state = jax.lax.scan(step, carry, stacked)[0]
-            for variable, value in zip(
-                variables + self.opt.variables, weights + state, strict=True
-            ):
-                variable.assign(value)
-            return
-        apply = self.opt.apply
-        if PLATFORM == "tensorflow":
-            import tensorflow as tf
-
-            apply = tf.function(apply)
-        for grads in stream:
-            apply(self._tensors(grads))
-
-    def weights(self):
-        return {name: np.array(v.numpy(), "float32") for name, v in self.variables.items()}
-
-    def flush(self):
-        of.flush(self.opt)
-
-    def read(self, function, *arguments):
-        return function(self.opt, *arguments)
-
-    write = read
-
-
-class TestRecipes(TracedRecipes):
-    Driver = Driver
 
 
 X = np.random.default_rng(0).standard_normal((8, 3), "float32")
@@ -258,12 +203,12 @@ def test_a_layer_frozen_after_building_is_left_out():
 @pytest.mark.parametrize("rule", ["muon", "adafactor"])
 def test_heads_and_depthwise_kernels_update_as_pytorchs(rule):
     x = keras.Input((5, 6))
-    heads = keras.layers.EinsumDense("abc,cde->abde", (5, 2, 4), bias_axes="de", name="heads")
+    heads = keras.layers.EinsumDense("abc,cde->abde", (5, 2, 4), bias_axes="de", name="split")
     joined = keras.layers.EinsumDense("abcd,cde->abe", (5, 3), name="joined")
     conv = keras.layers.DepthwiseConv1D(4, depth_multiplier=2, name="conv")
     model = keras.Model(x, conv(joined(heads(x))))
     layouts = {
-        "heads/kernel": lambda x: x.reshape(6, 8).T,
+        "split/kernel": lambda x: x.reshape(6, 8).T,
         "joined/kernel": lambda x: x.reshape(8, 3).T,
         "conv/kernel": lambda x: x.reshape(4, 1, 6).T,
     }
@@ -280,18 +225,6 @@ def test_a_weights_file_restores_a_fresh_optimizer(tmp_path):
     trained.save_weights(tmp_path / "model.weights.h5")
     fresh.load_weights(tmp_path / "model.weights.h5")
     assert fresh.optimizer.iterations.numpy() == 2
-
-
-@pytest.mark.filterwarnings("ignore:Skipping variable loading")
-def test_a_model_loads_with_a_layer_frozen_since_training(tmp_path):
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
-    recipe = {"optimizer": "sgd", "groups": [{"kind": "linear", "lr": 0.1}]}
-    model.compile(of.build(recipe, model), "mse")
-    model.optimizer.build_on_target()
-    model.layers[0].trainable = False
-    model.save(tmp_path / "model.keras")
-    loaded = keras.models.load_model(tmp_path / "model.keras")
-    assert list(of.engine_report(loaded.optimizer)) == ["dense_1.kernel", "dense_1.bias"]
 
 
 def test_the_rate_is_read_in_the_middle_of_an_epoch():
@@ -376,6 +309,364 @@ def test_decay_and_a_fixed_loss_scale_act_as_in_keras_and_are_saved():
     assert ours.numpy() == theirs.numpy() == 0.625
     loaded = type(optimizer).from_config(optimizer.get_config())
     assert (loaded.loss_scale_factor, loaded.weight_decay) == (8.0, 0.5)
+
+
+def feed(optimizer, variables, stream):
+    """Apply each gradient, or list of them, in the way that `fit` does."""
+    if not optimizer.built:
+        optimizer.build(variables)
+    step = optimizer.apply
+    if PLATFORM == "tensorflow":
+        import tensorflow as tf
+
+        step = tf.function(step)
+    elif PLATFORM == "jax":
+        import jax
+
+        compiled = jax.jit(optimizer.stateless_apply)
+
+        def step(grads):
+            state, weights = ([v.value for v in x] for x in (optimizer.variables, variables))
+            weights, state = compiled(state, grads, weights)
+            for variable, value in zip(
+                variables + optimizer.variables, weights + state, strict=True
+            ):
+                variable.assign(value)
+
+    seen = []
+    for grads in stream:
+        scale = float(optimizer.scale_loss(1.0))
+        factors = [1.0 if v.overwrite_with_gradient else scale for v in variables]
+        step([keras.ops.convert_to_tensor(g, "float32") for g in np.multiply(grads, factors)])
+        seen.append([float(v.numpy()) for v in variables])
+    return np.squeeze(seen).tolist()
+
+
+def apply(optimizer, variables, value):
+    """Apply one value as each variable's whole gradient, with nothing compiled."""
+    grads = [optimizer.scale_loss(np.full(v.shape, value, "float32")) for v in variables]
+    # On JAX, a LossScaleOptimizer's own `apply` fails unless its branches run in Python.
+    scaled = PLATFORM == "jax" and isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    with sys.modules["jax"].disable_jit() if scaled else nullcontext():
+        optimizer.apply([keras.ops.convert_to_tensor(grad) for grad in grads], variables)
+
+
+def scaled_sgd(weight, **recipe):
+    inner = of.build({"optimizer": {"name": "sgd", "lr": 1}, **recipe}, [weight])
+    return keras.optimizers.LossScaleOptimizer(inner, initial_scale=1024.0)
+
+
+@pytest.mark.filterwarnings("error::optfactory.errors.OptFactoryWarning")
+@pytest.mark.parametrize("nonfinite", ["allow", "skip"])
+def test_an_overflow_discards_its_whole_window(nonfinite):
+    weight = keras.Variable(0.0)
+    optimizer = scaled_sgd(weight, accumulate=2, nonfinite=nonfinite, max_skips=0)
+    stream = [100, np.inf, 1, 3, np.inf, 100, 1, 3, np.nan, np.inf, 1, 3]
+    assert feed(optimizer, [weight], stream) == [0, 0, 0, -2, -2, -2, -2, -4, -4, -4, -4, -6]
+    assert (optimizer.iterations.numpy(), optimizer.dynamic_scale.numpy()) == (3, 64)
+    for grad in (np.inf, 100, 1, 3):
+        apply(optimizer, [weight], grad)
+    assert weight.numpy() == -8
+
+
+@pytest.mark.filterwarnings("ignore:.*update was skipped")
+@pytest.mark.parametrize("nonfinite", ["allow", "skip"])
+def test_a_discarded_window_is_saved_and_flushed(nonfinite, tmp_path):
+    weight, other = keras.Variable(0.0), keras.Variable(0.0)
+    first, second = (scaled_sgd(w, accumulate=4, nonfinite=nonfinite) for w in (weight, other))
+    feed(first, [weight], [100, np.inf, 100])
+    of.save_state(first, tmp_path / "state")
+    of.load_state(second, tmp_path / "state")
+    assert feed(second, [other], [100, 1, 1, 3, 3]) == [0, 0, 0, 0, -2]
+    of.flush(first)
+    assert feed(first, [weight], [1, 1, 3, 3]) == [0, 0, 0, -2]
+
+
+def test_fit_discards_the_window_of_an_overflow():
+    recipe = {"optimizer": {"name": "adam", "lr": 0.1}, "accumulate": 2}
+    scaled, plain = regressor(recipe), regressor(recipe)
+    scaled.compile(keras.optimizers.LossScaleOptimizer(scaled.optimizer), "mse")
+    labels = np.concatenate([X[:2] * np.inf, X[2:]])
+    scaled.fit(X, labels, batch_size=2, shuffle=False, verbose=0)
+    plain.fit(X[4:], X[4:], batch_size=2, shuffle=False, verbose=0)
+    assert_same_weights(scaled, plain, atol=1e-6)
+
+
+def float8_scale(name="scale"):
+    variable = keras.Variable(9.0, name=name)
+    variable.overwrite_with_gradient = True
+    return variable
+
+
+@pytest.mark.parametrize("others", [0, 16])
+def test_a_float8_scale_takes_the_largest_of_its_window_as_in_keras(others):
+    seen = []
+    for make in (
+        lambda own: of.build({"optimizer": {"name": "sgd", "lr": 1}, "accumulate": 2}, own),
+        lambda own: keras.optimizers.SGD(1.0, gradient_accumulation_steps=2),
+    ):
+        own = [*(keras.Variable(0.0) for _ in range(others)), float8_scale()]
+        seen.append(feed(make(own), own, [5, 2, 1, 3]))
+    assert seen[0] == seen[1]
+    assert np.reshape(seen[0], (4, -1))[:, -1].tolist() == [9, 5, 5, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*update was skipped")
+def test_a_float8_scale_follows_skips_freezing_and_state_files(tmp_path):
+    recipe = {"optimizer": "sgd", "nonfinite": "skip", "groups": [{"match": "off", "frozen": True}]}
+    own = [keras.Variable(0.0, name="w"), float8_scale(), float8_scale("off")]
+    assert feed(of.build(recipe, own), own, [[np.nan, 7, 7], 4]) == [[0, 9, 9], [-4, 4, 9]]
+    first, second = (of.build(recipe | {"accumulate": 3}, own) for _ in range(2))
+    feed(first, own, [5])
+    of.save_state(first, tmp_path / "state")
+    of.load_state(second, tmp_path / "state")
+    assert feed(second, own, [1]) == [-4, 4, 9]
+    of.flush(second)
+    assert [v.numpy() for v in own] == [-7, 5, 9]
+
+
+def test_a_constraint_spares_a_frozen_variable():
+    own = {name: keras.Variable(-1.0) for name in "ab"}
+    for variable in own.values():
+        variable.constraint = keras.constraints.NonNeg()
+    optimizer = of.build({"optimizer": "sgd", "groups": [{"match": "b", "frozen": True}]}, own)
+    assert feed(optimizer, list(own.values()), [1]) == [0, -1]
+
+
+def test_small_numbers_survive_float16():
+    keras.config.set_floatx("float16")
+    try:
+        weight = keras.Variable(0.0)
+        optimizer = of.build("adam", [weight], lr=1e-8)
+    finally:
+        keras.config.set_floatx("float32")
+    assert of.current_lr(optimizer) == 1e-8
+    optimizer.learning_rate, optimizer.loss_scale_factor = 1.0, 2.0**15
+    optimizer.apply([keras.ops.convert_to_tensor(2.0**15 * 1e-8, "float16")])
+    assert weight.numpy() == pytest.approx(-0.5, abs=1e-3)
+
+
+def test_a_new_number_reaches_a_compiled_step_in_the_middle_of_an_epoch(tmp_path):
+    recipe = {"optimizer": {"name": "adamw", "lr": 0.1}}
+    regressor(recipe).save(tmp_path / "model.keras")
+    model, stepwise = keras.models.load_model(tmp_path / "model.keras"), regressor(recipe)
+    optimizer = model.optimizer
+
+    def steer(optimizer):
+        optimizer.betas, optimizer.weight_decay, optimizer.learning_rate = (0.5, 0.6), 0.5, 0.2
+
+    callback = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: steer(optimizer)
+    )
+    fit(model, callbacks=[callback])
+    stepwise.train_on_batch(X[:4], X[:4])
+    steer(stepwise.optimizer)
+    stepwise.compile(stepwise.optimizer, "mse")
+    stepwise.train_on_batch(X[4:], X[4:])
+    assert_same_weights(model, stepwise, atol=1e-6)
+
+
+def test_a_new_number_reaches_a_step_that_the_user_compiled_or_is_refused():
+    weight = keras.Variable(1.0)
+    optimizer = of.build("sgd", [weight], lr=0.5)
+    feed(optimizer, [weight], [1])
+    if PLATFORM == "tensorflow":
+        with pytest.raises(of.OptFactoryError, match="weight_decay: Your own tf.function"):
+            optimizer.weight_decay = 1.0
+        assert optimizer.weight_decay == 0
+    else:
+        optimizer.weight_decay = 1.0
+        assert feed(optimizer, [weight], [1]) == -0.25
+
+
+def test_iterations_can_be_set_before_the_first_step():
+    weight = keras.Variable(0.0)
+    recipe = {"optimizer": "sgd", "schedule": {"name": "linear", "total_steps": 4}}
+    optimizer = of.build(recipe, [weight])
+    optimizer.iterations.assign(3)
+    assert feed(optimizer, [weight], [1]) == -0.25
+
+
+WINDOWED = {"optimizer": {"name": "adam", "lr": 0.1}, "accumulate": 2}
+
+
+def three_layers(recipe=WINDOWED, frozen=(), scaler=False):
+    layers = [keras.layers.Dense(3, kernel_initializer="ones", name=f"l{i}") for i in range(3)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    optimizer = of.build(recipe, model)
+    freeze(model, frozen)
+    wrap = keras.optimizers.LossScaleOptimizer if scaler else lambda inner: inner
+    model.compile(wrap(optimizer), "mse")
+    return model
+
+
+def freeze(model, frozen):
+    for index, layer in enumerate(model.layers):
+        layer.trainable = index not in frozen
+
+
+def push(model, *values):
+    for value in values:
+        apply(model.optimizer, model.trainable_variables, value)
+
+
+def reloaded(model, path, fresh):
+    """Save and load, with no warning. A weights file goes into `fresh`."""
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        if path.suffix == ".keras":
+            model.save(path)
+            return keras.models.load_model(path)
+        model.save_weights(path)
+        fresh.load_weights(path)
+        return fresh
+
+
+FILES = pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+
+
+@FILES
+def test_a_run_resumes_with_a_layer_frozen_since_it_began(name, tmp_path):
+    groups = [{"match": "l2.*", "weight_decay": 0.1}, {"layer_decay": 0.5, "layers": "l#"}]
+    model = three_layers(WINDOWED | {"groups": groups})
+    push(model, 1, 2)
+    freeze(model, [2])
+    push(model, 3)
+    loaded = model
+    for _ in range(2):
+        loaded = reloaded(loaded, tmp_path / name, three_layers(WINDOWED | {"groups": groups}, [2]))
+    assert "l2.bias" not in of.engine_report(loaded.optimizer)
+    for each in (model, loaded):
+        push(each, -4, -5, -6)
+    assert_same_weights(model, loaded)
+    fit(loaded)
+    assert loaded.optimizer.iterations.numpy() == 4
+
+
+@FILES
+def test_a_run_resumes_under_a_loss_scaler_with_its_changed_numbers(name, tmp_path):
+    model = three_layers(scaler=True)
+    model.optimizer.inner_optimizer.beta_1 = 0.5
+    push(model, 1, 2, np.inf)
+    loaded = reloaded(model, tmp_path / name, three_layers(scaler=True))
+    assert loaded.optimizer.dynamic_scale.numpy() == 2**14
+    for each in (model, loaded):
+        push(each, 100, -5, -6)
+    assert_same_weights(model, loaded)
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+def test_an_initial_checkpoint_resets_a_used_optimizer(scaler, tmp_path):
+    used, fresh = three_layers(scaler=scaler), three_layers(scaler=scaler)
+    push(used, 100, 100, np.inf)
+    used.optimizer.learning_rate = 5.0
+    reloaded(fresh, tmp_path / "model.weights.h5", used)
+    for each in (used, fresh):
+        push(each, -1, -1)
+    for ours, theirs in zip(used.optimizer.variables, fresh.optimizer.variables, strict=True):
+        assert ours.name == "iteration" or np.array_equal(ours.numpy(), theirs.numpy())
+    assert_same_weights(used, fresh)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"frozen": [1]}, "other trainable variables"),
+        ({"frozen": [0], "recipe": WINDOWED | {"optimizer": "adamax"}}, "optimizer is .*adamax"),
+        ({"frozen": [0], "scaler": True}, "LossScaleOptimizer"),
+    ],
+)
+def test_another_runs_weights_load_without_its_state(other, cause, tmp_path):
+    model, tuned = three_layers(frozen=[0]), three_layers(**other)
+    push(model, 1, 2)
+    model.save_weights(tmp_path / "model.weights.h5")
+    with pytest.warns(of.OptFactoryWarning, match=f"Skipping variable loading.*{cause}"):
+        tuned.load_weights(tmp_path / "model.weights.h5")
+    assert tuned.optimizer.iterations.numpy() == 0
+    assert_same_weights(model, tuned)
+
+
+def test_a_new_recipe_applies_to_state_that_fits_it(tmp_path):
+    model = three_layers()
+    lower = three_layers(WINDOWED | {"optimizer": {"name": "adam", "lr": 0.01}})
+    push(model, 1, 2)
+    model.save_weights(tmp_path / "model.weights.h5")
+    with pytest.warns(of.OptFactoryWarning, match="another recipe.*0.1.*0.01"):
+        lower.load_weights(tmp_path / "model.weights.h5")
+    assert (lower.optimizer.iterations.numpy(), of.current_lr(lower.optimizer)) == (1, 0.01)
+    with pytest.raises(of.OptFactoryError, match="do not fit"):
+        lower.optimizer.set_weights(model.optimizer.variables[:-1])
+
+
+def test_backup_and_restore_resumes(tmp_path):
+    recipe = WINDOWED | {"accumulate": 3}
+    whole, broken, resumed = regressor(recipe), regressor(recipe), regressor(recipe)
+    for model, epochs in [(broken, 2), (resumed, 3)]:
+        backup = keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        fit(model, epochs=epochs, callbacks=[backup])
+    fit(whole, epochs=3)
+    assert_same_weights(whole, resumed)
+
+
+def test_fit_gives_no_layer_the_state_of_one_that_was_frozen_in_its_place():
+    model = three_layers(frozen=[0])
+    push(model, 1)
+    freeze(model, [1])
+    model.compile(model.optimizer, "mse")
+    with pytest.raises((of.OptFactoryError, ValueError), match="was unfrozen|Unknown variable"):
+        fit(model)
+
+
+def test_each_layer_of_a_stack_has_its_own_rate():
+    own = {"blocks.w": keras.Variable(np.zeros((3, 2), "float32"))}
+    groups = [{"match": "blocks.*", "stack": "layers"}, {"layer_decay": 0.5}]
+    optimizer = of.build({"optimizer": {"name": "sgd", "lr": 1}, "groups": groups}, own)
+    apply(optimizer, list(own.values()), 1)
+    assert own["blocks.w"].numpy()[:, 0].tolist() == [-0.25, -0.5, -1]
+
+
+def former_warnings(call, *arguments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        call(*arguments)
+    return sum("began with optfactory 0.1.0" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffixes"),
+    [
+        ("keras-layer-decay", (".keras", ".weights.h5")),
+        ("keras-muon-head", (".weights.h5", ".keras")),
+    ],
+)
+def test_a_run_of_the_first_release_keeps_its_reading_when_saved_again(name, suffixes, tmp_path):
+    first, second, new = (runs.RUNS[name][0]() for _ in range(3))
+    new.save(tmp_path / "initial.weights.h5")
+    new.train([0])
+    new.save(tmp_path / "new.weights.h5")
+    assert former_warnings(first.load, runs.FOLDER / name / f"saved{suffixes[0]}") == 1
+    first.save(tmp_path / f"again{suffixes[1]}")
+    assert former_warnings(second.load, tmp_path / f"again{suffixes[1]}") == 1
+    assert run_of(second.opt).snapshot(None).former
+    second.train(range(runs.SAVED, runs.ENDED))
+    for key, (_, ended) in np.load(runs.FOLDER / name / "weights.npz").items():
+        np.testing.assert_allclose(second.arrays()[key], ended, atol=1e-4)
+    for run, start in [(first, "initial"), (second, "new")]:
+        assert not former_warnings(run.load, tmp_path / f"{start}.weights.h5")
+        run.train(range(int(run.opt.iterations.numpy()), 2))
+    new.train([1])
+    assert_same_weights(first.model, new.model)
+    assert_same_weights(second.model, new.model)
+
+
+def test_regrouping_is_undone_by_the_opposite_call():
+    run, untouched = (runs.Keras(runs.DECAYED) for _ in range(2))
+    untouched.assign(run.arrays())
+    run.train([0])
+    for former in (True, False):
+        run_of(run.opt).regroup(former, None)
+        assert run_of(run.opt).snapshot(None).former == former
+    run.train([1])
+    untouched.train([0, 1])
+    assert_same_weights(run.model, untouched.model)
 
 
 if PLATFORM == "jax":

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 
@@ -14,7 +15,7 @@ from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.backends.traced import TracedUpdate, as_float
-from optfactory.engines.formula import is_range
+from optfactory.engines.formula import ACCUMULATION, is_range
 from optfactory.engines.work import Settings, Work
 from optfactory.recipe.parameters import ParameterInfo
 
@@ -30,6 +31,7 @@ class InPlaceRun(EagerRun):
         self._addresses: list[int] = []
         self._works: list[Work] = []
         self._lr = self._first_lr = float(self.recipe.optimizer.options["lr"])
+        self._halves = [p for b in update.batches if b.dtype == "float16" for p in b.positions]
         self._scalars = {
             f"{batch.key}:{name}": torch.from_numpy(np.zeros(len(batch.positions)))
             for batch in update.batches
@@ -49,6 +51,10 @@ class InPlaceRun(EagerRun):
         """Do what `TracedUpdate` does, to these tensors themselves."""
         self._layout.check_gradients(grads)
         self.bind(params, arrays)
+        if any(
+            getattr(grads[position], "dtype", None) is torch.float32 for position in self._halves
+        ):
+            self._take_wide_grads()
         self.progress = {name: arrays[name].item() for name in self._layout.progress}
         self._lr = as_float(torch.as_tensor(numbers["lr"]).detach().cpu())
         main = {**numbers, "lr": self._lr, **self.scheduled()}
@@ -70,9 +76,15 @@ class InPlaceRun(EagerRun):
             for key, value in (self.progress | measured).items():
                 arrays[key].copy_(torch.tensor(value, dtype=torch.float64, device="cpu"))
 
+    def _take_wide_grads(self) -> None:
+        """Gradients that were unscaled in float32 would underflow in their variables' float16."""
+        self._halves = []
+        self._updater = self.runner(self.library, self.engine, wide_grads=True)
+        self._accumulator = self.runner(self.library, self.engine, ACCUMULATION, wide_grads=True)
+
     def bind(self, params: Sequence[Any], arrays: Mapping[str, Any]) -> None:
         """Make the views, unless every tensor is still where it was."""
-        addresses = [tensor.data_ptr() for tensor in (*params, *arrays.values())]
+        addresses = [x.data_ptr() for x in (*params, *arrays.values()) if x is not None]
         if addresses == self._addresses:
             return
         self._addresses, self._works = addresses, []
@@ -97,11 +109,20 @@ class InPlaceRun(EagerRun):
                             )
             spec = batch.group.optimizer
             names = [self._layout.infos[position].name for position in states]
-            own = [self._turned(params[position].detach(), position) for position in states]
+            own = [
+                self._turned(self._param(params[position], position, batch.dtype), position)
+                for position in states
+            ]
             settings = Settings(spec.rule, spec.options, self.recipe)
             infos = map(self._layout.infos.__getitem__, states)
             stacks = {info.name: replace(info, axes=None) for info in infos if info.stack}
             self._works.append(Work(settings, names, own, [], list(states.values()), stacks))
+
+    def _param(self, param: Any, position: int, dtype: str) -> Any:
+        """A variable that is absent gets no gradient, and zeros stand in for it."""
+        if param is None:
+            return keras.ops.zeros(self._layout.infos[position].shape, dtype)
+        return param.detach()
 
     def _turned(self, tensor: Any, position: int) -> Any:
         """The tensor in PyTorch's layout, for a rule that can tell the difference."""

@@ -1,21 +1,21 @@
 """A recipe as a Keras 3 optimizer."""
 
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 import keras
 
+from optfactory.backends.keras import checkpoints
+from optfactory.backends.keras.layout import Layout
 from optfactory.backends.keras.parameters import find_variables
-from optfactory.backends.keras.platform import PLATFORM
+from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.run import LACKS, KerasRun
 from optfactory.backends.traced import as_float, check_traceable
-from optfactory.errors import ArgumentError, OptFactoryWarning, TargetError, at
+from optfactory.engines.formula import SIXTEEN_BIT
+from optfactory.errors import ArgumentError, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules.unsupported import BY_FRAMEWORK
 
 _TWO_OWNERS = (
@@ -39,7 +39,7 @@ def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
         if not variables:
             raise TargetError("The target holds no trainable variables.")
         # The recipe's faults show now, though Keras allocates state at the first step.
-        optimizer.optfactory_run.plan(variables)
+        Layout.of(variables, target).plan(recipe)
     return optimizer
 
 
@@ -65,22 +65,21 @@ class _ScheduledRate(keras.Variable):  # type: ignore[misc]
 class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """Runs a whole recipe. Get one from `optfactory.build`.
 
-    The main optimizer's numbers are attributes, under any of their spellings. As in Keras's own
-    optimizers, a compiled step sees changes to `learning_rate` alone.
+    The main optimizer's numbers are attributes, under any of their spellings.
     """
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        target: Any = None,
-        infos: Sequence[ParameterInfo] = (),
-        name: str | None = None,
-    ) -> None:
+    _learning_rate: Any
+
+    def __init__(self, recipe: Recipe, target: Any = None, name: str | None = None) -> None:
         name = name or recipe.optimizer.name.rpartition(":")[2]
         super().__init__(learning_rate=recipe.lr_at(0), name=name)
         # The recipe decays the weights, and the attribute shows its value.
         self.__dict__.pop("weight_decay", None)
-        self.optfactory_run = KerasRun(self, recipe, target, infos)
+        if self._learning_rate.dtype in SIXTEEN_BIT:  # `floatx` would round the rate, or zero it.
+            self._untrack_variable(self._learning_rate)
+            rate = keras.initializers.Constant(recipe.lr_at(0))
+            self._learning_rate = self.add_variable((), rate, "float32", name="learning_rate")
+        self.optfactory_run = KerasRun(self, recipe, target)
 
     def build(self, variables: Sequence[Any]) -> None:
         # A `LossScaleOptimizer` builds its inner optimizer whether or not that is built.
@@ -98,35 +97,60 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 raise TargetError("The model has no variables yet. Build it, or call it once.")
             self.build(find_variables(target)[0])
 
+    @PLATFORM.as_written
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        target = self.optfactory_run.target
-        if not self.built and target is not None:
-            given = () if trainable_variables is None else trainable_variables
+        """Take one micro-batch. All that Keras's own does around an update is the run's job."""
+        if len(grads) == 0:
+            return
+        run = self.optfactory_run
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if not self.built:
+            own = [] if run.target is None else find_variables(run.target)[0]
             # The first call may bring gradients for only some of the variables.
-            if set(map(id, given)) <= set(map(id, find_variables(target)[0])):
+            if variables is None or set(map(id, variables)) <= set(map(id, own)):
                 self.build_on_target()
-        super().apply(grads, trainable_variables)
+            else:
+                self.build(variables)
+        if variables is None:
+            variables = self._trainable_variables
+        else:
+            self._check_variables_are_known(variables)
+        if len(grads) != len(variables):
+            raise ArgumentError(f"Got {len(grads)} gradients for {len(variables)} variables.")
+        positions = run.layout.present(range(len(run.variables)))
+        placed = [None] * len(run.variables)
+        for grad, variable in zip(*self._filter_empty_gradients(grads, variables), strict=True):
+            position = positions[self._get_variable_index(variable)]
+            if placed[position] is not None:
+                raise ArgumentError(f"{run.layout.infos[position].name!r} is listed twice.")
+            placed[position] = grad
+        run.step(placed)
+        self._iterations.assign_add(1)
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        run = self.optfactory_run
+        # `fit` passes values by position, so one variable would get the state of another.
+        if (unfrozen := run.unfrozen()) and calling_model() is run.target:
+            raise TargetError(
+                f"{unfrozen[0].path!r} was unfrozen after the optimizer was built. Build it again."
+            )
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
+    def save_own_variables(self, store: Any) -> None:
+        self.optfactory_run.fetch()
+        super().save_own_variables(store)
+        checkpoints.save(self.optfactory_run, store)
 
     def load_own_variables(self, store: Any) -> None:
-        """Keras would pass over the state in a weights file, unless a step has been taken."""
-        if len(store.keys()) > len(self.variables) and self.optfactory_run.target is not None:
-            self.build_on_target()
-        # Keras compares only the number of variables, which packing makes a poor guide.
-        saved = [store[str(index)].shape for index in range(len(store.keys()))]
-        if len(saved) == len(self.variables) and saved != [v.shape for v in self.variables]:
-            message = "Skipping variable loading: the optimizer was saved for other variables."
-            warnings.warn(message, OptFactoryWarning, stacklevel=2)
-        else:
-            super().load_own_variables(store)
+        run = self.optfactory_run
+        after_loading, run.after_loading = run.after_loading, None
+        if (count := checkpoints.load(run, store)) and after_loading:
+            after_loading(count)
 
-    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
-        placed = [None] * len(self.optfactory_run.variables)
-        for grad, variable in zip(grads, variables, strict=True):
-            placed[self._get_variable_index(variable)] = grad
-        self.optfactory_run.step(placed, learning_rate)
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """The rule does that."""
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        checkpoints.set_weights(self.optfactory_run, weights)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ArgumentError("Give the recipe a group instead: {match: '*.bias', weight_decay: 0}.")
@@ -142,9 +166,11 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     @property
     def iterations(self) -> Any:
         """The updates applied so far, which leaves out micro-batches and skipped updates."""
+        self.optfactory_run.sync()
         return self.optfactory_run.state.get("updates", self._iterations)
 
     def _get_current_learning_rate(self) -> Any:
+        self.optfactory_run.sync()
         rate = super()._get_current_learning_rate()
         return _ScheduledRate(rate) if "lr" in self.optfactory_run.recipe.schedules else rate
 
@@ -153,7 +179,15 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         run = self.__dict__.get("optfactory_run")
         return run and run.recipe.optimizer.rule.spellings.get(attribute)
 
+    def _betas(self, attribute: str) -> Sequence[str]:
+        """The options that `betas` stands for, if that is the attribute and the rule has them."""
+        return (
+            (self.optfactory_run.recipe.optimizer.rule.betas or ()) if attribute == "betas" else ()
+        )
+
     def __getattr__(self, attribute: str) -> Any:
+        if betas := self._betas(attribute):
+            return tuple(getattr(self, beta) for beta in betas)
         option = self._option(attribute)
         if option is None:
             if attribute == "weight_decay":
@@ -169,23 +203,33 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return run.numbers.get(option, run.recipe.optimizer.options[option])
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        option = self._option(attribute)
-        if option is None:
-            if attribute in _NOT_ATTRIBUTES and value:
-                with at(attribute):
-                    raise ArgumentError(_NOT_ATTRIBUTES[attribute])
-            super().__setattr__(attribute, value)
+        if self._option(attribute) or self._betas(attribute):
+            with at(attribute):
+                self._set_options(attribute, value)
             return
-        run = self.optfactory_run
-        with at(attribute):
-            if option in run.recipe.schedules:
-                raise ArgumentError(_TWO_OWNERS)
-            if option == "lr":
-                super().__setattr__("learning_rate", value)
-            elif option in run.numbers:
-                run.numbers[option] = run.recipe.optimizer.rule.options[option].check(value)
-            else:
-                raise ArgumentError("This decides the formula, so it is fixed when building.")
+        if attribute in _NOT_ATTRIBUTES and value:
+            with at(attribute):
+                raise ArgumentError(_NOT_ATTRIBUTES[attribute])
+        if attribute == "loss_scale_factor" and value != getattr(self, attribute, value):
+            with at(attribute):
+                self.optfactory_run.recompile()
+        super().__setattr__(attribute, value)
+
+    def _set_options(self, attribute: str, value: Any) -> None:
+        run, option = self.optfactory_run, self._option(attribute)
+        spec = run.recipe.optimizer
+        given = {option: value} if option else spec.normalise({attribute: value})
+        if given.keys() & run.recipe.schedules.keys():
+            raise ArgumentError(_TWO_OWNERS)
+        if option == "lr":
+            run.fetch()
+            if callable(value) and value is not self._learning_rate:
+                run.recompile()
+            super().__setattr__("learning_rate", value)
+        elif given.keys() <= run.numbers.keys():
+            run.set_numbers({name: spec.rule.options[name].check(x) for name, x in given.items()})
+        else:
+            raise ArgumentError("This decides the formula, so it is fixed when building.")
 
     def get_config(self) -> dict[str, Any]:
         run = self.optfactory_run
@@ -195,7 +239,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             "recipe": run.recipe.to_dict(),
             "numbers": dict(run.numbers),
             "loss_scale_factor": self.loss_scale_factor,
-            "parameters": [asdict(replace(info, former=None)) for info in run.trainable_infos()],
+            **run.layout_to_save().to_config(),
             # Where it cannot find this class, Keras ends its error with the config.
             "hint": "Run `import optfactory.backends.keras` before loading, or pass compile=False.",
         }
@@ -205,17 +249,12 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         cls, config: Mapping[str, Any], custom_objects: Any = None
     ) -> "RecipeOptimizer":
         config = keras.saving.deserialize_keras_object(dict(config), custom_objects)
-        infos = [ParameterInfo(**_with_tuples(info)) for info in config["parameters"]]
         recipe = load_recipe(config["recipe"])
         check_traceable(recipe, "auto", LACKS)
-        optimizer = cls(recipe, infos=infos, name=config["name"])
+        optimizer = cls(recipe, name=config["name"])
+        optimizer.optfactory_run.layout = Layout.from_config(config)
         optimizer.loss_scale_factor = config.get("loss_scale_factor")
         for name, value in {**config["numbers"], "lr": config["learning_rate"]}.items():
             if name not in recipe.schedules:
                 setattr(optimizer, name, value)
         return optimizer
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    """A config passes through JSON, which turns tuples into lists."""
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}

@@ -1,5 +1,6 @@
 """The little that differs between the frameworks that Keras runs on."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import keras
 
 from optfactory.backends.traced import ArrayFunctions
-from optfactory.errors import TargetError
+from optfactory.errors import ArgumentError, TargetError
 
 _OPS = ArrayFunctions(
     keras.ops,
@@ -20,14 +21,18 @@ _OPS = ArrayFunctions(
 
 @dataclass(frozen=True)
 class Platform:
-    """`call_host(function, *arrays)` runs Python code from compiled code, where that can be."""
+    """`call_host(function, *arrays)` runs Python code from compiled code, where that can be.
+
+    `forget_compiled(model)` has the step traced again. The model is the one that traced it, if any.
+    """
 
     functions: ArrayFunctions = _OPS
     dense: Callable[[Any], Any] = keras.ops.convert_to_tensor
     is_traced: Callable[[Any], bool] = lambda array: False
     updating: Callable[[], AbstractContextManager[Any]] = nullcontext
     call_host: Callable[..., Any] | None = lambda function, *arrays: function(*arrays)
-    forget_compiled: Callable[[], None] | None = None
+    forget_compiled: Callable[[Any], None] = lambda model: None
+    as_written: Callable[[Any], Any] = lambda function: function
     in_place: bool = False
 
 
@@ -41,7 +46,7 @@ def _jax() -> Platform:
         dense=lambda x: keras.ops.convert_to_tensor(x, sparse=False),
         is_traced=lambda array: isinstance(array, jax.core.Tracer),
         call_host=jax.debug.callback,
-        forget_compiled=jax.clear_caches,
+        forget_compiled=lambda model: jax.clear_caches(),
     )
 
 
@@ -73,7 +78,25 @@ def _tensorflow() -> Platform:
             raise TargetError("This optimizer cannot run under a tf.distribute strategy.")
         return nullcontext()
 
-    return Platform(_OPS, dense, tf.is_symbolic_tensor, updating, call_host=None)
+    def forget_compiled(model: Any) -> None:
+        if model is None or model.train_function is None or not inspect.ismethod(model.train_step):
+            raise ArgumentError(
+                "Your own tf.function has compiled this optimizer's step, and would not see the "
+                "change. Make it before the first step, or give the recipe a schedule."
+            )
+        model.make_train_function(force=True)
+
+    # The update never branches on a tensor, so AutoGraph has nothing to rewrite, and some to break.
+    as_written = tf.autograph.experimental.do_not_convert
+    return Platform(_OPS, dense, tf.is_symbolic_tensor, updating, None, forget_compiled, as_written)
+
+
+def calling_model() -> Any:
+    """The model whose method led to this call, or None. Keras tells an optimizer of no model."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), keras.Model):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 PLATFORM = {"jax": _jax, "torch": _torch, "tensorflow": _tensorflow}.get(

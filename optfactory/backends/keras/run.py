@@ -1,8 +1,9 @@
 """The traced engine over Keras variables."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,14 +12,15 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.keras import float8, windows
+from optfactory.backends.keras.layout import Layout, sharding
 from optfactory.backends.keras.parameters import find_variables
-from optfactory.backends.keras.platform import PLATFORM
+from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
 from optfactory.engines.formula import working_dtype
-from optfactory.errors import ArgumentError, TargetError
+from optfactory.errors import ArgumentError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.parameters import ParameterInfo
 
 LACKS = {
     **{feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"},
@@ -31,101 +33,189 @@ LACKS = {
 class KerasRun(TracedRun):
     """Holds what Keras must not track or save: the target, the engine and the observers.
 
-    `infos` names the variables when there is no target, as in a model that was loaded.
+    Until the state is allocated, `layout` is empty or a saved optimizer's. `variables` has None
+    for each that the layout calls absent. `model` is the one whose `fit` runs the steps.
     """
 
-    def __init__(
-        self, optimizer: Any, recipe: Recipe, target: Any, infos: Sequence[ParameterInfo]
-    ) -> None:
-        self.optimizer, self.recipe, self.target, self.infos = optimizer, recipe, target, infos
+    def __init__(self, optimizer: Any, recipe: Recipe, target: Any) -> None:
+        self.optimizer, self.recipe, self.target = optimizer, recipe, target
         self.numbers = {name: x for name, x in adjustable(recipe).items() if name != "lr"}
         self.observers = []
+        self.layout, self.model = Layout([]), target
         self.variables: list[Any] = []
         self.state: dict[str, Any] = {}
         self.engine = "auto"
+        self.after_loading: Callable[[int], None] | None = None
+        self._frozen_weights: list[Any] = []
         self._in_place: Any = None
+        self._before_regroup: tuple[Layout, TracedUpdate, dict[str, Any]] | None = None
 
-    def plan(self, variables: Sequence[Any]) -> TracedUpdate:
-        """Bind the recipe to variables, named by the target, by the saved list, or by path."""
-        known = {}
-        if self.target is not None:
-            own, infos = find_variables(self.target)
-            known = dict(zip(map(id, own), infos, strict=True))
-        elif [info.shape for info in self.infos] == [tuple(v.shape) for v in variables]:
-            known = dict(zip(map(id, variables), self.infos, strict=True))
-        if not known.keys() >= set(map(id, variables)):
-            own, infos = find_variables(variables)
-            known = dict(zip(map(id, own), infos, strict=True))
-        for variable in variables:
-            if id(variable) not in known:
-                raise TargetError(f"{variable.path!r} is not trainable.")
-        return TracedUpdate(
-            self.recipe,
-            [known[id(variable)] for variable in variables],
-            [variable.dtype for variable in variables],
-            PLATFORM.functions,
-            apart={i for i, variable in enumerate(variables) if _layout(variable)},
-        )
+    def layout_of(self, variables: Sequence[Any]) -> Layout:
+        """A saved optimizer's layout if it fits these variables, or else their own."""
+        own, saved = Layout.of(variables, self.target), self.layout
+        if not saved.trains_as(own):
+            return own
+        if saved.absent:
+            return saved
+        infos = saved.infos if self.target is None else own.infos
+        return replace(own, infos=infos, former=saved.former)
 
-    def trainable_infos(self) -> Sequence[ParameterInfo]:
-        """Those that a copy of the model would train: layers may have been frozen since."""
-        if self.target is not None:
-            return find_variables(self.target)[1]
-        frozen = {i for i, variable in enumerate(self.variables) if not variable.trainable}
-        return [info for i, info in enumerate(self.infos) if i not in frozen]
+    def layout_to_save(self) -> Layout:
+        """The layout for a copy of the model: layers may have been frozen or unfrozen since."""
+        if self.state and not self.unfrozen():
+            frozen = [i for i, v in enumerate(self.variables) if v is None or not v.trainable]
+            return replace(self.layout, absent=frozen)
+        if self.target is None:
+            return self.layout
+        return Layout.of(find_variables(self.target)[0], self.target)
+
+    def unfrozen(self) -> list[Any]:
+        """The model's weights that were not trainable when the state was allocated, and now are."""
+        return [weight for weight in self._frozen_weights if weight.trainable]
 
     def allocate(self, variables: Sequence[Any]) -> None:
-        self.update, self.variables = self.plan(variables), list(variables)
-        self.infos = self.update.infos
-        for key, spec in self.update.specs.items():
-            layout = {} if spec.position is None else _layout(variables[spec.position])
-            name = key.replace(":", "_").replace(".", "_")
-            self.state[key] = self.optimizer.add_variable(
-                spec.shape, _initializer(spec), spec.dtype, name=name, **layout
-            )
-        if PLATFORM.in_place and not any(batch.group.layer_scales for batch in self.update.batches):
+        self.model = calling_model() or self.model
+        if self.target is None and self.model is not None:
+            # A loaded optimizer's target is its model, unless it went by other names.
+            names = [info.name for info in self.layout.present(self.layout.infos)]
+            if names == [info.name for info in find_variables(self.model)[1]]:
+                self.target = self.model
+        self._install(*self.layout_of(variables).plan(self.recipe), variables)
+        self._frozen_weights = list(getattr(self.target, "non_trainable_weights", ()))
+
+    def change_layout(self, layout: Layout) -> None:
+        """Have state in this layout. If the arrays then differ, they start afresh."""
+        self._before_regroup = None
+        if not self.state:
+            self.layout = layout
+            self.optimizer.build_on_target()
+        self.fetch()
+        layout, update = layout.plan(self.recipe)
+        if layout != self.layout:
+            self._install(layout, update, self.layout.present(self.variables))
+
+    def regroup(self, former: bool, state: Any) -> None:
+        self.read(state)
+        layout, update = replace(self.layout, former=former).plan(self.recipe)
+        if layout != self.layout:
+            before = self.layout, self.update, self.state
+            layout, update, arrays = self._before_regroup or (layout, update, None)
+            self._install(layout, update, layout.present(self.variables), arrays)
+            self._before_regroup = before if arrays is None else None
+
+    def _install(
+        self,
+        layout: Layout,
+        update: TracedUpdate,
+        present: Sequence[Any],
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        """Give the optimizer this state, or a new one, in place of any that it has."""
+        self.recompile()
+        placed = dict(zip(layout.present(range(len(layout.infos))), present, strict=True))
+        self.layout, self.update = layout, update
+        self.variables = [placed.get(position) for position in range(len(layout.infos))]
+        for variable in self.state.values():
+            self.optimizer._untrack_variable(variable)
+        self.state = state or {key: self._variable(key, x) for key, x in update.specs.items()}
+        for variable in state.values() if state else ():
+            self.optimizer._track_variable(variable)
+        self._in_place = None
+        if PLATFORM.in_place and not any(batch.group.layer_scales for batch in update.batches):
             from optfactory.backends.keras.in_place import InPlaceRun
 
-            self._in_place = InPlaceRun(self.update, self.engine)
+            self._in_place = InPlaceRun(update, self.engine)
             self._in_place.observers = self.observers
 
-    def step(self, grads: Sequence[Any], lr: Any, flush: bool = False) -> None:
+    def _variable(self, key: str, spec: StateSpec) -> Any:
+        initializer = _initializer(spec)
+        if key == "updates":  # Until now `iterations` was Keras's variable, which a user may set.
+            initializer = lambda shape, dtype: self.optimizer._iterations.numpy().astype(dtype)  # noqa: E731
+        like = None if spec.position is None else self.variables[spec.position]
+        name = key.replace(":", "_").replace(".", "_")
+        return self.optimizer.add_variable(
+            spec.shape, initializer, spec.dtype, name=name, **sharding(like)
+        )
+
+    def recompile(self) -> None:
+        """Make a compiled step see a change to what it holds as constants, or refuse the change."""
+        if self.forget_compiled:
+            self.forget_compiled()
+            self.forget_compiled = None
+
+    def step(self, grads: Sequence[Any], flush: bool = False) -> None:
         """Take one micro-batch, with a gradient or None for each variable."""
         with PLATFORM.updating():
-            arrays, params = self._arrays(), [_value(variable) for variable in self.variables]
             grads = [None if grad is None else PLATFORM.dense(grad) for grad in grads]
-            numbers = {**self.numbers, "lr": _value(lr)}
-            if (
-                self._in_place
-                and not in_stateless_scope()
-                and all(p.is_contiguous() for p in params)
+            scales = {
+                position: grads[position]
+                for position, variable in enumerate(self.variables)
+                if getattr(variable, "overwrite_with_gradient", False)
+            }
+            if factor := self.optimizer.loss_scale_factor:
+                grads = [None if grad is None else _unscaled(grad, factor) for grad in grads]
+            if scales:
+                others = [None if i in scales else grad for i, grad in enumerate(grads)]
+                update_others = partial(self._update, others, flush)
+                float8.step(self.update, self.state, self.variables, scales, update_others)
+            else:
+                self._update(grads, flush)
+            for variable, grad, group in zip(
+                self.variables, grads, self.update.groups, strict=True
             ):
-                self._in_place.take(grads, params, arrays, numbers, flush)
-                self._show(self._in_place.scheduled().get("lr"))
-                return
-            step = self.update(grads, params, arrays, numbers, measure=self.measures, flush=flush)
-            astype = PLATFORM.functions.astype
-            for variable, param, change in zip(
-                self.variables, params, step.increments, strict=True
-            ):
-                if change is not None:
-                    exact = astype(param, working_dtype(variable.dtype)) + change
-                    variable.assign(astype(exact, variable.dtype))
-            self.write(None, {k: x for k, x in step.state.items() if x is not arrays[k]}, {})
+                if group and (flush or grad is not None) and getattr(variable, "constraint", None):
+                    variable.assign(variable.constraint(variable))
+
+    def _update(self, grads: Sequence[Any], flush: bool) -> None:
+        arrays, params = self._arrays(), self._params()
+        numbers = {**self.numbers, "lr": _value(self.optimizer.learning_rate)}
+        accumulates = self.recipe.accumulate > 1
+        if (
+            self._in_place
+            and not in_stateless_scope()
+            and all(p is None or p.is_contiguous() for p in params)
+        ):
+            discards = accumulates and arrays["micro_batches"].item() < 0
+            self._in_place.take(grads, params, arrays, numbers, flush)
+            if discards:
+                self._assign(windows.without_discarded(self.update, arrays))
+            self._show(self._in_place.scheduled().get("lr"))
+            return
+        step = self.update(grads, params, arrays, numbers, measure=self.measures, flush=flush)
+        astype = PLATFORM.functions.astype
+        for variable, param, change in zip(self.variables, params, step.increments, strict=True):
+            if change is not None and variable is not None:
+                exact = astype(param, working_dtype(variable.dtype)) + change
+                variable.assign(astype(exact, variable.dtype))
+        changed = {key: x for key, x in step.state.items() if x is not arrays[key]}
+        if accumulates:
+            changed |= windows.without_discarded(self.update, step.state)
+        self.write(None, changed, {})
         if self.observers and PLATFORM.call_host:
             PLATFORM.call_host(self._notify, *step.seen)
         if PLATFORM.is_traced(step.state["updates"]):
-            self.forget_compiled = PLATFORM.forget_compiled
+            model = calling_model()
+            self.model = model or self.model
+            self.forget_compiled = partial(PLATFORM.forget_compiled, model)
         elif self.recipe.nonfinite == "skip":
             self.check_skips(int(step.state["skips"]), not int(step.state["micro_batches"]))
 
-    def _fetch(self) -> None:
+    def overflow(self) -> None:
+        """Count a micro-batch that a loss scaler held back, and discard its window."""
+        arrays = self._arrays()
+        self._assign(windows.discarded(self.update, arrays, arrays["micro_batches"] + 1))
+
+    def sync(self) -> None:
         """On JAX, `fit` holds the state during an epoch, until the model is asked for it."""
-        if self.state["updates"]._value is not None:
-            return
-        for name in ("state_sync", "jax_state_sync"):
-            getattr(self.target, name, lambda: None)()
-        if self.state["updates"]._value is None:
+        held = self.optimizer._iterations._value is None and not in_stateless_scope()
+        if held and not PLATFORM.is_traced(keras.ops.add(0, 0)):  # A step must not take it back.
+            for name in ("state_sync", "jax_state_sync"):
+                getattr(self.model, name, lambda: None)()
+
+    def fetch(self) -> None:
+        """Make sure that the variables hold the state."""
+        self.sync()
+        if self.state and self.state["updates"]._value is None:
             raise ArgumentError("fit holds the state. In a callback, use self.model.optimizer.")
 
     def _notify(self, *seen: Any) -> None:
@@ -133,6 +223,9 @@ class KerasRun(TracedRun):
 
     def _arrays(self) -> dict[str, Any]:
         return {key: _value(variable) for key, variable in self.state.items()}
+
+    def _params(self) -> list[Any]:
+        return [None if variable is None else _value(variable) for variable in self.variables]
 
     def add_observer(self, observer: Observer) -> None:
         if PLATFORM.call_host is None:
@@ -149,35 +242,52 @@ class KerasRun(TracedRun):
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
         self.optimizer.build_on_target()
-        if not self._in_place:
-            return super().engine_report()
-        self._in_place.bind([variable.value for variable in self.variables], self._arrays())
-        return dict(self._in_place.engine_report())
+        if self._in_place:
+            self._in_place.bind(self._params(), self._arrays())
+        report = self._in_place.engine_report() if self._in_place else super().engine_report()
+        absent = {self.layout.infos[position].name for position in self.layout.absent}
+        return {name: engine for name, engine in report.items() if name not in absent}
 
     def snapshot(self, state: Any) -> Snapshot:
-        return replace(super().snapshot(state), ordered=True)
+        snapshot = super().snapshot(state)
+        windows.make_portable(snapshot, self.recipe.accumulate)
+        return replace(snapshot, ordered=True, former=self.layout.former)
+
+    def restore(self, snapshot: Snapshot, state: Any) -> None:
+        super().restore(snapshot, state)
+        self._before_regroup = None
+        if self.recipe.nonfinite == "allow" and windows.is_spoilt(snapshot):
+            taken = int(snapshot.progress["micro_batches"])
+            self._assign(windows.discarded(self.update, self._arrays(), taken))
 
     def flush(self, state: Any, params: Any) -> None:
         if self.state and self.recipe.accumulate > 1:
-            self._fetch()
-            self.step([None] * len(self.variables), self.optimizer.learning_rate, flush=True)
-            for variable in self.variables:
-                if variable.constraint is not None:
-                    variable.assign(variable.constraint(variable))
+            self.fetch()
+            self._assign({"micro_batches": keras.ops.maximum(self.state["micro_batches"], 0)})
+            self.step([None] * len(self.variables), flush=True)
 
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
         self.optimizer.build_on_target()
-        self._fetch()
+        self.fetch()
         numbers = {**self.numbers, "lr": _value(self.optimizer.learning_rate)}
         return self.update, self._arrays(), numbers
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
+        self.set_numbers({name: x for name, x in hyperparams.items() if name != "lr"})
         arrays = {key: PLATFORM.dense(array) for key, array in arrays.items()}
         scheduled = self.recipe.schedules and self.update.scheduled(self._arrays() | arrays)
+        self._assign(arrays)
+        self._show({**hyperparams, **scheduled}.get("lr"))
+
+    def set_numbers(self, numbers: Mapping[str, float]) -> None:
+        """Replace numbers of the main optimizer, other than its rate."""
+        if any(self.numbers.get(name) != number for name, number in numbers.items()):
+            self.recompile()
+            self.numbers |= numbers
+
+    def _assign(self, arrays: Mapping[str, Any]) -> None:
         for key, array in arrays.items():
             self.state[key].assign(array)
-        self.numbers |= {name: value for name, value in hyperparams.items() if name != "lr"}
-        self._show({**hyperparams, **scheduled}.get("lr"))
 
     def _show(self, lr: Any) -> None:
         variable = self.optimizer._learning_rate
@@ -197,7 +307,7 @@ def _value(variable: Any) -> Any:
     return value if isinstance(value, int | float) else PLATFORM.dense(value)
 
 
-def _layout(variable: Any) -> dict[str, Any]:
-    """The keyword that shards a slot as a distribution shards this variable."""
-    layout = getattr(variable, "_layout", None)
-    return {} if layout is None else {"layout": layout}
+def _unscaled(grad: Any, factor: float) -> Any:
+    """In float16 the division would flush the very gradients that the scale is there to keep."""
+    is_half = traced.dtype_name(grad) == "float16"
+    return (PLATFORM.functions.astype(grad, "float32") if is_half else grad) / factor
