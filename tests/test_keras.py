@@ -203,12 +203,12 @@ def test_a_layer_frozen_after_building_is_left_out():
 @pytest.mark.parametrize("rule", ["muon", "adafactor"])
 def test_heads_and_depthwise_kernels_update_as_pytorchs(rule):
     x = keras.Input((5, 6))
-    heads = keras.layers.EinsumDense("abc,cde->abde", (5, 2, 4), bias_axes="de", name="split")
+    heads = keras.layers.EinsumDense("abc,cde->abde", (5, 2, 4), bias_axes="de", name="heads")
     joined = keras.layers.EinsumDense("abcd,cde->abe", (5, 3), name="joined")
     conv = keras.layers.DepthwiseConv1D(4, depth_multiplier=2, name="conv")
     model = keras.Model(x, conv(joined(heads(x))))
     layouts = {
-        "split/kernel": lambda x: x.reshape(6, 8).T,
+        "heads/kernel": lambda x: x.reshape(6, 8).T,
         "joined/kernel": lambda x: x.reshape(8, 3).T,
         "conv/kernel": lambda x: x.reshape(4, 1, 6).T,
     }

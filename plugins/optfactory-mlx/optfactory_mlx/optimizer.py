@@ -1,5 +1,6 @@
 """A recipe as an `mlx.optimizers.Optimizer`."""
 
+import sys
 from typing import Any
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import assign
-from optfactory_mlx.run import MlxRun
+from optfactory_mlx.run import Described, MlxRun
 from optfactory_mlx.state import TWO_OWNERS
 
 
@@ -22,10 +23,12 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     optfactory_run: MlxRun
 
-    def __init__(self, recipe: Recipe, target: Any, engine: str = "auto") -> None:
+    def __init__(
+        self, recipe: Recipe, target: Any, engine: str = "auto", described: Described | None = None
+    ) -> None:
         check_traceable(recipe, engine)
         super().__init__()
-        self.optfactory_run = MlxRun(recipe, target, engine)
+        self.optfactory_run = MlxRun(recipe, target, engine, described)
 
     def init(self, parameters: Any) -> None:
         """Do nothing: the state was allocated when the optimizer was built."""
@@ -34,7 +37,11 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         assign(model, self.apply_gradients(gradients, model))
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
-        return self.optfactory_run.step(gradients, parameters)
+        run = self.optfactory_run
+        # There, a parameter without a gradient is another optimizer's, which returns it too.
+        if not isinstance(sys._getframe(1).f_locals.get("self"), optimizers.MultiOptimizer):
+            gradients = run.with_window(gradients, parameters)
+        return run.step(gradients, parameters)
 
     @property
     def state(self) -> dict[str, mx.array]:
@@ -42,7 +49,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     @state.setter
     def state(self, state: dict[str, mx.array]) -> None:
-        self.optfactory_run.state.replace(state)
+        self.optfactory_run.load(state)
 
     def __getattr__(self, name: str) -> Any:
         if run := self.__dict__.get("optfactory_run"):
@@ -64,7 +71,6 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def _set_numbers(self, name: str, value: Any) -> None:
         run = self.optfactory_run
-        run.state.check_schedules()  # `opt.learning_rate *= x` has already changed the array.
         optimizer = run.recipe.optimizer
         # An array may be traced, and then its value cannot be checked.
         is_array = isinstance(value, mx.array) and not value.ndim and name != "betas"
@@ -75,6 +81,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         )
         with at(name):
             if given.keys() & run.recipe.schedules.keys():
+                run.state.show_schedules()
                 raise ArgumentError(TWO_OWNERS)
             if given.keys() - run.state.number_keys.keys():
                 raise ArgumentError("It was fixed when the optimizer was built. Build it again.")
@@ -82,7 +89,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self.optfactory_run
-        return Optimizer, (run.recipe, run.target, run.engine), dict(self.state)
+        return Optimizer, (run.recipe, run.target, run.engine, run.described), dict(self.state)
 
     def __setstate__(self, state: dict[str, mx.array]) -> None:
         self.state = state

@@ -1,23 +1,30 @@
 """The traced engine over MLX arrays."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
+from optfactory.backends.declaration import Snapshot
 from optfactory.backends.traced import LACKS as TRACED_LACKS
 from optfactory.backends.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
-from optfactory.errors import ArgumentError, TargetError
+from optfactory.errors import ArgumentError, StateError, TargetError
+from optfactory.recipe.former import former_reading, warn_of_former_reading
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
 from optfactory_mlx.parameters import assign, describe, leaves, trainable
-from optfactory_mlx.state import State, dtype_named, evaluate
+from optfactory_mlx.state import MARK, State, dtype_named, evaluate
 
 LACKS = {
     **TRACED_LACKS,
     "observers under mx.compile": "A step under mx.compile cannot call observers. Remove them.",
 }
+
+Described = tuple[list[ParameterInfo], list[str]]
 
 _LARGE = 2**17
 _FUNCTIONS = ArrayFunctions(
@@ -28,21 +35,82 @@ _FUNCTIONS = ArrayFunctions(
 
 
 class MlxRun(TracedRun):
-    """Runs the update on trees of parameters, compiled unless the engine is `array`."""
+    """Runs the update on trees of parameters, compiled unless the engine is `array`.
 
-    def __init__(self, recipe: Recipe, target: Any, engine: str) -> None:
-        params = leaves(target)
-        if not params:
-            raise TargetError("The target holds no trainable parameters.")
+    `described` holds the parameters' descriptions and dtypes. A copy gets those of its original,
+    whose layers may have been frozen since.
+    """
+
+    def __init__(
+        self, recipe: Recipe, target: Any, engine: str, described: Described | None
+    ) -> None:
         self.target, self.engine = target, engine
-        self._forms = {name: (param.dtype, param.shape) for name, param in params.items()}
-        dtypes = [dtype_name(param) for param in params.values()]
+        self.described = infos, dtypes = described or (
+            describe(target),
+            [dtype_name(param) for param in leaves(target).values()],
+        )
+        if not infos:
+            raise TargetError("The target holds no trainable parameters.")
+        self._forms = {
+            info.name: (dtype_named(dtype), info.shape)
+            for info, dtype in zip(infos, dtypes, strict=True)
+        }
         # MLX fuses each tensor's update into one kernel, which packing would only add to.
-        apart = range(len(params))
-        update = TracedUpdate(recipe, describe(target), dtypes, _FUNCTIONS, apart=apart)
+        apart = range(len(infos))
+        update = self._current = TracedUpdate(recipe, infos, dtypes, _FUNCTIONS, apart=apart)
+        self._former = None
+        if old := former_reading(recipe, update.infos, update.groups):
+            self._former = TracedUpdate(
+                recipe, old[0], dtypes, _FUNCTIONS, groups=old[1], apart=apart
+            )
         super().__init__(recipe, update)
-        self.state = State(update)
-        self._step = self._pure_step if engine == "array" else mx.compile(self._pure_step)
+        self.state = State(update, marked=self._former is not None)
+        self._before_regroup: dict[str, Any] | None = None
+        self._compile()
+
+    def _compile(self) -> None:
+        # MLX keeps a function's traces by its identity, so this must be a new one.
+        step = partial(MlxRun._pure_step, self)
+        self._step = step if self.engine == "array" else mx.compile(step)
+
+    def regroup(self, former: bool, state: Any) -> None:
+        update = self._former if former and self._former else self._current
+        if update is self.update:
+            return
+        entries, before = self.state.entries, self._before_regroup
+        self.update, self._before_regroup = update, None if before else dict(entries)
+        self.state.start(update, marked=not former)
+        if before:
+            entries.clear()
+            self.state.advance(before)
+        self._compile()
+
+    def load(self, entries: Mapping[str, Any]) -> None:
+        """Take over the `state` of an equal optimizer, or raise with nothing changed."""
+        was_former = self.update is self._former
+        self.regroup(MARK not in entries, None)
+        try:
+            self.state.replace(entries)
+        except StateError:
+            self.regroup(was_former, None)
+            raise
+        self._before_regroup = None
+        if self.update is self._former:
+            warn_of_former_reading()
+
+    def snapshot(self, state: Any) -> Snapshot:
+        return replace(super().snapshot(state), former=self.update is self._former)
+
+    def restore(self, snapshot: Snapshot, state: Any) -> None:
+        super().restore(snapshot, state)
+        self._before_regroup = None
+
+    def with_window(self, gradients: Any, parameters: Any) -> Any:
+        """Add None for each parameter that has no gradient now, but may have one in the window."""
+        if self.recipe.accumulate == 1:
+            return gradients
+        missing = self._forms.keys() - dict(tree_flatten(gradients)).keys()
+        return _with_blanks(gradients, trainable(parameters), missing) if missing else gradients
 
     def step(self, gradients: Any, parameters: Any, flush: bool = False) -> Any:
         """Take one micro-batch, and return the new parameters, in a tree like `gradients`."""
@@ -51,6 +119,8 @@ class MlxRun(TracedRun):
         except (KeyError, IndexError, TypeError) as error:
             raise TargetError(f"A gradient has no parameter: {error!r}") from None
         self.state.check_schedules()
+        if self.state.is_traced():
+            self.forget_compiled = self.state.forget_compiled
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
         checked = self.recipe.nonfinite == "skip"
@@ -117,3 +187,15 @@ def _in_its_own_kernel(array: mx.array) -> mx.array:
     """
     alone = array.size >= _LARGE and mx.default_device() == mx.cpu
     return mx.contiguous(array) if alone else array
+
+
+def _with_blanks(gradients: Any, parameters: Any, wanted: set[str], prefix: str = "") -> Any:
+    """The gradients, with None at these dotted names where the parameters have an array."""
+    if not isinstance(parameters, dict | list | tuple):
+        return None
+    is_dict = isinstance(parameters, dict)
+    tree = dict(gradients or {}) if is_dict else dict(enumerate(gradients or ()))
+    for key, own in parameters.items() if isinstance(parameters, dict) else enumerate(parameters):
+        if f"{prefix}{key}" in wanted or isinstance(own, dict | list | tuple):
+            tree[key] = _with_blanks(tree.get(key), own, wanted, f"{prefix}{key}.")
+    return tree if is_dict else [tree.get(index) for index in range(len(parameters))]

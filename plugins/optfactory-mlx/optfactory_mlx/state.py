@@ -1,6 +1,8 @@
 """The optimizer's `state`: one flat dict of arrays, which `mx.compile` can capture."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +11,8 @@ from optfactory.backends.traced import TracedUpdate, adjustable
 from optfactory.errors import ArgumentError, StateError
 
 TWO_OWNERS = "The recipe's schedule sets it, and other code wrote to it. Keep one."
+MARK = "reading"
+"""An entry that only a run which release 0.1.0 would have laid out otherwise has."""
 
 
 def dtype_named(name: str) -> mx.Dtype:
@@ -25,6 +29,29 @@ def evaluate(array: mx.array) -> bool:
     return True
 
 
+class Entries(dict[str, Any]):
+    """A dict that passes each write through `screen`, since a compiled step cannot object to one.
+
+    `mx.compile` itself writes past these methods.
+    """
+
+    def __init__(self, screen: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        self._screen = screen
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __ior__(self, other: Any) -> "Entries":  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def update(self, *others: Any, **named: Any) -> None:
+        super().update(self._screen(dict(*others, **named)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class State:
     """Translates between the traced engine's arrays and numbers, and the dict `entries`.
 
@@ -34,7 +61,15 @@ class State:
     so, which makes MLX trace each compiled step again. None ever leaves.
     """
 
-    def __init__(self, update: TracedUpdate) -> None:
+    def __init__(self, update: TracedUpdate, marked: bool) -> None:
+        self.entries = Entries(self._screened)
+        self._array_keys: dict[str, str] = {}
+        self.start(update, marked)
+
+    def start(self, update: TracedUpdate, marked: bool) -> None:
+        """Make new arrays for this update, in the dict that compiled steps have captured."""
+        for key in (*self._array_keys.values(), MARK):
+            self.entries.pop(key, None)
         self._update, recipe = update, update.recipe
         self._numbers = adjustable(recipe)
         # `step` and `learning_rate` are MLX's names. A dot would nest under `tree_unflatten`.
@@ -46,11 +81,12 @@ class State:
         self._zeros = {key: mx.array(0) for key in used if not used[key]}
         counts = {key for key in update.counts if update.specs[key].slot == "step"}
         self._in_step = counts if recipe.accumulate == 1 else set()
-        self.entries: dict[str, mx.array] = {}
         first = {
             k: mx.full(s.shape, s.initial, dtype_named(s.dtype)) for k, s in update.specs.items()
         }
-        self.write(first, self._numbers)
+        self.write(first, {} if self.entries else self._numbers)
+        if marked:
+            self.entries[MARK] = mx.array(1)
 
     def split(self, entries: Mapping[str, mx.array]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The engine's arrays and numbers."""
@@ -73,35 +109,62 @@ class State:
     def write(self, arrays: Mapping[str, Any], numbers: Mapping[str, Any]) -> None:
         """Replace these arrays, which may be NumPy's, and these numbers."""
         specs, entries = self._update.specs, self.entries
-        new = self.split(entries)[0] if entries else {}
+        new = self.split(entries)[0] if "step" in entries else {}
         new |= {key: mx.array(x, dtype_named(specs[key].dtype)) for key, x in arrays.items()}
         for key in arrays.keys() & self._update.counts:
             if new[key].ndim and mx.all(new[key] == new[key][0]):
                 new[key] = new[key][0]
             if not new[key].ndim and key in self._in_step and new[key] != new["updates"]:
-                entries[key] = new[key]
+                dict.update(entries, {key: new[key]})
         for name, value in numbers.items():
             key = self.number_keys[name]
             joins = name == "lr" or isinstance(value, mx.array) or value != self._numbers[name]
             if joins or key in entries:
-                entries[key] = mx.array(value, dtype_named(self._update.wide))
+                dict.update(entries, {key: mx.array(value, dtype_named(self._update.wide))})
         self.advance(self.joined(new, entries))
 
     def advance(self, entries: Mapping[str, mx.array]) -> None:
         """Take over what `joined` returned."""
-        self.entries.update(entries)
+        dict.update(self.entries, entries)
         scheduled = [self.number_keys[name] for name in self._update.recipe.schedules]
-        self._left = {key: self.entries[key] for key in ("step", *scheduled)}
+        self._step = self.entries["step"]
         # `*=` changes an array and keeps its identity. These share its memory, and do not change.
         self._values = {key: mx.array(self.entries[key]) for key in scheduled}
 
+    def _screened(self, written: dict[str, Any]) -> dict[str, Any]:
+        """Refuse a scheduled entry, unless it comes with `step` or has its schedule's value."""
+        for key in written.keys() & self.number_keys.values():
+            # `mx.compile` would take a Python number for a constant.
+            written[key] = mx.array(written[key], dtype_named(self._update.wide))
+        if "step" not in written and written.keys() & self._values.keys():
+            for name, value in self._update.scheduled(self.split(self.entries)[0]).items():
+                key = self.number_keys[name]
+                if key in written and not (
+                    evaluate(value) and mx.allclose(written[key], value, atol=0)
+                ):
+                    self.show_schedules()
+                    raise ArgumentError(f"state[{key!r}]: {TWO_OWNERS} To load, assign `state`.")
+        return written
+
+    def show_schedules(self) -> None:
+        """Give the scheduled entries their values again, which `*=` changes before any check."""
+        self.write({}, {})
+
+    def forget_compiled(self) -> None:
+        """A new entry is the one thing that makes MLX trace a compiled step again."""
+        self.entries[f"retrace{len(self.entries)}"] = mx.array(0)
+
+    def is_traced(self) -> bool:
+        """Whether the entries are those that `mx.compile` has put in to trace a step."""
+        return self.entries["step"] is not self._step and not evaluate(self.entries["step"])
+
     def check_schedules(self) -> None:
-        """Undo and refuse a write to a scheduled entry. `mx.compile` replaces `step` as well."""
-        if self.entries["step"] is not self._left["step"]:
+        """Undo and refuse a change in place to a scheduled entry, unless `step` was replaced."""
+        if self.entries["step"] is not self._step:
             return
         for key, value in self._values.items():
             now = self.entries[key]
-            if now is not self._left[key] or (evaluate(now) and now.tolist() != value.tolist()):
+            if evaluate(now) and not math.isclose(float(now), float(value), rel_tol=1e-5):
                 self.advance(self._values)
                 raise ArgumentError(f"state[{key!r}]: {TWO_OWNERS}")
 
@@ -111,7 +174,13 @@ class State:
         needed = shapes.keys() - self._zeros.keys() - self._in_step
         for key in (*self._update.counts, *self.number_keys.values()):
             shapes.setdefault(key, []).append(())
-        for key in {*needed, *entries}:
+        ours = re.compile(rf"batch\d+[:_]|option:|({'|'.join(self.number_keys)})_")
+        users = {key for key in entries.keys() - shapes.keys() - {MARK} if not ours.match(key)}
+        for key in sorted({*needed, *entries} - users - {MARK}):
             if getattr(entries.get(key), "shape", None) not in shapes.get(key, ()):
-                raise StateError(f"The state does not fit this optimizer: {key!r} differs.")
+                raise StateError(
+                    f"The state does not fit this optimizer: {key!r} differs. Build it with the "
+                    "saved run's recipe, and with the layers frozen that were when that was built."
+                )
         self.write(*self.split(entries))
+        self.entries.update({key: entries[key] for key in users})

@@ -1,6 +1,8 @@
 import copy
 import os
+import pickle
 from functools import partial
+from operator import setitem
 from pathlib import Path
 
 import mlx.core as mx
@@ -93,7 +95,7 @@ def test_a_whole_recipe_runs_under_compile():
     assert (flat(model.parameters()) == before).all()
     of.add_observer(opt, "count")
     with pytest.raises(of.OptFactoryError, match="cannot call observers"):
-        stepper(model, opt, compiled=True)(mx.ones((5, 3)))
+        step(mx.ones((5, 3)))
 
 
 def test_new_numbers_reach_a_compiled_step():
@@ -109,6 +111,11 @@ def test_new_numbers_reach_a_compiled_step():
     opt.weight_decay = 0.5
     step(grads)
     assert params["w"].item() == pytest.approx(0.4 - 0.2 * (2 + 0.5 * 0.4))
+    opt.weight_decay, params["w"] = 0, mx.zeros(1)
+    for rate in (1.0, 2.0):
+        opt.state["learning_rate"] = rate
+        step(grads)
+    assert params["w"].item() == -6
 
 
 def test_a_large_parameter_is_updated_without_a_copy_and_old_values_that_are_held_stay():
@@ -138,17 +145,45 @@ def test_options_are_checked_attributes():
         of.build(RECIPE, make_model()).learning_rate = 0.1
 
 
-@pytest.mark.parametrize("write", ["assigned", "scaled in place", "scaled through an alias"])
-def test_writing_a_scheduled_entry_of_the_state_is_an_error(write):
+def scale_in_place(opt):
+    opt.state["learning_rate"] *= 0.5
+
+
+def scale_the_attribute(opt):
+    opt.learning_rate *= 0.5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda opt: setitem(opt.state, "learning_rate", mx.array(9.0)),
+        lambda opt: opt.state.update(learning_rate=9.0),
+        scale_in_place,
+        scale_the_attribute,
+    ],
+)
+def test_writing_a_scheduled_entry_of_the_state_is_an_error(write, compiled):
+    mx.enable_compile() if compiled else None
+    params, schedule = {"w": mx.zeros(1)}, {"name": "linear", "total_steps": 4}
+    opt = of.build({"optimizer": {"name": "sgd", "lr": 1}, "schedule": schedule}, params)
+    step, state = partial(opt.update, params), [params, opt.state]
+    step = mx.compile(step, state, state) if compiled else step
+    for rate in (1, 0.75):
+        with pytest.raises(of.OptFactoryError, match="learning_rate.*schedule sets it"):
+            write(opt)
+        assert opt.learning_rate.item() == rate
+        step({"w": mx.ones(1)})
+    opt.state.update(copy.deepcopy(opt.state))
+    step({"w": mx.ones(1)})
+    assert params["w"].item() == -(1 + 0.75 + 0.5)
+
+
+def test_scaling_a_scheduled_rate_through_an_alias_is_an_error():
     model, untouched = make_model(), make_model()
     opt = of.build(RECIPE, model)
-    if write == "assigned":
-        opt.state["learning_rate"] = mx.array(9.0)
-    elif write == "scaled in place":
-        opt.state["learning_rate"] *= 0.5
-    else:
-        rate = opt.learning_rate
-        rate *= 0.5
+    rate = opt.learning_rate
+    rate *= 0.5
     with pytest.raises(of.OptFactoryError, match="learning_rate.*schedule sets it"):
         train(model, opt, range(1))
     wanted = train(untouched, of.build(RECIPE, untouched), range(4))
@@ -287,6 +322,35 @@ def test_frozen_layers_stay_and_unfreezing_is_an_error():
     model.unfreeze()
     with pytest.raises(of.OptFactoryError, match="layers.0.* was added, unfrozen, cast"):
         train(model, opt, range(1))
+
+
+def test_a_copy_goes_on_with_a_layer_frozen_since_building_and_a_users_entry():
+    model = make_model()
+    opt = of.build(RECIPE, model)
+    train(model, opt, range(2))
+    model.layers[0].freeze()
+    opt.state["epoch"] = mx.array(7)
+    copies = pickle.loads(pickle.dumps((model, opt)))
+    assert (train(*copies, range(3)) == train(model, opt, range(3))).all()
+    assert copies[1].state["epoch"].item() == 7
+
+
+def test_a_gradient_counts_though_its_parameter_is_left_out_when_the_window_closes():
+    params = {"a": mx.zeros(1), "heads": [{"w": mx.zeros(1)}, mx.zeros(1)]}
+    opt = of.build({"optimizer": {"name": "sgd", "lr": 1}, "accumulate": 2}, params)
+    opt.update(params, tree_map(lambda _: mx.array([4.0]), params))
+    opt.update(params, {"a": mx.array([2.0])})
+    assert flat(params).tolist() == [-3, -2, -2]
+
+
+def test_two_optimizers_share_a_model_in_a_multi_optimizer():
+    params = {"a": mx.zeros(1), "b": mx.zeros(1)}
+    recipes = [{"optimizer": {"name": "sgd", "lr": lr}, "accumulate": 2} for lr in (1, 2)]
+    parts = [of.build(recipe, params) for recipe in recipes]
+    opt = optimizers.MultiOptimizer(parts, [lambda name, _: name == "a"])
+    for _ in range(2):
+        params = opt.apply_gradients(tree_map(mx.ones_like, params), params)
+    assert (params["a"].item(), params["b"].item()) == (-1, -2)
 
 
 def test_flush_updates_the_module():
