@@ -65,8 +65,8 @@ def build(
     backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
         opt = registry.find("backends", backend, Backend).build(recipe, target, engine)
-        if hasattr(hyperparameters.get("lr"), "shape"):
-            opt.optfactory_run.share_lr(hyperparameters["lr"])
+        if hyperparameters:
+            opt.optfactory_run.follow(hyperparameters)
         return opt
     if engine != "auto":
         raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")

@@ -225,18 +225,19 @@ def test_a_tensor_rate_can_be_changed_in_place(in_a_group):
 
 
 @pytest.mark.parametrize("entry", [{"match": "0.*", "lr_scale": 0.1}, {"layer_decay": 0.5}])
-def test_a_scheduler_that_levels_scaled_rates_is_reported(entry, recwarn):
+@pytest.mark.parametrize("level", [False, True])
+@pytest.mark.filterwarnings("error")
+def test_scaled_rates_outlast_a_scheduler_of_absolute_rates(entry, level):
     recipe = {"optimizer": {"name": "sgd", "lr": 0.01}, "groups": [entry]}
-    opt = of.build(recipe, net := model())
-    rates = [group["lr"] for group in opt.param_groups]
-    train(net, opt, after=lr_scheduler.OneCycleLR(opt, rates, 10).step)
-    now = [group["lr"] for group in opt.param_groups]
-    assert now[0] / now[-1] == pytest.approx(rates[0] / rates[-1]) and not recwarn
-
-    opt = of.build(recipe, net)
-    with pytest.warns(of.OptFactoryWarning, match="undoes the recipe's lr_scale") as caught:
-        train(net, opt, after=lr_scheduler.OneCycleLR(opt, 0.01, 10).step)
-    assert len(caught) == 1
+    opt = of.build(recipe, ours := model())
+    rates, params = [group["lr"] for group in opt.param_groups], dict(model().named_parameters())
+    native = torch.optim.SGD(
+        {"params": [params[name] for name in group["param_names"]]} for group in opt.param_groups
+    )
+    train(ours, opt, 9, lr_scheduler.OneCycleLR(opt, 0.01 if level else rates, 10).step)
+    theirs = partial(torch.func.functional_call, model(), params)
+    train(theirs, native, 9, lr_scheduler.OneCycleLR(native, rates, 10).step)
+    torch.testing.assert_close(dict(ours.named_parameters()), params, rtol=1e-10, atol=1e-12)
 
 
 def test_a_tensor_rate_is_shared_only_where_torch_would_share_it():
@@ -256,11 +257,14 @@ def test_a_tensor_rate_is_shared_only_where_torch_would_share_it():
     assert opt.param_groups[0]["lr"] == 0.5
 
 
-def test_a_floor_that_scaled_rates_reach_is_no_fault(recwarn):
+def test_a_floor_that_scaled_rates_reach_is_kept():
     recipe = {"optimizer": {"name": "sgd", "lr": 0.01}, "groups": [{"layer_decay": 0.5}]}
     opt = of.build(recipe, net := model())
-    train(net, opt, after=lr_scheduler.CosineAnnealingLR(opt, 3, eta_min=1e-4).step)
-    assert not recwarn
+    train(net, opt, 3, lr_scheduler.CosineAnnealingLR(opt, 3, eta_min=1e-4).step)
+    (resumed := of.build(recipe, net)).load_state_dict(opt.state_dict())
+    for each in (opt, resumed):
+        train(net, each, 1)
+        assert {group["lr"] for group in each.param_groups} == {1e-4}
 
 
 def test_a_state_dict_is_no_target():

@@ -39,7 +39,12 @@ class Snapshot:
     and `switches` to the others, which decide the formula. `ordered` says whether `infos` is in
     the order of the model's definition; with None, it is unless the names look sorted. `frozen`
     holds the parameters that the recipe freezes, by their position among all. `former` says that
-    the run reads its model as `recipe.former` describes.
+    the run reads its model as `recipe.former` describes, and `overflowed` that a loss scaler's
+    overflow has spoilt the open window.
+
+    The rest serves only `framework`, the one that wrote it. `groups` lists the names in each of its
+    groups, with the group's other keys. `extras` holds, by name, what others keep in a parameter's
+    state, and `shared_extras` what they keep beside it.
     """
 
     progress: dict[str, float]
@@ -50,6 +55,11 @@ class Snapshot:
     ordered: bool | None = False
     frozen: dict[int, ParameterInfo] = field(default_factory=dict)
     former: bool = False
+    overflowed: bool = False
+    framework: str | None = None
+    groups: list[tuple[list[str], Any]] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
+    shared_extras: Any = None
 
 
 class Run(ABC):
@@ -106,8 +116,8 @@ class Run(ABC):
         """
         return state
 
-    def share_lr(self, given: Any) -> None:  # noqa: B027
-        """Follow the object that `lr=` was, where the framework's own optimizers do."""
+    def follow(self, hyperparameters: Mapping[str, Any]) -> None:  # noqa: B027
+        """Follow those of `build`'s keywords that are arrays, where native optimizers do."""
 
     def add_observer(self, observer: Observer) -> None:
         """Attach an observer, or raise if this backend cannot serve it."""

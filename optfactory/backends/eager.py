@@ -4,7 +4,8 @@ import math
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -12,19 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.backends.declaration import Run, Snapshot
+from optfactory.backends.extras import is_slot, packed, unpacked
 from optfactory.engines.compact.state import expanded
 from optfactory.engines.formula import ACCUMULATION, is_range
 from optfactory.engines.library import Library
 from optfactory.engines.planning import fitted_state
 from optfactory.engines.runner import Runner
+from optfactory.engines.traced.operands import NUMPY
 from optfactory.engines.work import Scale, Settings, Work
-from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
+from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, StateError, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array
+from optfactory.rules import Array, Rule
 from optfactory.rules.namespace import NUMBERS
 
 
@@ -36,14 +39,16 @@ class EagerRun(Run):
     progress: dict[str, Any]
     transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled", "_lock")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
-    window_was_loaded = False
+    window_overflowed = False
+    former = True
+    """Whether the model is read as `recipe.former` describes. A pickle of 0.1.0 does not say."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         self.recipe, self.engine = recipe, engine
         self.observers: list[Observer] = []
         self._norm: float | None = None
         self._seconds = 0.0
-        self._loss_scaled = False
+        self._loss_scaled = self.former = False
         self._start_engines()
 
     def _start_engines(self) -> None:
@@ -76,9 +81,14 @@ class EagerRun(Run):
     def show(self, scheduled: Mapping[str, float]) -> None:
         """Write the schedules' values where the framework's users read them."""
 
-    @abstractmethod
-    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
-        """Take over saved hyperparameters, given by parameter name."""
+    def staged_options(
+        self, snapshot: Snapshot, scheduled: Mapping[str, float]
+    ) -> Callable[[], None]:
+        """Check that the saved hyperparameters can be held, and return what takes them over.
+
+        `scheduled` holds the schedules' values at the moment of saving.
+        """
+        return lambda: None
 
     def whole_powers(self, powers: NDArray[np.float64], works: Sequence[Work], p: float) -> Any:
         """Each whole gradient's powers, from this process's share. Sharding overrides this."""
@@ -91,7 +101,7 @@ class EagerRun(Run):
         for formula in [settings.formula, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
             state.update(fitted_state(self.library, formula, settings.options, name, param, state))
         if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
-            for key in [*filter(is_range, state)]:
+            for key in [key for key in state if is_range(str(key))]:
                 del state[key]
 
     def check_engine(self) -> None:
@@ -115,17 +125,26 @@ class EagerRun(Run):
                 f"trainer's scheduler, or your own code, set it to {found:g}. Remove one of them."
             )
 
-    def step(self, works: Sequence[Work], scale: float = 1.0, may_overflow: bool = False) -> None:
+    def is_same(self, name: str, saved: float, own: float) -> bool:
+        """Whether a saved value is this one. A traced backend has evaluated it in float32."""
+        base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
+        return math.isclose(saved, own, rel_tol=1e-5, abs_tol=1e-6 * abs(base))
+
+    def step(
+        self, works: Sequence[Work], scale: float = 1.0, found_inf: bool | None = None
+    ) -> None:
         """Take one micro-batch, with its gradients times `scale`.
 
-        With `may_overflow`, a loss scaler is at work, and its overflows are skipped quietly.
+        A loss scaler passes `found_inf`. Its overflow discards the whole window, quietly.
         """
         with self._lock:  # The kernels' tables serve one step at a time.
-            self._step(works, scale, may_overflow)
+            self._step(works, scale, found_inf)
 
-    def _step(self, works: Sequence[Work], scale: float, may_overflow: bool) -> None:
+    def _step(self, works: Sequence[Work], scale: float, found_inf: bool | None) -> None:
         started = perf_counter()
-        self._loss_scaled = may_overflow
+        self._loss_scaled = found_inf is not None
+        # The window's norm is then NaN, which other ranks see too.
+        scale = math.nan if found_inf else scale
         if self.recipe.accumulate == 1:
             self._update(works, scale, started)
             return
@@ -139,6 +158,7 @@ class EagerRun(Run):
         finally:
             self._accumulator.release()
         self.progress["micro_batches"] += 1
+        self.window_overflowed |= bool(found_inf)
         if pipeline.window_is_full(self.recipe, self.progress["micro_batches"]):
             self._apply_window(works, started)
         else:
@@ -149,13 +169,12 @@ class EagerRun(Run):
             return state["grad_sum"] if float(state.get(ACCUMULATION.counter, 0)) else None
 
         sums = [work._replace(grads=list(map(summed, work.states))) for work in works]
-        # A loss scaler's overflow may have spoilt the window before it was saved.
-        self._loss_scaled |= self.window_was_loaded and self.recipe.nonfinite != "skip"
+        self._loss_scaled |= self.window_overflowed
         try:
             self._update(sums, 1 / self.progress["micro_batches"], started)
         finally:
             if not self.progress["micro_batches"]:
-                self.window_was_loaded = False
+                self.window_overflowed = False
                 counters = [state.get(ACCUMULATION.counter) for w in works for state in w.states]
                 self.library.assign([counter for counter in counters if counter is not None], 0.0)
 
@@ -246,38 +265,87 @@ class EagerRun(Run):
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
 
     def snapshot(self, state: Any) -> Snapshot:
-        slots, options, switches = {}, {}, {}
-        for work in self.works():
-            numbers = {name: work.settings.options[name] for name in work.settings.rule.numbers}
+        library, works = self.library, self.works()
+        snapshot = Snapshot(dict(self.progress), self.infos(), {}, {}, ordered=None)
+        snapshot.former, snapshot.overflowed = self.former, self.window_overflowed
+        for work in works:
+            rule = work.settings.rule
+            numbers = {name: work.settings.options[name] for name in rule.numbers}
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
+                own = {key: value for key, value in held.items() if is_slot(rule, key)}
+                if others := {key: value for key, value in held.items() if key not in own}:
+                    snapshot.extras[name] = packed(library, others)
                 if self.recipe.state_dtype != "float32":
-                    held = expanded(self.library, name, param, held)
-                slots[name] = {key: self.library.to_numpy(array) for key, array in held.items()}
-                options[name], switches[name] = numbers, dict(work.settings.formula.switches)
-        frozen = {i: info for i, info in enumerate(self.given_infos()) if info.name not in slots}
-        return Snapshot(dict(self.progress), self.infos(), slots, options, switches, None, frozen)
+                    own = expanded(library, name, param, own)
+                arrays = {key: library.to_numpy(array) for key, array in own.items()}
+                snapshot.slots[name] = _turned(arrays, work, name, ParameterInfo.to_canonical)
+                snapshot.options[name] = numbers
+                snapshot.switches[name] = dict(work.settings.formula.switches)
+        given = enumerate(self.given_infos())
+        snapshot.frozen = {i: info for i, info in given if info.name not in snapshot.slots}
+        as_stored = {name for w in works if not turns(w.settings.rule) for name in w.names}
+        snapshot.infos = [
+            replace(info, axes=None) if info.axes and info.name in as_stored else info
+            for info in snapshot.infos
+        ]
+        return snapshot
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
+        library = self.library
         self.show(self.scheduled())
+        progress = {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
+        set_options = self.staged_options(
+            snapshot, pipeline.scheduled(NUMBERS, self.recipe, progress)
+        )
         restored = []
         lazy = {info.name for info in self.infos() if info.shape is None}
         for work in self.works():
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
-                saved = snapshot.slots.get(name, {})
-                new = {key: self.library.from_numpy(values, param) for key, values in saved.items()}
+                saved = _turned(snapshot.slots.get(name, {}), work, name, ParameterInfo.to_stored)
+                new = {key: library.from_numpy(values, param) for key, values in saved.items()}
                 if (new or held) and name not in lazy:
-                    self.allocate(work.settings, name, param, new)
+                    options = work.settings.options | snapshot.options.get(name, {})
+                    settings = work.settings.revised([options[k] for k in work.settings.options])
+                    self.allocate(settings, name, param, new)
+                if name in snapshot.extras:
+                    like = None if name in lazy else param
+                    new = unpacked(library, snapshot.extras[name], like) | new
                 restored.append((held, new))
         for held, new in restored:
             held.clear()
             held.update(new)
-        self.progress.update(
-            {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
-        )
-        self.window_was_loaded = self.progress["micro_batches"] > 0
+        set_options()
+        self.resume_at(progress, snapshot.overflowed)
+
+    def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
+        """Take over the counters of a run whose state has just been loaded."""
+        self.progress.update(progress)
+        self.window_overflowed = overflowed and progress["micro_batches"] > 0
+        self._loss_scaled, self._norm = False, None
         self.show(self.scheduled())
-        self.set_options(snapshot.options)
-        self.show(self.scheduled())
+
+
+def turns(rule: Rule) -> bool:
+    """Whether state is saved in PyTorch's layout. Slots of other shapes cannot be transposed."""
+    return not any(slot.shape for slot in rule.state.values())
+
+
+def _turned(
+    arrays: dict[str, Any], work: Work, name: str, turn: Callable[..., Any]
+) -> dict[str, Any]:
+    """A transposed parameter's slots, on their way to or from PyTorch's layout."""
+    info = work.layouts.get(name)
+    if info is None or not info.axes or not turns(work.settings.rule):
+        return arrays
+    return {key: turn(info, NUMPY, x) if x.ndim else x for key, x in arrays.items()}
+
+
+def cannot_hold(name: str, values: Mapping[str, float]) -> StateError:
+    """The error for saved hyperparameters that would not be those of the resumed run."""
+    return StateError(
+        f"{name!r} was saved with {dict(values)}, which its group here cannot hold. Build the "
+        "optimizer on the same groups or, to go on with this one's values, pass new_recipe=True."
+    )
 
 
 def check_one_rate_each(groups: Iterable[Group | None]) -> None:

@@ -1,16 +1,16 @@
 """An eager optimizer that shows one set of hyperparameters, which its groups follow."""
 
-import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from statistics import mode
 from typing import Any
 
-from optfactory.backends.eager import EagerRun, check_one_rate_each
+from optfactory.backends.declaration import Snapshot
+from optfactory.backends.eager import EagerRun, cannot_hold, check_one_rate_each
 from optfactory.engines.work import Settings, checked_value
-from optfactory.errors import OptFactoryError, OptFactoryWarning, unknown
+from optfactory.errors import OptFactoryError, unknown
 from optfactory.recipe import pipeline
+from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -25,6 +25,7 @@ class GroupedRun(EagerRun):
     """`options` holds the main optimizer's values, which users read and write between steps."""
 
     transient = (*EagerRun.transient, "_settled")
+    _described: Sequence[ParameterInfo] = ()
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -39,11 +40,19 @@ class GroupedRun(EagerRun):
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         """Sort these parameters into the recipe's groups."""
-        infos = with_stacks(self.recipe, infos)
-        check_one_rate_each(groups := assign_groups(self.recipe, infos))
-        self.groups = members(groups)
+        self._described = infos = with_stacks(self.recipe, infos)
+        groups = assign_groups(self.recipe, infos)
+        reading = former_reading(self.recipe, infos, groups) if self.former else None
+        infos, groups = reading or (infos, groups)
+        check_one_rate_each(groups)
+        self.groups, self.former = members(groups), reading is not None
         self.all_infos, self._settled = list(infos), ({}, [])
         vars(self).pop("layouts", None)
+
+    def regroup(self, former: bool, state: Any) -> None:
+        if former != self.former and self._described:
+            self.former = former
+            self.assign(self._described)
 
     @cached_property
     def layouts(self) -> dict[str, ParameterInfo]:
@@ -97,36 +106,40 @@ class GroupedRun(EagerRun):
     def current_lr(self, state: Any) -> float:
         return float(self.options["lr"])
 
-    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
-        main, base = {}, self.recipe.optimizer.options
+    def staged_options(
+        self, snapshot: Snapshot, scheduled: Mapping[str, float]
+    ) -> Callable[[], None]:
+        base, main = self.recipe.optimizer.options, self.options | dict(scheduled)
+        saved = [snapshot.options.get(info.name, {}) for info in self.all_infos]
         # Groups with a scaled rate go first, so that an unscaled one has the last word.
-        pairs = zip(self.groups, self.settings(), strict=True)
-        for group, settings in sorted(pairs, key=lambda pair: pair[0].lr_scale == 1):
-            saved = [options.get(self.all_infos[i].name, {}) for i in self.groups[group]]
-            for name in group.follows - self.recipe.schedules.keys():
+        for group in sorted(self.groups, key=lambda group: group.lr_scale == 1):
+            for name in group.follows - scheduled.keys():
                 scale = group.lr_scale if name == "lr" else 1
-                if scale and (values := [own[name] for own in saved if name in own]):
+                values = [saved[i][name] for i in self.groups[group] if name in saved[i]]
+                if scale and values:
                     # Dividing rounds, so a value that already fits is left alone.
-                    fits = (value := mode(values)) == settings.options[name]
+                    fits = (value := mode(values)) == self.options[name] * scale
                     main[name] = self.options[name] if fits else value / scale
-        self.options.update(main)
         departures: dict[int, dict[str, float]] = {}
-        for own, settings in zip(self.groups.values(), self.settings(), strict=True):
+        for group, own in self.groups.items():
+            options = group.options(main, base["lr"])
             for position in own:
-                for name, value in options.get(self.all_infos[position].name, {}).items():
-                    # A traced backend has evaluated its schedules in float32.
-                    now = settings.options.get(name, value)
-                    slack = 1e-6 * abs(base[name]) if name in self.recipe.schedules else 0.0
-                    if not math.isclose(value, now, rel_tol=1e-5, abs_tol=slack):
+                for name, value in saved[position].items():
+                    if not self.is_same(name, value, options.get(name, value)):
                         departures.setdefault(position, {})[name] = value
-        self.set_departures(departures)
+        set_departures = self.staged_departures(departures, snapshot)
 
-    def set_departures(self, departures: Mapping[int, Mapping[str, float]]) -> None:
-        """Take over, by position, the saved values that differ from a parameter's group's."""
-        for position, values in list(departures.items())[:1]:
-            warnings.warn(
-                f"{self.all_infos[position].name!r} was saved with {dict(values)}, and goes on "
-                "with its group's values: on this backend the recipe fixes how groups differ.",
-                OptFactoryWarning,
-                stacklevel=2,
-            )
+        def commit() -> None:
+            self.options.update(main)
+            set_departures()
+
+        return commit
+
+    def staged_departures(
+        self, departures: Mapping[int, Mapping[str, float]], snapshot: Snapshot
+    ) -> Callable[[], None]:
+        """As `staged_options`, for the saved values, by position, that differ from a group's."""
+        if departures:
+            position, values = next(iter(departures.items()))
+            raise cannot_hold(self.all_infos[position].name, values)
+        return lambda: None

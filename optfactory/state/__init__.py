@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from optfactory.control import run_of
-from optfactory.errors import at
+from optfactory.errors import StateError, at
 from optfactory.recipe.entries import Texts
+from optfactory.recipe.former import warn_of_former_reading
 from optfactory.state import file
 from optfactory.state.fitting import check_gates, fitted
 from optfactory.state.matching import Rename, pair
+from optfactory.state.positions import by_place_in_groups
 from optfactory.state.recipes import check_same_optimizer, check_same_recipe
 
 __all__ = ["load_state", "save_state"]
@@ -22,7 +25,8 @@ def save_state(opt: Any, path: str | os.PathLike[str], *, state: Any = None) -> 
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
-        file.write(path, run.recipe.to_dict(), run.snapshot(state), run.framework)
+        snapshot = replace(run.snapshot(state), framework=run.framework)
+        file.write(path, run.recipe.to_dict(), snapshot)
 
 
 def load_state(
@@ -45,12 +49,32 @@ def load_state(
     with at(source=path):
         with at("skip"):
             globs = () if skip in (None, (), []) else Texts(None, "").check(skip)
-        recipe, saved, origin = file.read(path)
+        recipe, saved, intact = file.read(path)
         (check_same_optimizer if new_recipe else check_same_recipe)(recipe, run.recipe)
+        if saved.framework != run.framework:
+            saved.extras, saved.shared_extras = {}, None
+        before = running = run.snapshot(state)
+        if rename is None and not globs:
+            rename = by_place_in_groups(saved, running)
         if new_recipe:
-            saved.options, saved.switches = {}, {}
-        running = run.snapshot(state)
-        pairs = pair(saved, running, rename, globs, refreeze=new_recipe)
-        if origin not in (None, run.framework):
-            check_gates(saved, running, pairs)
-        return run.restore(fitted(saved, running, run.recipe, pairs), state)
+            saved.options, saved.switches, saved.groups = {}, {}, []
+        try:
+            if (former := saved.former and not new_recipe) != running.former:
+                running = run.snapshot(state := run.regroup(former, state))
+                for name, options in running.options.items():
+                    if options.keys() != before.options.get(name, options).keys():
+                        running.slots[name] = {}  # What it holds is another rule's.
+            running.framework = run.framework
+            pairs = pair(saved, running, rename, globs, refreeze=new_recipe)
+            if saved.framework not in (None, run.framework):
+                check_gates(saved, running, pairs)
+            snapshot = fitted(saved, running, run.recipe, pairs)
+            if not intact:  # Last, since any other finding says more.
+                raise StateError("The file is damaged: its contents do not fit its checksum.")
+            if running.former:
+                warn_of_former_reading()
+            return run.restore(snapshot, state)
+        except BaseException:
+            if running.former != before.former:
+                run.regroup(before.former, state)
+            raise

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from safetensors import SafetensorError, safe_open
 from optfactory.backends.declaration import Snapshot
 from optfactory.errors import ArgumentError, StateError, shown
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.state import checksum
 from optfactory.state.writing import write_atomically
 
 FORMAT, VERSION = "optfactory-state", 1
 COUNTERS = ("updates", "micro_batches", "skips")
+MAX_HEADER_BYTES = 100_000_000
 
 
 def checked_path(path: Any) -> str:
@@ -26,7 +29,7 @@ def checked_path(path: Any) -> str:
     return os.fsdecode(path)
 
 
-def write(path: str, recipe: dict[str, Any], snapshot: Snapshot, framework: str) -> None:
+def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
     """Replace the file at `path` in one step."""
     arrays = {f"progress/{key}": np.array(x, np.float64) for key, x in snapshot.progress.items()}
     parameters = []
@@ -48,12 +51,35 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot, framework: str)
         "parameters": json.dumps(parameters),
         "ordered": json.dumps(snapshot.ordered),
         "frozen": json.dumps([{**_entry(x), "position": i} for i, x in snapshot.frozen.items()]),
-        "framework": framework,
+        "framework": snapshot.framework or "",
+        "former": json.dumps(snapshot.former),
+        "overflowed": json.dumps(snapshot.overflowed),
+        "extras": _extras_as_text(snapshot, arrays),
     }
+    arrays = {key: _as_stored(array) for key, array in arrays.items()}
+    metadata["checksum"] = checksum.of(arrays, metadata)
     try:
         write_atomically(path, _pieces(arrays, metadata))
     except OSError as error:
         raise StateError(f"The state cannot be written: {error.strerror or error}.") from error
+
+
+def _extras_as_text(snapshot: Snapshot, arrays: dict[str, Any]) -> str:
+    """JSON, in which an array of bytes is the key under which it has joined `arrays`."""
+
+    def stored(value: Any) -> dict[str, str]:
+        if not (isinstance(value, np.ndarray) and value.dtype == np.uint8):
+            raise StateError(
+                f"The optimizer's state holds {shown(value)}, which is no number, text or array."
+            )
+        arrays[key := f"extras/{len(arrays)}"] = value
+        return {"tensor": key}
+
+    return json.dumps([snapshot.groups, snapshot.extras, snapshot.shared_extras], default=stored)
+
+
+def _as_stored(array: Any) -> Any:
+    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 
 def _entry(info: ParameterInfo) -> dict[str, Any]:
@@ -85,17 +111,27 @@ def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memory
     for key in keys:
         array = arrays[key]
         offsets = [end, end := end + array.nbytes]
-        header[key] = {"dtype": f"F{8 * array.itemsize}", "shape": array.shape}
+        header[key] = {
+            "dtype": f"{array.dtype.kind.upper()}{8 * array.itemsize}",
+            "shape": array.shape,
+        }
         header[key]["data_offsets"] = offsets
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield memoryview(len(text).to_bytes(8, "little") + text)
-    for array in map(arrays.__getitem__, keys):
-        yield np.ascontiguousarray(array, f"<f{array.itemsize}").reshape(-1).view(np.uint8).data
+    if len(text) > MAX_HEADER_BYTES:
+        raise StateError(
+            f"The names and descriptions of {len(arrays):,} tensors take {len(text):,} bytes, and "
+            f"safetensors reads at most {MAX_HEADER_BYTES:,}. Use the framework's own checkpoint."
+        )
+    values = (arrays[key].reshape(-1).view(np.uint8).data for key in keys)
+    return chain([memoryview(len(text).to_bytes(8, "little") + text)], values)
 
 
-def read(path: str) -> tuple[dict[str, Any], Snapshot, str | None]:
-    """Return the recipe as plain data, the state, and its framework. The arrays are new."""
+def read(path: str) -> tuple[dict[str, Any], Snapshot, bool]:
+    """Return the recipe as plain data, the state, and whether it has its checksum's contents.
+
+    The arrays are new.
+    """
     try:
         open(path, "rb").close()  # For the system's own account of a missing file.
         with safe_open(path, framework="numpy") as opened:
@@ -103,7 +139,7 @@ def read(path: str) -> tuple[dict[str, Any], Snapshot, str | None]:
             _check_version(metadata)
             arrays = {key: opened.get_tensor(key) for key in opened.keys()}
         recipe = _typed(json.loads(metadata["recipe"]), dict)
-        return recipe, _snapshot(metadata, arrays), metadata.get("framework")
+        return recipe, _snapshot(metadata, arrays), checksum.holds(arrays, metadata)
     except StateError:
         raise
     except OSError as error:
@@ -133,7 +169,7 @@ def _check_version(metadata: dict[str, str]) -> None:
 
 def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
     for key, array in arrays.items():
-        if array.dtype.kind != "f":
+        if array.dtype.kind != "f" and not key.startswith("extras/"):
             raise ValueError(f"{shown(key)} is {array.dtype}, not floating-point")
     progress = {
         key.removeprefix("progress/"): array.item()
@@ -163,7 +199,24 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
             raise ValueError(f"the frozen {shown(info.name)} is out of place")
         snapshot.frozen[position] = info
     snapshot.ordered = _ordered(metadata, snapshot.infos)
+    snapshot.framework = metadata.get("framework")
+    snapshot.former = metadata.get("former") != "false"
+    snapshot.overflowed = _overflowed(metadata, snapshot)
+    groups, extras, snapshot.shared_extras = json.loads(
+        metadata.get("extras", "[[], {}, null]"),
+        object_hook=lambda x: arrays[x["tensor"]] if isinstance(x.get("tensor"), str) else x,
+    )
+    snapshot.groups = [([_typed(name, str) for name in names], keys) for names, keys in groups]
+    snapshot.extras = _typed(extras, dict)
     return snapshot
+
+
+def _overflowed(metadata: dict[str, str], snapshot: Snapshot) -> bool:
+    if "overflowed" in metadata:
+        return metadata["overflowed"] == "true"
+    # Release 0.1.0 recorded an overflow only as NaN in the window's sums.
+    sums = (own["grad_sum"] for own in snapshot.slots.values() if own.get("micro_batches"))
+    return snapshot.framework == "pytorch" and any(np.isnan(total).any() for total in sums)
 
 
 def _ordered(metadata: dict[str, str], infos: list[ParameterInfo]) -> bool | None:

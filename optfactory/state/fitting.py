@@ -5,12 +5,12 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.engines.traced.operands import NUMPY
 from optfactory.errors import OptFactoryWarning, StateError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, kernel_axes
@@ -49,14 +49,20 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[P
         raise StateError("The state was saved inside a longer accumulation window than this one.")
     progress = {key: saved.progress.get(key, value) for key, value in running.progress.items()}
     result = Snapshot(progress, running.infos, {info.name: {} for info in running.infos}, {})
+    result.former, result.overflowed = running.former, saved.overflowed
+    result.framework, result.shared_extras = saved.framework, saved.shared_extras
+    renamed = {old.name: new.name for old, new in pairs}
+    result.extras = {renamed[name]: x for name, x in saved.extras.items() if name in renamed}
+    result.groups = [
+        ([renamed[x] for x in own if x in renamed], keys) for own, keys in saved.groups
+    ]
     specs = [recipe.optimizer, *(entry.optimizer for entry in recipe.groups if entry.optimizer)]
     rules = [spec.rule for spec in specs]
     by_shape = any(rule.fallback for rule in rules) or any(
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
     for old, new in pairs:
-        if new.merged and old.shape != new.canonical_shape:
-            old = _merge_axes(saved, old, new, running.slots.get(new.name, {}))
+        old = _in_our_layout(saved, running, old, new)
         if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:
             raise StateError(
                 f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
@@ -77,38 +83,53 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[P
     return result
 
 
-def _merge_axes(
-    saved: Snapshot, old: ParameterInfo, new: ParameterInfo, running: Mapping[str, Any]
+def _relaid(
+    saved: Snapshot, old: ParameterInfo, new: ParameterInfo, earlier: ParameterInfo
 ) -> ParameterInfo:
-    """A file may hold a parameter with its axes unmerged. Put its entries in the merged layout."""
-    split = replace(new, merged=None, axes=new.axes and kernel_axes(len(new.shape or ())))
-    if old.shape != split.canonical_shape:
+    """If the file took the parameter to be laid out as `earlier`, put its slots in `new`'s."""
+    if old.shape != earlier.canonical_shape or old.name not in saved.slots:
         return old
-    xp = SimpleNamespace(reshape=np.reshape, permute_dims=np.transpose)
-    slots = {
-        key: new.to_canonical(xp, split.to_stored(xp, x)) if x.shape == old.shape else x
-        for key, x in saved.slots.get(old.name, {}).items()
+    saved.slots[old.name] = {
+        key: new.to_canonical(NUMPY, earlier.to_stored(NUMPY, x)) if x.shape == old.shape else x
+        for key, x in saved.slots[old.name].items()
     }
-    needed = running.keys() - set(RESERVED_SLOTS)
-    if any(key not in slots or slots[key].shape != running[key].shape for key in needed):
-        message = f"{new.name!r} was saved with other axes, so its state starts afresh."
-        warnings.warn(message, OptFactoryWarning, stacklevel=4)
-        slots = {}
-        saved.options.pop(old.name, None)
-    saved.slots[old.name] = slots
     return replace(old, shape=new.canonical_shape)
+
+
+def _in_our_layout(
+    saved: Snapshot, running: Snapshot, old: ParameterInfo, new: ParameterInfo
+) -> ParameterInfo:
+    """Release 0.1.0 knew fewer layouts, and a file may hold attention's heads unmerged."""
+    before = old
+    if new.former and saved.former and saved.framework in (None, running.framework):
+        old = _relaid(saved, old, new, new.former)
+    elif new.merged and old.shape != new.canonical_shape:
+        split = replace(new, merged=None, axes=new.axes and kernel_axes(len(new.shape or ())))
+        old = _relaid(saved, old, new, split)
+    if old is not before:
+        own, needed = _shapes(saved.slots[old.name]), _shapes(running.slots.get(new.name, {}))
+        if own and needed and not (own.items() <= needed.items() or needed.items() <= own.items()):
+            message = f"{new.name!r} was saved for another layout or rule, so it starts afresh."
+            warnings.warn(message, OptFactoryWarning, stacklevel=4)
+            saved.slots[old.name], saved.options[old.name], saved.switches[old.name] = {}, {}, {}
+    return old
+
+
+def _shapes(slots: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: np.shape(x) for key, x in slots.items() if key not in RESERVED_SLOTS}
 
 
 def _slots(
     name: str, saved: Mapping[str, Any], running: Mapping[str, Any], rules: list[Rule]
 ) -> dict[str, Any]:
     """A parameter that is lazy or has had no gradient has no slots, on either side."""
-    if not (saved and running):
+    if not (saved and "step" in running):
         return dict(saved)
     # These come and go with an option's value, the weights' dtype, or accumulation.
     switched = {key for rule in rules for key, slot in rule.state.items() if slot.when}
     optional = switched | set(RESERVED_SLOTS) - {"step"}
-    for key in sorted(running.keys() - saved.keys() - optional):
+    # Until its first update, a parameter may have only its share of an open window.
+    for key in sorted(running.keys() - saved.keys() - optional if saved.keys() - optional else ()):
         raise StateError(f"The saved state of {name!r} lacks {key!r}.")
     for key in sorted(saved.keys() - running.keys() - optional):
         raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")

@@ -5,11 +5,30 @@ wrong order, unless it only swaps parameters of one shape.
 """
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.errors import StateError
 from optfactory.recipe.parameters import ParameterInfo
+
+
+def by_place_in_groups(saved: Snapshot, running: Snapshot) -> dict[str, str] | None:
+    """The renaming that pairs nameless parameters as torch.optim does, if groups were rearranged.
+
+    A nameless parameter is named by its position when it was added, which a move does not change.
+    """
+    sides = []
+    for snapshot in (saved, running):
+        nameless = {info.name for info in snapshot.infos if not info.named}
+        sides.append([[name for name in names if name in nameless] for names, _ in snapshot.groups])
+    old, new = sides
+    if (
+        old == new
+        or [*map(len, old)] != [*map(len, new)]
+        or saved.frozen.keys() != running.frozen.keys()
+    ):
+        return None
+    return dict(zip(chain(*old), chain(*new), strict=True))
 
 
 def check_positions(named: Snapshot, nameless: Snapshot) -> None:

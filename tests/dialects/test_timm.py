@@ -1,10 +1,6 @@
 """Recipes read from args.yaml, against timm's factories in the order of its train.py."""
 
-import sys
-from importlib import import_module
-from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -43,19 +39,6 @@ CHANGES = [
         )
     ),
 ]
-
-
-@pytest.fixture(scope="module")
-def timm():
-    """timm's optimizers and schedulers, without the models, which need torchvision."""
-    package = module_from_spec(find_spec("timm"))
-    models = SimpleNamespace(group_parameters=None)
-    # Leaving the patch unloads what was imported inside it, and Triton cannot be loaded twice.
-    import_module("torch._dynamo")
-    with patch.dict(sys.modules, {"timm": package, "timm.models": models}):
-        import_module("timm.optim")
-        import_module("timm.scheduler")
-    return package
 
 
 def run_timm(timm, config):

@@ -9,6 +9,8 @@ import numpy as np
 
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.errors import StateError
+from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.pipeline import initial_progress
 
@@ -91,6 +93,8 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             self._apply(
                 [None if m else g for m, g in zip(missing, _gradients(params), strict=True)]
             )
+        elif (run := self.optfactory_run).recipe.accumulate > 1:
+            run.step(run.works(_gradients(params)), found_inf=True)
         self.call_hooks("post")
         for param, was_missing in zip(params, missing, strict=True):
             if was_missing and param.array is not None:
@@ -115,21 +119,35 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             else:
                 grads[position] = None
         run.step(run.works(grads))
-        for param, rule, grad in zip(params, rules, grads, strict=True):
-            if grad is not None:
+        frozen = run.frozen
+        for position, (param, rule) in enumerate(zip(params, rules, strict=True)):
+            if grads[position] is not None:
                 rule._hookable.call_hooks("post", (rule, param))
-            elif (
-                param.update_rule is not rule and param.array is not None and param.grad is not None
-            ):
-                param.update()  # The user gave this parameter another optimizer's rule.
+            elif param.update_rule is not rule and position not in frozen:
+                if param.array is not None and param.grad is not None:
+                    param.update()  # The user gave this parameter another optimizer's rule.
 
     def serialize(self, serializer: Any) -> None:
         """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
         run = self.optfactory_run
-        rules = [(path, p.update_rule) for path, p in self.target.namedparams() if p.update_rule]
-        loading = isinstance(serializer, chainer.Deserializer)
-        if loading:
-            run.notice_new_arrays()
+        if not isinstance(serializer, chainer.Deserializer):
+            super().serialize(serializer)
+            marks = {"former": run.former, "overflowed": run.window_overflowed}
+            for key, value in (run.progress | marks).items():
+                serializer(f"optfactory_{key}", np.array(float(value)))
+            return
+
+        def stored(key: str, absent: Any) -> Any:
+            with suppress(KeyError):
+                return type(absent)(serializer(f"optfactory_{key}", np.array(float(absent))))
+            return absent
+
+        if stored("micro_batches", 0) >= run.recipe.accumulate:
+            raise StateError("The snapshot was saved inside a longer accumulation window.")
+        rules = [(path, param.update_rule) for path, param in self.target.namedparams()]
+        was_former = run.former
+        try:
+            run.regroup(stored("former", stored("updates", -1) >= 0), None)
             run.check_snapshot(
                 {
                     rule.name: rule.read(serializer[path])
@@ -137,16 +155,17 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                     if getattr(rule, "run", None) is run
                 }
             )
+        except BaseException:
+            run.regroup(was_former, None)
+            raise
         super().serialize(serializer)
         # Chainer's own snapshots count updates, and nothing else.
-        progress = initial_progress(run.recipe) | {"updates": int(self.t)}
-        for key, value in (progress if loading else run.progress).items():
-            with suppress(KeyError):
-                value = type(value)(serializer(f"optfactory_{key}", np.array(float(value))))
-            run.progress[key] = value
-        if loading:
-            run.show(run.scheduled())
-            run.refresh()
+        fresh = initial_progress(run.recipe) | {"updates": int(self.t)}
+        progress = {key: stored(key, value) for key, value in fresh.items()}
+        run.resume_at(progress, stored("overflowed", False))
+        run.refresh()
+        if run.former:
+            warn_of_former_reading()
 
 
 def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:

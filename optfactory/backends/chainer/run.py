@@ -1,7 +1,8 @@
 """A link's parameters and update rules, as the eager pipeline needs them."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from optfactory.backends.chainer.targets import find_parameters
@@ -48,6 +49,7 @@ class ChainerRun(GroupedRun):
         for param, info in zip(params, infos, strict=True):
             if info.shape is not None:
                 check_dtype(info.name, param.dtype.name)
+        self.former = False
         self.assign(infos)
         self.link, self.params = link, params
         self.progress.update(initial_progress(self.recipe))
@@ -56,15 +58,23 @@ class ChainerRun(GroupedRun):
         self.rules = [
             UpdateRule(self, info.name, Hyperparameter(spec, self.options)) for info in infos
         ]
-        for param, rule in zip(params, self.rules, strict=True):
-            param.update_rule = rule
         self._adopt()
+        for position, (param, rule) in enumerate(zip(params, self.rules, strict=True)):
+            # Another optimizer may be training what this one freezes.
+            if position not in self.frozen or param.update_rule is None:
+                param.update_rule = rule
 
-    def _adopt(self) -> None:
+    @property
+    def frozen(self) -> set[int]:
+        """The positions of the parameters that the recipe freezes."""
+        return set(range(len(self.params))).difference(*self.groups.values())
+
+    def _adopt(self, allocate: bool = True) -> None:
         """Tie each rule to its group, and give state to each parameter that has an array."""
         self._lazy = [
             p for p, i in zip(self.params, self.all_infos, strict=True) if i.shape is None
         ]
+        self._last_settings = ()
         self._shown = [dict(group.optimizer.options) for group in self.groups]
         self._names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
         for (group, own), shown, settings in zip(
@@ -73,7 +83,7 @@ class ChainerRun(GroupedRun):
             for position in own:
                 rule, array = self.rules[position], self.params[position].array
                 rule.hyperparam.__dict__.update(_spec=group.optimizer, _inherited=shown)
-                if array is not None and rule.enabled:
+                if allocate and array is not None and rule.enabled:
                     self.allocate(settings, rule.name, array, rule.state)
 
     def settings(self) -> list[Settings]:
@@ -100,9 +110,8 @@ class ChainerRun(GroupedRun):
             described = dict(
                 zip(map(id, (found := find_parameters(self.link))[0]), found[1], strict=True)
             )
-            self.assign(
-                [described.get(id(p), i) for p, i in zip(self.params, self.all_infos, strict=True)]
-            )
+            known = self._described or self.all_infos
+            self.assign([described.get(id(p), i) for p, i in zip(self.params, known, strict=True)])
             self._adopt()
 
     def infos(self) -> list[ParameterInfo]:
@@ -145,18 +154,42 @@ class ChainerRun(GroupedRun):
         super().restore(snapshot, state)
         self.calls = self.progress["updates"] * self.recipe.accumulate
         self.calls += self.progress["micro_batches"]
+        self.refresh()
 
-    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
+    def regroup(self, former: bool, state: Any) -> None:
+        self.notice_new_arrays()
+        super().regroup(former, state)
+        self._adopt(allocate=False)
+
+    def staged_options(
+        self, snapshot: Snapshot, scheduled: Mapping[str, float]
+    ) -> Callable[[], None]:
         # A value that a parameter overrides here too says nothing about its group's.
-        pending = {name: dict(own) for name, own in options.items()}
-        for rule in self.rules:
-            overrides, saved = rule.hyperparam.overrides, pending.get(rule.name, {})
-            overrides.update({name: saved.pop(name) for name in overrides.keys() & saved.keys()})
-        super().set_options(pending)
+        options = {name: dict(own) for name, own in snapshot.options.items()}
+        overridden = {}
+        for position, rule in enumerate(self.rules):
+            saved = options.get(rule.name, {})
+            if names := rule.hyperparam.overrides.keys() & saved.keys():
+                overridden[position] = {name: saved.pop(name) for name in names}
+        set_options = super().staged_options(replace(snapshot, options=options), scheduled)
 
-    def set_departures(self, departures: Mapping[int, Mapping[str, float]]) -> None:
-        for position, values in departures.items():
-            self.rules[position].hyperparam.overrides.update(values)
+        def commit() -> None:
+            set_options()
+            self._override(overridden)
+
+        return commit
+
+    def staged_departures(
+        self, departures: Mapping[int, Mapping[str, float]], snapshot: Snapshot
+    ) -> Callable[[], None]:
+        # Another framework's own rate moves with the schedule, and an override would not.
+        if "lr" in self.recipe.schedules and snapshot.framework != self.framework:
+            super().staged_departures({i: x for i, x in departures.items() if "lr" in x}, snapshot)
+        return partial(self._override, departures)
+
+    def _override(self, values: Mapping[int, Mapping[str, float]]) -> None:
+        for position, own in values.items():
+            self.rules[position].hyperparam.overrides.update(own)
 
     def is_lazy(self, rule: UpdateRule) -> bool:
         """Whether this rule's parameter has no array yet."""

@@ -92,7 +92,8 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
             return None if value is None or np.asarray(value).dtype == object else np.array(value)
 
         rule = self.hyperparam._spec.rule
-        keys = (*rule.state, *RESERVED_SLOTS, *(r for k in rule.state for r in range_names(k)))
+        ranges = (name for key in rule.state for name in range_names(key))
+        keys = {*rule.state, *RESERVED_SLOTS, *ranges, *self._state}
         state = {key: value for key in keys if (value := stored(key)) is not None}
         count = serializer("t", 0)
         native = count and not state.keys() & rule.state.keys()

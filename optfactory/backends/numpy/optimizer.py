@@ -1,6 +1,6 @@
 """The optimizer for plain NumPy arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,8 @@ class NumpyRun(GroupedRun):
     def __init__(self, recipe: Recipe, params: Mapping[str, Any], engine: str) -> None:
         super().__init__(recipe, engine)
         self.params = params
+        self.state: dict[str, dict[str, Any]] = {}
         self.assign(describe(params))
-        self.state: dict[str, dict[str, Any]] = {info.name: {} for info in self.infos()}
-        self.names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
         self.tied = {other: info.name for info in self.all_infos for other in info.other_names}
         self.known = frozenset(params)
         for work in self.works():
@@ -58,6 +57,12 @@ class NumpyRun(GroupedRun):
                 check_writeable(name, param)
                 self.allocate(work.settings, name, param, state)
         self.check_engine()
+
+    def assign(self, infos: Sequence[ParameterInfo]) -> None:
+        super().assign(infos)
+        self.names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
+        for info in self.infos():
+            self.state.setdefault(info.name, {})
 
     def works(self, grads: Mapping[str, Any] | None = None) -> list[Work]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__

@@ -1,23 +1,20 @@
 """`param_groups`: write a recipe's groups in PyTorch's spelling, and read them back each step."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from operator import itemgetter
 from typing import Any
 
-import torch
-
 from optfactory.engines.work import Settings
-from optfactory.errors import ArgumentError, at, shown, unknown
-from optfactory.options import spelled
-from optfactory.recipe.groups import Group
+from optfactory.errors import ArgumentError, at, shown
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
-from optfactory.rules.declaration import EXECUTION_HINTS
 
 OURS = "optfactory"
 """The key of what a group holds beside hyperparameters. Its values are plain, so they save."""
+
+ONLY_WHEN_ADDED = ("frozen", "optimizer")
+"""The keys of a group dict that decide which groups are made."""
 
 
 def native_key(rule: Rule, name: str) -> str:
@@ -34,7 +31,13 @@ def native_values(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def write(rule: Rule, group: dict[str, Any], name: str, value: float) -> None:
+def read(rule: Rule, group: Mapping[str, Any], name: str) -> Any:
+    """One option of a group, unchecked."""
+    value = group[native_key(rule, name)]
+    return value[rule.betas.index(name)] if name in rule.betas else value
+
+
+def write(rule: Rule, group: dict[str, Any], name: str, value: Any) -> None:
     """Set one option in a group."""
     if name in rule.betas:
         pairs = zip(rule.betas, group["betas"], strict=True)
@@ -43,50 +46,9 @@ def write(rule: Rule, group: dict[str, Any], name: str, value: float) -> None:
         group[native_key(rule, name)] = value
 
 
-def share_lr(group: dict[str, Any], given: Any) -> None:
-    """Keep a rate that was given as a tensor, so that changing it in place takes effect."""
-    is_rate = torch.is_tensor(given) and given.is_floating_point()
-    if is_rate and "lr" not in group[OURS]["scheduled"]:
-        group["lr"] = given
-
-
-def split_given(
-    spec: OptimizerSpec, keys: Mapping[Any, Any]
-) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """Split a user's group dict into checked options, and keys of their own, such as a label."""
-    known = {*spec.rule.spellings, *EXECUTION_HINTS, *["betas"] * bool(spec.rule.betas)}
-    foreign = {
-        name
-        for convention in (spec.declared or spec.rule).conventions.values()
-        for name in convention.options
-    }
-    extras = {key: value for key, value in keys.items() if spelled(key) not in known | foreign}
-    for key in extras:
-        if get_close_matches(spelled(key), known, cutoff=0.82):
-            raise unknown("hyperparameter", key, spec.rule.options)
-    return spec.normalise({key: keys[key] for key in keys if key not in extras}), extras
-
-
-def make_group(recipe: Recipe, group: Group, given: Mapping[Any, Any]) -> dict[str, Any]:
-    """A group's dict without its parameters. The user's keys win over the recipe's."""
-    own, extras = split_given(group.optimizer, given)
-    base_lr = recipe.optimizer.options["lr"]
-    options = group.options({}, base_lr) | own
-    if "lr" in own:
-        options["lr"] *= group.lr_scale
-    factor: float | None
-    if "lr" in group.follows - own.keys():
-        factor = group.lr_scale
-    else:
-        factor = options["lr"] / base_lr if base_lr else None
-    follows = (group.follows - own.keys()) | ({"lr"} if factor is not None else set())
-    ours = {
-        "optimizer": group.optimizer.name,
-        "convention": group.optimizer.convention,
-        "scheduled": sorted(follows & recipe.schedules.keys()),
-        "lr_factor": factor or 0.0,
-    }
-    return {**extras, **native_values(group.optimizer.rule, options), OURS: ours}
+def scheduled_value(ours: Mapping[str, Any], name: str, scheduled: Mapping[str, float]) -> float:
+    """What a schedule gives one group."""
+    return scheduled[name] * float(ours["lr_factor"]) if name == "lr" else scheduled[name]
 
 
 class GroupReader:
@@ -99,8 +61,8 @@ class GroupReader:
         head = {"name": self.ours["optimizer"], "convention": self.ours["convention"]}
         spec, _ = parse_optimizer(head, allow_imports=True)
         self.rule = spec.rule
-        self._keys = [native_key(self.rule, name) for name in self.rule.options]
-        self._get = itemgetter(*self._keys)
+        self.keys = [native_key(self.rule, name) for name in self.rule.options]
+        self._get = itemgetter(*self.keys)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
         self._settings = Settings(self.rule, spec.options, recipe)
@@ -108,6 +70,11 @@ class GroupReader:
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
         return self.ours is group.get(OURS)
+
+    def others(self, group: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The keys that users, schedulers and wrappers have put in the group."""
+        known = {*self.keys, OURS, "params", "param_names"}
+        return {key: value for key, value in group.items() if key not in known}
 
     def read(self, group: Mapping[str, Any]) -> Settings:
         """Return the group's settings as they stand."""
@@ -127,11 +94,16 @@ class GroupReader:
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):
-            for key in set(self._keys) - group.keys():
-                raise ArgumentError(f"A group has lost its {key!r}.")
-            for key in group.keys() & self.rule.spellings.keys() - set(self._keys):
-                native = native_key(self.rule, self.rule.spellings[key])
-                raise ArgumentError(
-                    f"Writing {key!r} has no effect. The group's key is {native!r}."
-                )
+            if lost := set(self.keys) - group.keys():
+                raise ArgumentError(f"A group has lost its {min(lost)!r}.")
+            for key in self.others(group):
+                if key in self.rule.spellings:
+                    native = native_key(self.rule, self.rule.spellings[key])
+                    raise ArgumentError(
+                        f"Writing {key!r} has no effect. The group's key is {native!r}."
+                    )
+                if key in ONLY_WHEN_ADDED:
+                    raise ArgumentError(
+                        f"Writing {key!r} has no effect. Give it when the group is added."
+                    )
         self._size = len(group)

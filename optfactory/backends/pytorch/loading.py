@@ -1,50 +1,51 @@
 """Check a `state_dict`, ours or torch.optim's, and fit it before anything changes."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
-from optfactory import lookup
-from optfactory.backends.pytorch.groups import OURS, native_key
+from optfactory.backends.extras import is_slot
+from optfactory.backends.pytorch.groups import ONLY_WHEN_ADDED, OURS, GroupReader
+from optfactory.backends.pytorch.pairing import Group, Match, pair
 from optfactory.backends.pytorch.run import TorchRun
+from optfactory.backends.pytorch.saving import loop_settings, read_notes
 from optfactory.backends.pytorch.sharding import is_distributed
+from optfactory.backends.pytorch.takeover import (
+    check_formula,
+    keep_differences,
+    of_parameters,
+    saved_progress,
+    torch_may_have_trained,
+)
 from optfactory.engines.formula import is_range
 from optfactory.engines.work import Settings
-from optfactory.errors import StateError, shown
-from optfactory.recipe.pipeline import initial_progress
+from optfactory.errors import OptFactoryWarning, StateError, shown
+from optfactory.recipe.differences import differences
+from optfactory.recipe.former import warn_of_former_reading
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
-
-Group: TypeAlias = Mapping[str, Any]
 
 _COUNTS = {"step", "micro_batches"}
 _ONLY_OURS = set(RESERVED_SLOTS) - {"step"}
 """The slots that torch.optim carries along, and does not keep up."""
-_UNCOUNTED = ("sgd", "muon")
-"""The optimizers for which torch.optim counts no steps."""
+_TORCH_SLOTS = set(
+    "acc_delta ax col_var exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer "
+    "mu_product prev row_var square_avg step_size sum variance".split()
+)
+"""One of these that a rule lacks shows another optimizer. Any other key is a user's."""
 
 
 class Staged(NamedTuple):
     """What loading will install."""
 
     param_groups: list[dict[str, Any]]
-    state: dict[torch.Tensor, dict[str, Any]]
+    state: dict[Any, Any]
     progress: dict[str, Any]
-
-
-def bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
-    """Make torch.optim raise on loading int8 codes, which it would take for values.
-
-    It loads any keys and dtypes, and distributed checkpoints need ours as they are. But before it
-    changes anything, it asks whether each group is `capturable`: two values have no answer.
-    """
-    for group in saved["param_groups"]:
-        states = (saved["state"].get(key, {}) for key in group["params"])
-        ranges = (array for state in states for key, array in state.items() if is_range(key))
-        if (first := next(ranges, None)) is not None:
-            group["capturable"] = first.new_zeros(2)
+    overflowed: bool
 
 
 @torch.inference_mode(False)
@@ -53,27 +54,107 @@ def stage(run: TorchRun, saved: Mapping[str, Any]) -> Staged:
     """Return the groups, state and counters that `saved` stands for, as copies."""
     _check_outline(saved)
     run.follow_names()
-    saved_groups = _in_our_order(run.param_groups, saved["param_groups"])
-    sizes = [[len(group["params"]) for group in of] for of in (saved_groups, run.param_groups)]
-    if sizes[0] != sizes[1]:
-        raise StateError(
-            f"The saved groups hold {sizes[0]} parameters, and this optimizer's hold {sizes[1]}. "
-            "Build it on the same groups."
-        )
-    groups, states = [], {}
-    taken_over = _torch_may_have_trained(saved)
+    notes, was_former = read_notes(saved), run.former
+    # A distributed checkpoint has already been fitted to the groups as they are.
+    if not any(isinstance(key, str) for group in saved["param_groups"] for key in group["params"]):
+        run.regroup(notes.get("former", False), None)
+    try:
+        staged = _staged(run, saved, notes)
+        if run.former:
+            warn_of_former_reading()
+    except BaseException:
+        run.regroup(was_former, None)
+        raise
+    return staged
+
+
+def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> Staged:
+    matches, readers = pair(run, saved), run.readers()
+    for reader, (group, _) in zip(readers, matches, strict=True):
+        if group is not None:
+            check_formula(reader.rule, reader.ours, group)
+    groups = list(map(_group, readers, run.param_groups, matches))
+    settings = list(map(GroupReader.read, readers, groups))
+    for name in run.recipe.schedules:
+        keep_differences(run, name, groups, matches)
+    for own, group, match in zip(settings, run.param_groups, matches, strict=True):
+        for name, key in zip(group["param_names"], match.keys, strict=True):
+            for count in _COUNTS & saved["state"].get(key, {}).keys():
+                _check_slot(own.rule, name, count, saved["state"][key][count])
+    live = _has_moved_on(run, saved)
+    taken_over = not live and torch_may_have_trained(saved, notes)
     stale = _ONLY_OURS if taken_over else ()
-    for old, new, reader in zip(run.param_groups, saved_groups, run.readers(), strict=True):
-        _check_formula(reader.rule, old[OURS], new)
-        kept = {key: value for key, value in new.items() if key not in EXECUTION_HINTS}
-        groups.append(old | kept | {key: old[key] for key in (OURS, "param_names")})
-        settings = reader.read(groups[-1])
-        for name, param, key in zip(old["param_names"], old["params"], new["params"], strict=True):
-            slots = saved["state"].get(key, {}).items()
-            held = {slot: x for slot, x in slots if x is not None and slot not in stale}
-            if held or run.state.get(param):
-                states[param] = _state(run, settings, name, param, held)
-    return Staged(groups, states, _progress(run, saved, taken_over))
+    keys = {key for group in saved["param_groups"] for key in group["params"]}
+    states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
+    for own, group, match in zip(settings, run.param_groups, matches, strict=True):
+        for name, param, key in zip(group["param_names"], group["params"], match.keys, strict=True):
+            held = saved["state"].get(key, {})
+            slots = {k: x for k, x in held.items() if is_slot(own.rule, k)}
+            others = _others(name, param, held, slots, OURS in (match.group or ()))
+            slots = {k: x for k, x in slots.items() if x is not None and k not in stale}
+            if slots or run.state.get(param):
+                states[param] = _state(run, own, name, param, slots) | others
+            elif others:
+                states[param] = others
+    progress = dict(run.progress) if live else saved_progress(run, saved, taken_over)
+    overflowed = run.window_overflowed if live else notes.get("overflowed")
+    if overflowed is None:  # Release 0.1.0 noted nothing, but left NaN in the sums.
+        sums = (x["grad_sum"] for x in map(states.get, run.state) if x and x.get("micro_batches"))
+        overflowed = any(bool(total.isnan().any()) for total in sums)
+    _warn_of_differences(run, saved, notes, live)
+    return Staged(groups, states, progress, overflowed)
+
+
+def _group(reader: GroupReader, old: Group, match: Match) -> dict[str, Any]:
+    """As in torch.optim, the saved keys replace the group's. Options that it lacks stay."""
+    saved = old if match.group is None else match.group
+    left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED)
+    ours = dict(reader.ours)
+    ours["lr_factor"] = saved.get(OURS, ours)["lr_factor"]
+    return (
+        {key: old[key] for key in reader.keys}
+        | {key: value for key, value in saved.items() if key not in left_out}
+        | {"params": range(len(match.keys)), "param_names": old["param_names"], OURS: ours}
+    )
+
+
+def _has_moved_on(run: TorchRun, saved: Mapping[str, Any]) -> bool:
+    """Whether this `state_dict` shares the optimizer's own state, which has changed since."""
+    progress = saved["param_groups"][0].get(OURS, {}).get("progress")
+    own = set(map(id, run.state.values()))
+    shared = any(id(x) in own for x in saved["state"].values() if isinstance(x, dict))
+    return shared and progress != run.progress
+
+
+def _warn_of_differences(
+    run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any], live: bool
+) -> None:
+    if live:
+        message = (
+            "As with torch.optim, this state_dict shares its tensors with the optimizer, and steps "
+            "have changed them since. To come back to a state, keep copy.deepcopy of it."
+        )
+        warnings.warn(message, OptFactoryWarning, stacklevel=8)
+    found = differences(notes["recipe"], loop_settings(run.recipe)) if "recipe" in notes else []
+    found = [x for x in found if not x.place.startswith(".optimizer") or None not in x[1:]]
+    if found:
+        message = f"The state was saved under another recipe: {'; '.join(map(str, found[:5]))}."
+        warnings.warn(f"{message} This optimizer's applies.", OptFactoryWarning, stacklevel=8)
+
+
+def _others(
+    name: str, param: torch.Tensor, held: Mapping[Any, Any], slots: Mapping[str, Any], ours: bool
+) -> dict[Any, Any]:
+    """Copies of what users and wrappers keep in a parameter's state."""
+    others = {key: value for key, value in held.items() if key not in slots}
+    if not ours and (alien := others.keys() & _TORCH_SLOTS):
+        raise StateError(
+            f"The saved state of {name!r} has {min(alien)!r}: it is another optimizer's."
+        )
+    return {
+        key: x.detach().to(param.device, copy=True) if torch.is_tensor(x) else copy.deepcopy(x)
+        for key, x in others.items()
+    }
 
 
 def _check_outline(saved: Any) -> None:
@@ -82,80 +163,29 @@ def _check_outline(saved: Any) -> None:
         and isinstance(saved.get("state"), Mapping)
         and isinstance(saved.get("param_groups"), list | tuple)
         and all(isinstance(group, Mapping) and "params" in group for group in saved["param_groups"])
-        and all(isinstance(state, Mapping) for state in saved["state"].values())
+        and saved["param_groups"]
+        and all(isinstance(state, Mapping) for state in of_parameters(saved))
     ):
         raise StateError("This is no optimizer's state_dict, with 'state' and 'param_groups'.")
-
-
-def _in_our_order(ours: Sequence[Group], saved: Sequence[Group]) -> Sequence[Group]:
-    """The saved groups and their keys, in our order where both sides have the same names."""
-    keys = [key for group in saved for key in group["params"]]
-    # Distributed checkpoints use names as keys, and have put them in our order already.
-    if any(isinstance(key, str) for key in keys):
-        return saved
-    names = [name for group in saved for name in group.get("param_names", ())]
-    own_names = [name for group in ours for name in group["param_names"]]
-    if len(names) != len(keys) or names == own_names or sorted(names) != sorted(own_names):
-        return saved
-    by_name = dict(zip(names, keys, strict=True))
-    by_members = {frozenset(group.get("param_names", ())): group for group in saved}
-    ordered = []
-    for own in [group["param_names"] for group in ours]:
-        if (match := by_members.get(frozenset(own))) is None:
-            raise StateError(
-                "The saved groups divide the parameters in another way: none holds just "
-                f"{shown(own)}. Build the optimizer on the same groups."
-            )
-        ordered.append({**match, "params": [by_name[name] for name in own]})
-    return ordered
-
-
-def _check_formula(rule: Rule, ours: Mapping[str, Any], saved: Group) -> None:
-    """Raise if a group was saved by another optimizer, whose state means something else."""
-    name, convention = ours["optimizer"], ours["convention"] or "torch"
-    if OURS in saved:
-        theirs = saved[OURS]["optimizer"], saved[OURS]["convention"] or "torch"
-        if theirs != (name, convention):
-            raise StateError(
-                f"The state is {theirs[0]}'s, not {name}'s."
-                if theirs[0] != name
-                else f"The state follows the {theirs[1]} convention, not the {convention} one."
-            )
-        return
-    declared = lookup.find_rule(name)
-    if declared and "torch" in declared.conventions:
-        native = declared.under("torch")
-        for key in sorted({native_key(native, own) for own in native.numbers} - saved.keys()):
-            raise StateError(f"The saved groups have no {key!r}, so they are not {name}'s.")
-        # RAdam's state has the same slots as Adam's.
-        is_adams = "amsgrad" in saved
-        is_radams = "decoupled_weight_decay" in saved and not is_adams
-        if (is_adams and name == "radam") or (is_radams and name in ("adam", "adamw")):
-            raise StateError(f"The saved groups are another optimizer's, not {name}'s.")
-    if rule.constants.get("lr_in_momentum") and saved.get("momentum"):
-        raise StateError(
-            f"The {convention} convention keeps the rate inside the momentum, and torch.optim does "
-            "not. Build without the convention."
-        )
 
 
 def _state(
     run: TorchRun, settings: Settings, name: str, param: torch.Tensor, held: Mapping[str, Any]
 ) -> dict[str, Any]:
     own = run.state.get(param, {})
-    if own and not is_distributed() and _kinds(held) == _kinds(own):  # Nothing to convert.
-        for key in held.keys() & _COUNTS:
-            _check_slot(settings.rule, name, key, held[key])
+    if (
+        "step" in own and not is_distributed() and _kinds(held) == _kinds(own)
+    ):  # Nothing to convert.
         return {key: value.clone() for key, value in held.items()}
     for key, value in held.items():
         _check_slot(settings.rule, name, key, value)
     state = {key: value.clone() if torch.is_tensor(value) else value for key, value in held.items()}
     # torch.optim.SGD counts no steps. All that matters to it is whether it has taken one.
-    state.setdefault("step", int(bool(held)))
+    state.setdefault("step", int(bool(held.keys() - _ONLY_OURS)))
     if torch.nn.parameter.is_lazy(param):  # It is fitted when the parameter first has a gradient.
         return state
     run.allocate(settings, name, param, state)
-    for key in state.keys() - held.keys() - set(RESERVED_SLOTS) if held else ():
+    for key in state.keys() - held.keys() - set(RESERVED_SLOTS) if float(state["step"]) else ():
         if not is_range(key) and settings.rule.state[key].when is None:
             raise StateError(f"The saved state of {name!r} lacks {key!r}.")
     return state
@@ -172,10 +202,8 @@ def _kinds(state: Mapping[str, Any]) -> dict[str, object]:
 def _check_slot(rule: Rule, name: str, key: str, value: Any) -> None:
     if key in _COUNTS or (key in rule.state and rule.state[key].scalar):
         fault = _number_fault(key, value)
-    elif key in rule.state or key in RESERVED_SLOTS or is_range(str(key)):
-        fault = None if torch.is_tensor(value) else "no tensor"
     else:
-        raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
+        fault = None if torch.is_tensor(value) else "no tensor"
     if fault:
         raise StateError(f"The saved {key!r} of {name!r} is {fault}: {shown(value)}.")
 
@@ -184,43 +212,3 @@ def _number_fault(key: str, value: Any) -> str | None:
     if not (value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Real)):
         return "not one number"
     return "no count" if key in _COUNTS and not 0 <= float(value) < math.inf else None
-
-
-def _steps(saved: Mapping[str, Any]) -> list[int]:
-    steps = (state.get("step") for state in saved["state"].values())
-    return [int(step) for step in steps if not _number_fault("step", step)]
-
-
-def _torch_may_have_trained(saved: Mapping[str, Any]) -> bool:
-    """Whether torch.optim saved this, unless it shows that our own state was only passed on."""
-    group = saved["param_groups"][0]
-    if OURS not in group:
-        return True
-    steps, updates = _steps(saved), group[OURS]["progress"]["updates"]
-    counted = group[OURS]["optimizer"] not in _UNCOUNTED
-    # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
-    counters = [state.get("micro_batches") for state in saved["state"].values()]
-    if "differentiable" in group or any(
-        torch.is_tensor(counter) and counter.dtype != torch.float64 for counter in counters
-    ):
-        return not counted or any(step != updates for step in steps)
-    return counted and any(step > updates for step in steps)
-
-
-def _progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
-    ours = saved["param_groups"][0].get(OURS, {})
-    fresh = initial_progress(run.recipe)
-    progress = {key: ours.get("progress", fresh).get(key, value) for key, value in fresh.items()}
-    if not taken_over:
-        if progress["micro_batches"] >= run.recipe.accumulate:
-            raise StateError("The state was saved inside a longer accumulation window than ours.")
-        return progress
-    steps = [] if ours.get("optimizer") in _UNCOUNTED else _steps(saved)
-    groups = zip(run.readers(), run.param_groups, strict=True)
-    stateless = not any(reader.read(group).formula.present for reader, group in groups)
-    if run.recipe.schedules and not steps and (saved["state"] or stateless):
-        raise StateError(
-            "This state counts no steps, so the recipe's schedule cannot tell where to go on. "
-            "Build without the schedule, and keep the run's own scheduler."
-        )
-    return progress | {"updates": max([progress["updates"], *steps]), "micro_batches": 0}

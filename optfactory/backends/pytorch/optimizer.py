@@ -1,6 +1,5 @@
 """The `torch.optim.Optimizer` that every portable rule gets."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,11 @@ import torch
 from torch.optim import optimizer as base
 
 from optfactory.backends.pytorch.groups import OURS, native_values
-from optfactory.backends.pytorch.loading import Staged, bar_from_torch_optim, stage
+from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.run import TorchRun
+from optfactory.backends.pytorch.saving import finish
 from optfactory.backends.pytorch.targets import read_target
-from optfactory.backends.pytorch.trainers import check_owners
+from optfactory.backends.pytorch.trainers import check_owners, report_overflow
 from optfactory.errors import TargetError
 from optfactory.recipe.model import Recipe
 
@@ -39,23 +39,28 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def optfactory_run(self) -> TorchRun:
         run = self._run
-        run.param_groups, run.state = self.param_groups, self.state
+        run.param_groups, run.state, run.defaults = self.param_groups, self.state, self.defaults
         return run
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        # Otherwise GradScaler does the work itself, and trainers may do their own clipping.
-        return self._run.recipe.clip is not None or self._run.recipe.accumulate > 1
+        # GradScaler does the work where it can: trainers see an overflow by the step that it skips.
+        # But a window must count that micro-batch, and it refuses to unscale float16.
+        recipe = self._run.recipe
+        params = (param for group in self.param_groups for param in group["params"])
+        return recipe.accumulate > 1 or (
+            recipe.clip is not None and any(param.dtype == torch.float16 for param in params)
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TargetError("add_param_group needs a dict with 'params'.")
         if self._run.described:  # The base class's constructor passes a placeholder.
-            self.optfactory_run.add_groups(read_target([param_group], self._run.described))
+            self.optfactory_run.add_groups(read_target([param_group]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for params in (self._run.frozen, *[group["params"] for group in self.param_groups]):
-            for param in params:
+        for group in self.param_groups:
+            for param in group["params"]:
                 if set_to_none:
                     param.grad = None
                 elif param.grad is not None:
@@ -79,16 +84,16 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
-        def detach(_: Any, saved: dict[str, Any]) -> None:
-            saved["state"] = {key: state for key, state in saved["state"].items() if state}
-            for group in saved["param_groups"]:
-                group[OURS] = group[OURS] | {"progress": dict(self._run.progress)}
-            if self._run.recipe.state_dtype == "int8":
-                bar_from_torch_optim(saved)
-
-        self.optfactory_run.settle_state()
-        with self.register_state_dict_post_hook(detach, prepend=True):
-            return super().state_dict()
+        run = self.optfactory_run
+        run.settle_state()
+        # The base class fails on the state of a parameter that has left the groups.
+        held = {param for group in self.param_groups for param in group["params"]}
+        left = {p: self.state.pop(p) for p in self.state.keys() - held if torch.is_tensor(p)}
+        try:
+            with self.register_state_dict_post_hook(lambda _, x: finish(run, x), prepend=True):
+                return super().state_dict()
+        finally:
+            self.state.update(left)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our own state, or the matching torch.optim optimizer's."""
@@ -102,11 +107,10 @@ class Optimizer(torch.optim.Optimizer):
         def after(_: Any) -> None:
             run = self.optfactory_run
             run.state.update(staged[0].state)
-            run.progress.update(staged[0].progress)
-            run.window_was_loaded = run.progress["micro_batches"] > 0
             for group, uncopied in zip(self.param_groups, staged[0].param_groups, strict=True):
                 group[OURS] = uncopied[OURS]
-            run.show(run.scheduled())
+            run.rates.followers.clear()
+            run.resume_at(staged[0].progress, staged[0].overflowed)
 
         with (
             self.register_load_state_dict_pre_hook(before),
@@ -136,8 +140,13 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     recording = torch.is_grad_enabled()
     torch._C._set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
-        # NaN spoils this micro-batch's whole window, which is then skipped.
-        run.step(run.works(), math.nan if found_inf else scale, found_inf is not None)
+        works = run.works()
+        run.step(works, scale, None if found_inf is None else bool(found_inf))
+        if scale != 1:  # As GradScaler leaves them, for whoever logs them.
+            if grads := [grad for work in works for grad in work.grads if grad is not None]:
+                torch._foreach_mul_(grads, scale)
+        if found_inf:
+            report_overflow()
     finally:
         torch._C._set_grad_enabled(recording)
     return loss

@@ -1,19 +1,24 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
-import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter, is_
-from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun, check_one_rate_each
-from optfactory.backends.pytorch import fragments
-from optfactory.backends.pytorch.groups import OURS, GroupReader, make_group, share_lr, write
+from optfactory.backends.pytorch import fragments, snapshots
+from optfactory.backends.pytorch.group_dicts import all_optional, make_groups
+from optfactory.backends.pytorch.groups import (
+    OURS,
+    GroupReader,
+    scheduled_value,
+    write,
+)
+from optfactory.backends.pytorch.names import follow_names, unused
+from optfactory.backends.pytorch.rates import Rates, given_tensors
 from optfactory.backends.pytorch.sharding import (
     ShardableTensors,
     ShardRunner,
@@ -23,28 +28,38 @@ from optfactory.backends.pytorch.sharding import (
 from optfactory.backends.pytorch.targets import GivenGroup
 from optfactory.engines.planning import check_dtype
 from optfactory.engines.work import Settings, Work
-from optfactory.errors import EngineError, OptFactoryWarning, StateError, TargetError, at
-from optfactory.options import Frozen
+from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.recipe import pipeline
-from optfactory.recipe.groups import Group, assign_groups, members
+from optfactory.recipe.former import former_reading
+from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.stacks import with_stacks
+from optfactory.rules import Rule
 
 _GRAD = attrgetter("grad")
 
 
+class _Target(NamedTuple):
+    """What the optimizer was built on: each dict's keys and size, and what the recipe made."""
+
+    dicts: list[tuple[dict[Any, Any], int]]
+    infos: list[ParameterInfo]
+    assigned: list[Group | None]
+    group_count: int
+
+
 class TorchRun(EagerRun):
-    """`param_groups` and `state` are the optimizer's own objects. Loading replaces them, so the
-    optimizer hands them over again before each use.
+    """`param_groups`, `state` and `defaults` are the optimizer's own objects. Loading replaces
+    them, so the optimizer hands them over again before each use.
     """
 
     library, runner = ShardableTensors(), ShardRunner
-    transient = (*EagerRun.transient, "_readers", "_looked_up")
+    transient = (*EagerRun.transient, "_readers", "_looked_up", "_other_reading")
     param_groups: list[dict[str, Any]]
-    state: dict[torch.Tensor, dict[str, Any]]
-    _has_scales = False
-    _given_lr: Any = None
+    state: dict[Any, Any]
+    defaults: dict[str, Any]
+    _target: _Target | None = None
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -54,81 +69,137 @@ class TorchRun(EagerRun):
         self.owners_checked = False
         self.described: dict[str, ParameterInfo] = {}
         self._names: dict[torch.Tensor, str] = {}
+        self.rates = Rates()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"rates": Rates()} | state)
 
     def _start_engines(self) -> None:
         super()._start_engines()
         self._readers: list[GroupReader] = []
         self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
+        self._other_reading: Any = None
 
     def add_groups(self, given: Sequence[GivenGroup]) -> None:
         """Split the user's groups by the recipe's, and add them. On an error, none is added."""
         params = [param for group in given for param in group.params]
         infos = [info for group in given for info in group.infos]
         self._check_new(params, infos)
-        infos = with_stacks(recipe := self._recipe_for_new_groups(), infos)
-        check_one_rate_each(assigned := assign_groups(recipe, infos))
-        pending = iter(assigned)
-        main = Group(self.recipe.optimizer, frozenset(self.recipe.optimizer.options))
-        groups: list[dict[str, Any]] = []
-        frozen, followers = [], []
+        first = not self.described
+        recipe = self.recipe if first else all_optional(self.recipe)
+        infos = with_stacks(recipe, infos if first else self._named_among_others(params, infos))
+        dicts = [(group.keys, len(group.params)) for group in given]
+        assigned = assign_groups(recipe, infos)
+        made = self._made(dicts, params, infos, assigned)
+        frozen = set(params).difference(*(group["params"] for group in made))
+        if not first and frozen and not frozen.isdisjoint(self.frozen):
+            raise TargetError(
+                "The recipe freezes these parameters. To train them from now on, add them with "
+                "'frozen': False."
+            )
         states: dict[torch.Tensor, dict[str, Any]] = {}
-        for index, own in enumerate(given):
-            chosen = [next(pending) for _ in own.params]
-            frozen += [param for param, group in zip(own.params, chosen, strict=True) if not group]
-            parts = members(chosen) if own.params else {main: []}
-            for group, positions in parts.items():
-                with at("param_groups", index):
-                    made = make_group(self.recipe, group, own.keys)
-                made[OURS]["progress"] = self.progress
-                # A scheduler writes into a tensor rate, so groups that the recipe made share none.
-                if len(parts) == 1 and group.lr_scale == 1:
-                    share_lr(made, own.keys.get("lr"))
-                    if "lr" in group.follows - own.keys.keys() and made[OURS]["lr_factor"] == 1:
-                        followers.append(len(self.param_groups) + len(groups))
-                made["params"] = [own.params[position] for position in positions]
-                made["param_names"] = [own.infos[position].name for position in positions]
-                groups.append(made)
-                settings = GroupReader(self.recipe, made).read(made)
-                for position in positions:
-                    param, info = own.params[position], own.infos[position]
-                    if is_distributed():
-                        fragments.check_parameter(self.recipe, settings.formula, info.name, param)
-                    if param.requires_grad and info.shape is not None:
-                        self.allocate(settings, info.name, param, states.setdefault(param, {}))
-        self.param_groups += groups
+        readers = [GroupReader(self.recipe, group) for group in made]
+        for reader, group in zip(readers, made, strict=True):
+            settings = reader.read(group)
+            for name, param in zip(group["param_names"], group["params"], strict=True):
+                if is_distributed():
+                    fragments.check_parameter(self.recipe, settings.formula, name, param)
+                if _needs_state(param, self.state.get(param, {})):
+                    states[param] = dict(self.state.get(param, {}))
+                    self.allocate(settings, name, param, states[param])
+        self._show(readers, made, self.scheduled())
+        if first:
+            self._target = _Target(dicts, infos, assigned, len(made))
+        self.param_groups += made
+        self._readers += readers
         self.state.update(states)
-        self.frozen += frozen
+        self.frozen += [param for param in params if param in frozen]
         self.described.update({info.name: info for info in infos})
-        self.follow_names()
-        self.show(self.scheduled())
-        self._lr_followers = followers
-        self.share_lr(self._given_lr)
-        self._has_scales |= any(group and group.lr_scale != 1 for group in assigned)
+        self._names.update(zip(params, (info.name for info in infos), strict=True))
 
-    def share_lr(self, given: Any) -> None:
-        self._given_lr = given
-        for index in self._lr_followers:
-            share_lr(self.param_groups[index], given)
+    def _made(
+        self,
+        dicts: Sequence[tuple[dict[Any, Any], int]],
+        params: Sequence[torch.Tensor],
+        infos: Sequence[ParameterInfo],
+        assigned: Sequence[Group | None],
+    ) -> list[dict[str, Any]]:
+        check_one_rate_each(assigned)
+        groups = []
+        for keys, rule, rows, made in make_groups(
+            self.recipe, self.defaults, dicts, infos, assigned
+        ):
+            made[OURS]["progress"] = self.progress
+            made["params"] = [params[row] for row in rows]
+            made["param_names"] = [infos[row].name for row in rows]
+            self._link(rule, made, keys)
+            self.rates.scaled |= made[OURS]["scale"] != 1
+            groups.append(made)
+        return groups
+
+    def _link(self, rule: Rule, group: dict[str, Any], keys: Mapping[Any, Any]) -> None:
+        defaults = given_tensors(self.recipe.optimizer.rule, self.defaults)
+        inherited = {k: x for k, x in defaults.items() if k in group[OURS]["from_defaults"]}
+        self.rates.link(rule, group, inherited | given_tensors(rule, keys))
+
+    def follow(self, hyperparameters: Mapping[str, Any]) -> None:
+        rule = self.recipe.optimizer.rule
+        if tensors := given_tensors(rule, hyperparameters):
+            for name, tensor in tensors.items():
+                write(rule, self.defaults, name, tensor)
+            for reader, group in zip(self.readers(), self.param_groups, strict=True):
+                self._link(reader.rule, group, {})
+
+    def _named_among_others(
+        self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]
+    ) -> list[ParameterInfo]:
+        """One that comes back keeps its name, and a new one may take a name that has left."""
+        in_use: Any = self.described
+        if any(info.name in in_use for info in infos if info.named):
+            self.follow_names()
+            in_use = set(self._names.values())
+        named = []
+        for position, (param, info) in enumerate(zip(params, infos, strict=True), len(in_use)):
+            if (name := self._names.get(param)) is not None:
+                info = self.described.get(name) or replace(info, name=name)
+            elif not info.named or info.name in in_use:
+                name = f"{info.name}#{position}" if info.named else str(position)
+                info = replace(info, name=unused(name, self.described))
+            named.append(info)
+        return named
+
+    def regroup(self, former: bool, state: Any) -> None:
+        if former == self.former or (target := self._target) is None:
+            return
+        other = self._other_reading
+        if not other or other[0] is not self.param_groups:
+            reading = target.infos, target.assigned
+            if former and not (reading := former_reading(self.recipe, *reading)):  # type: ignore[assignment]
+                return
+            self.follow_names()
+            by_name = {name: param for param, name in self._names.items()}
+            if not all(info.name in by_name for info in target.infos):
+                raise StateError("The state is of a run that has other groups.")
+            params = [by_name[info.name] for info in target.infos]
+            made = self._made(target.dicts, params, *reading)
+            other = None, made, self.described | {info.name: info for info in reading[0]}
+        count = target.group_count
+        self._other_reading = self.param_groups, self.param_groups[:count], self.described
+        _, self.param_groups[:count], self.described = other
+        self._target, self.former = target._replace(group_count=len(other[1])), former
+        self.show(self.scheduled())
+
+    def is_named(self, name: str) -> bool:
+        """Whether this is a name that the user gave, and not a position."""
+        return name in self.described and self.described[name].named
 
     def follow_names(self) -> None:
-        """Keep `param_names` in step with `params`, which users and trainers rearrange.
-
-        A parameter keeps its name wherever it goes. One that replaces another takes its name.
-        """
-        held = [param for group in self.param_groups for param in group["params"]]
-        names = {param: self._names[param] for param in held if param in self._names}
-        taken = set(names.values())
-        for index, group in enumerate(self.param_groups):
-            params, old = group["params"], group.get("param_names", ())
-            for position, param in enumerate(params):
-                if param not in names:
-                    name = old[position] if len(old) == len(params) else f"{index}.{position}"
-                    while name in taken:
-                        name += "'"
-                    names[param] = name
-                    taken.add(name)
-            group["param_names"] = [names[param] for param in params]
-        self._names = names
+        """Bring the names up to date, and drop the unused state of parameters that have left."""
+        held = {param for group in self.param_groups for param in group["params"]}
+        for key in self.state.keys() - held:
+            if torch.is_tensor(key) and is_untouched(self.state[key]):
+                del self.state[key]
+        self._names = follow_names(self.param_groups, self._names, {*self.state, *self.frozen})
 
     def allocate(self, settings: Settings, name: str, param: Any, state: dict[str, Any]) -> None:
         # Saving may happen in inference mode, whose tensors no later step could change.
@@ -153,20 +224,15 @@ class TorchRun(EagerRun):
                     "shape. Run one forward pass before building the optimizer."
                 )
 
-    def _recipe_for_new_groups(self) -> Recipe:
-        """An entry need not match anything in a group that is added later."""
-        if not self.param_groups:
-            return self.recipe
-        entries = [
-            replace(e, effects=Frozen({**e.effects, "optional": True})) for e in self.recipe.groups
-        ]
-        return replace(self.recipe, groups=tuple(entries))
-
     def readers(self) -> list[GroupReader]:
         """One reader per group."""
         readers, groups = self._readers, self.param_groups
         if len(readers) != len(groups) or not all(map(GroupReader.is_for, readers, groups)):
-            readers = self._readers = [GroupReader(self.recipe, group) for group in groups]
+            known = {id(reader.ours): reader for reader in readers}
+            readers = self._readers = [
+                known.get(id(group.get(OURS))) or GroupReader(self.recipe, group)
+                for group in groups
+            ]
         return readers
 
     def works(self) -> list[Work]:
@@ -177,33 +243,33 @@ class TorchRun(EagerRun):
             )
         works: list[Work] = []
         scheduled, states = self.scheduled(), self._states()
-        for reader, group in zip(self.readers(), self.param_groups, strict=True):
-            settings = reader.read(group)
-            for name in reader.ours["scheduled"]:
-                self.check_owner(name, settings.options[name], _for_group(reader, name, scheduled))
+        for settings, group in zip(self.settings(), self.param_groups, strict=True):
+            for name in (ours := group[OURS])["scheduled"]:
+                self.check_owner(
+                    name, settings.options[name], scheduled_value(ours, name, scheduled)
+                )
             params, names = group["params"], group["param_names"]
             grads, own = [*map(_GRAD, params)], states[len(works)]
             works.append(Work(settings, names, params, grads, own, self.described))
         if is_distributed():
             self._check_sharding(works)
-        if self._has_scales:
-            self._notice_lost_scales(works)
         return works
 
-    def _notice_lost_scales(self, works: Sequence[Work]) -> None:
-        """Rates that drift together, as they do towards a scheduler's floor, are left alone."""
-        factors = (group[OURS]["lr_factor"] for group in self.param_groups)
-        pairs = sorted(zip(factors, (work.settings.options["lr"] for work in works), strict=True))
-        (least, low), (most, rate) = pairs[0], pairs[-1]
-        self._has_scales = math.isclose(low * most, rate * least, rel_tol=1e-6)
-        if low == rate and not self._has_scales:
-            warnings.warn(
-                f"A scheduler, or your own code, gave every group the rate {rate:g}, which undoes "
-                "the recipe's lr_scale or layer_decay. Give it one rate for each group, as in "
-                "max_lr=[g['lr'] for g in opt.param_groups], or put the schedule in the recipe.",
-                OptFactoryWarning,
-                stacklevel=5,
-            )
+    def settings(self) -> list[Settings]:
+        """Each group's settings as they stand, once `Rates` has done its work."""
+        readers, groups, rates = self.readers(), self.param_groups, self.rates
+        if rates.followers:
+            rates.follow_tensors({id(reader.ours): reader.rule for reader in readers})
+        settings = [*map(GroupReader.read, readers, groups)]
+        if rates.scaled and "lr" not in self.recipe.schedules:
+            if rates.restore_scales(groups, [own.options["lr"] for own in settings]):
+                settings = [*map(GroupReader.read, readers, groups)]
+        return settings
+
+    def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
+        super().resume_at(progress, overflowed)
+        self._other_reading = None
+        self.rates.accept(self.param_groups, [float(group["lr"]) for group in self.param_groups])
 
     def _states(self) -> list[list[dict[str, Any]]]:
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
@@ -231,25 +297,17 @@ class TorchRun(EagerRun):
             for name, param in zip(work.names, work.params, strict=True):
                 fragments.check_parameter(self.recipe, work.settings.formula, name, param)
         self._checked = params
-        self._drop_stray_state()
-
-    def _drop_stray_state(self) -> None:
-        held = {param for group in self.param_groups for param in group["params"]}
-        for param in self.state.keys() - held:
-            del self.state[param]
 
     def settle_state(self) -> None:
-        """Give state to each parameter that will need it, and to nothing else.
+        """Give state to each parameter that will need it.
 
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
-        self._drop_stray_state()
         self.follow_names()
-        for reader, group in zip(self.readers(), self.param_groups, strict=True):
+        for settings, group in zip(self.settings(), self.param_groups, strict=True):
             for name, param in zip(group["param_names"], group["params"], strict=True):
-                ready = param.requires_grad and not torch.nn.parameter.is_lazy(param)
-                if ready and not self.state[param]:
-                    self.allocate(reader.read(group), name, param, self.state[param])
+                if _needs_state(param, self.state.get(param, {})):
+                    self.allocate(settings, name, param, self.state[param])
 
     def whole_powers(self, powers: Any, works: Sequence[Work], p: float) -> Any:
         return combined_powers(powers, works, p) if is_distributed() else powers
@@ -258,7 +316,7 @@ class TorchRun(EagerRun):
         params = [param for group in self.param_groups for param in group["params"]]
         for library in filter(None, map(fragments.cut_by, params if is_distributed() else ())):
             raise StateError(f"{library} leaves each rank fragments. Use its own checkpoints.")
-        return replace(super().snapshot(state), ordered=True)
+        return snapshots.completed(self, super().snapshot(state))
 
     def infos(self) -> list[ParameterInfo]:
         def info(name: str, param: torch.Tensor) -> ParameterInfo:
@@ -279,30 +337,26 @@ class TorchRun(EagerRun):
         return list(self.described.values())
 
     def show(self, scheduled: Mapping[str, float]) -> None:
-        for reader, group in (
-            zip(self.readers(), self.param_groups, strict=True) if scheduled else ()
-        ):
-            for name in reader.ours["scheduled"]:
-                write(reader.rule, group, name, _for_group(reader, name, scheduled))
+        if scheduled:
+            self._show(self.readers(), self.param_groups, scheduled)
 
-    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
-        for reader, group in zip(self.readers(), self.param_groups, strict=True):
-            saved = [options.get(name, {}) for name in group["param_names"]]
-            for name in set(reader.rule.numbers) - set(reader.ours["scheduled"]):
-                if values := [own[name] for own in saved if name in own]:
-                    write(reader.rule, group, name, value := mode(values))
-                    if len(set(values)) > 1:
-                        warnings.warn(
-                            f"The parameters of one group were saved with {name} from "
-                            f"{min(values)} to {max(values)}, and all continue with {value}. "
-                            "Build the optimizer on the same groups.",
-                            OptFactoryWarning,
-                            stacklevel=5,
-                        )
+    @staticmethod
+    def _show(
+        readers: Sequence[GroupReader], groups: Sequence[Any], scheduled: Mapping[str, float]
+    ) -> None:
+        for reader, group in zip(readers, groups, strict=True):
+            for name in reader.ours["scheduled"]:
+                write(reader.rule, group, name, scheduled_value(reader.ours, name, scheduled))
+
+    def staged_options(
+        self, snapshot: Snapshot, scheduled: Mapping[str, float]
+    ) -> Callable[[], None]:
+        return snapshots.staged_groups(self, snapshot, scheduled)
 
     def current_lr(self, state: Any) -> float:
         if "lr" in self.recipe.schedules:
             return self.scheduled()["lr"]
+        self.settings()
         group = min(self.param_groups, key=lambda group: abs(group[OURS]["lr_factor"] - 1))
         return float(group["lr"]) / float(group[OURS]["lr_factor"] or 1)
 
@@ -319,5 +373,11 @@ def _same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
-def _for_group(reader: GroupReader, name: str, scheduled: Mapping[str, float]) -> float:
-    return scheduled[name] * float(reader.ours["lr_factor"]) if name == "lr" else scheduled[name]
+def is_untouched(state: Mapping[Any, Any]) -> bool:
+    """Whether a parameter's state has seen no gradient, and so is still as it was made."""
+    return not (float(state.get("step", 0)) or float(state.get("micro_batches", 0)))
+
+
+def _needs_state(param: torch.Tensor, state: Mapping[Any, Any]) -> bool:
+    will_train = param.requires_grad or "micro_batches" in state
+    return "step" not in state and will_train and not torch.nn.parameter.is_lazy(param)

@@ -1,0 +1,148 @@
+"""Turn the group dicts that a user gives into `param_groups`, divided by the recipe's groups."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+from optfactory.backends.pytorch.groups import ONLY_WHEN_ADDED, OURS, native_values
+from optfactory.errors import ArgumentError, at, unknown
+from optfactory.options import Frozen, spelled, split_keys
+from optfactory.recipe.entries import EFFECTS, SELECTORS, parse_entries
+from optfactory.recipe.groups import Group, assign_groups, members
+from optfactory.recipe.model import POLICY_OPTIONS, Recipe
+from optfactory.recipe.optimizer import OptimizerSpec
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.rules import Rule
+from optfactory.rules.declaration import EXECUTION_HINTS
+
+# `kind` and `layers` are left to users, who label groups so.
+_ONLY_IN_RECIPES = {
+    *("layer_decay", "schedule", "schedules", "clip", "convention", "engine"),
+    *POLICY_OPTIONS,
+    *SELECTORS.keys() - {"kind"},
+}
+
+
+def all_optional(recipe: Recipe) -> Recipe:
+    """The recipe for a part of the model, in which an entry need not match anything."""
+    entries = [replace(e, effects=Frozen({**e.effects, "optional": True})) for e in recipe.groups]
+    return replace(recipe, groups=tuple(entries))
+
+
+def make_groups(
+    recipe: Recipe,
+    defaults: Mapping[Any, Any],
+    dicts: Sequence[tuple[dict[Any, Any], int]],
+    infos: Sequence[ParameterInfo],
+    assigned: Sequence[Group | None],
+) -> Iterator[tuple[dict[Any, Any], Rule, list[int], dict[str, Any]]]:
+    """Divide each dict, given as its keys and its number of parameters, by the recipe's groups.
+
+    For each part, yield the dict's keys, the rule, the positions in `infos`, and the group.
+    """
+    spec = recipe.optimizer
+    main, known = Group(spec, frozenset(spec.options)), native_values(spec.rule, spec.options)
+    with at("defaults"):
+        values = spec.normalise({key: defaults[key] for key in known})
+    changed = {name: value for name, value in values.items() if value != spec.options[name]}
+    others = {k: v for k, v in defaults.items() if k not in (*known, *EXECUTION_HINTS)}
+    end = 0
+    for index, (keys, size) in enumerate(dicts):
+        start, end = end, end + size
+        with at("param_groups", index):
+            chosen = _reassigned(recipe, keys, infos[start:end], assigned[start:end])
+            parts = members(chosen) if size else {main: []}
+            for group, rows in parts.items():
+                made = others | _make_group(recipe, group, keys, changed)
+                made[OURS]["split"] = len(parts) > 1
+                yield keys, group.optimizer.rule, [start + row for row in rows], made
+
+
+def _reassigned(
+    recipe: Recipe,
+    keys: Mapping[Any, Any],
+    infos: Sequence[ParameterInfo],
+    assigned: Sequence[Group | None],
+) -> Sequence[Group | None]:
+    """Apply a dict's `frozen` and `optimizer`, which act as a last entry of the recipe."""
+    entry, _ = split_keys(keys, *ONLY_WHEN_ADDED)
+    # Muon's authors, and timm, mark the groups that AdamW takes in these two ways.
+    fallback = recipe.optimizer.rule.fallback
+    if fallback and (keys.get("use_fallback") or not keys.get("use_muon", True)):
+        entry.setdefault("optimizer", fallback.optimizer)
+    if not entry:
+        return assigned
+    entries = all_optional(recipe).groups + parse_entries(
+        [entry | {"optional": True}], recipe.optimizer, allow_imports=True
+    )
+    groups = assign_groups(replace(recipe, groups=entries), infos)
+    # A layer's depth, and so its scale, is its place in the whole model.
+    scaled = [
+        replace(new, lr_scale=old.lr_scale) if old and new else new
+        for old, new in zip(assigned, groups, strict=True)
+    ]
+    distinct = {group: group for group in scaled}
+    return [distinct[group] for group in scaled]
+
+
+def _split_given(
+    spec: OptimizerSpec, keys: Mapping[Any, Any]
+) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """Split a user's group dict into checked options, and keys of their own, such as a label."""
+    known = {*spec.rule.spellings, *EXECUTION_HINTS, *["betas"] * bool(spec.rule.betas)}
+    foreign = {
+        name
+        for convention in (spec.declared or spec.rule).conventions.values()
+        for name in convention.options
+    }
+    extras = {key: value for key, value in keys.items() if spelled(key) not in known | foreign}
+    for key in extras:
+        if spelled(key) in _ONLY_IN_RECIPES:
+            raise ArgumentError(
+                f"{key!r} has no effect in a group dict. Put it in the recipe or, if it is a key "
+                "of your own, rename it."
+            )
+        if get_close_matches(spelled(key), known, cutoff=0.82):
+            raise unknown("hyperparameter", key, spec.rule.options)
+    return spec.normalise({key: keys[key] for key in keys if key not in extras}), extras
+
+
+def _make_group(
+    recipe: Recipe, group: Group, given: Mapping[Any, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A group's dict without its parameters.
+
+    The user's keys win over `defaults`, the main optimizer's values that were changed by hand, and
+    those win over the recipe's.
+    """
+    stated, extras = _split_given(group.optimizer, split_keys(given, *ONLY_WHEN_ADDED)[1])
+    own = {name: value for name, value in defaults.items() if name in group.follows} | stated
+    base_lr = recipe.optimizer.options["lr"]
+    options = group.options({}, base_lr) | own
+    # `scale` is the part of the rate that a scheduler of absolute rates would undo.
+    scale: float = group.lr_scale
+    if "lr" in own:
+        options["lr"] *= scale
+    elif "lr" not in group.follows and base_lr:
+        scale = options["lr"] / base_lr
+    marks, extras = split_keys(extras, "lr_scale")
+    if marks:
+        # timm's schedulers, and loops like them, multiply `initial_lr` by this key themselves.
+        extras["lr_scale"] = EFFECTS["lr_scale"].check(marks["lr_scale"])
+        extras.setdefault("initial_lr", options["lr"])
+        options["lr"] *= extras["lr_scale"]
+        scale *= extras["lr_scale"]
+    follows = group.follows - own.keys()
+    factor = scale if "lr" in follows else options["lr"] / base_lr if base_lr else None
+    ours = {
+        "optimizer": group.optimizer.name,
+        "convention": group.optimizer.convention,
+        "scheduled": sorted(
+            (follows if factor is None else follows | {"lr"}) & recipe.schedules.keys()
+        ),
+        "lr_factor": factor or 0.0,
+        "scale": scale,
+        "from_defaults": sorted(group.follows - stated.keys()),
+    }
+    return {**extras, **native_values(group.optimizer.rule, options), OURS: ours}

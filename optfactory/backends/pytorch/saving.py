@@ -1,0 +1,90 @@
+"""Finish the `state_dict` that the base class has begun."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from optfactory.backends.pytorch.groups import OURS
+from optfactory.backends.pytorch.run import TorchRun, is_untouched
+from optfactory.engines.formula import is_range
+from optfactory.recipe.model import Recipe
+
+_SAVED = ("optimizer", "convention", "scheduled", "lr_factor")
+
+
+def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
+    """Add the counters and notes, and leave out what torch.optim would not have."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    for key in keys:
+        if state := saved["state"].get(key):
+            saved["state"][key] = _shared_or_copied(state)
+        else:
+            saved["state"].pop(key, None)
+    notes = {
+        "former": run.former,
+        "overflowed": run.window_overflowed,
+        "recipe": loop_settings(run.recipe),
+        "muon": muon_sample(saved),
+    }
+    has_names = any(info.named for info in run.described.values())
+    for group in saved["param_groups"]:
+        ours = group[OURS] = {key: group[OURS][key] for key in _SAVED}
+        ours["progress"] = dict(run.progress)
+        # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
+        ours["scheduled"] = [*ours["scheduled"], json.dumps(notes)]
+        if not has_names:
+            del group["param_names"]
+    if run.recipe.state_dtype == "int8":
+        _bar_from_torch_optim(saved)
+
+
+def read_notes(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What `finish` noted. Release 0.1.0 and torch.optim note nothing."""
+    ours = saved["param_groups"][0].get(OURS)
+    if ours is None:
+        return {}
+    noted = [text for text in ours["scheduled"] if text.startswith("{")]
+    return json.loads(noted[0]) if noted else {"former": True}
+
+
+def loop_settings(recipe: Recipe) -> dict[str, Any]:
+    """The parts of a recipe that loading cannot restore, since no group holds them."""
+    plain = recipe.to_dict()
+    bases = {name: recipe.optimizer.options[name] for name in recipe.schedules}
+    sections = ("schedule", "schedules", "clip", "accumulate")
+    return {"optimizer": bases} | {key: plain.get(key) for key in sections}
+
+
+def muon_sample(saved: Mapping[str, Any]) -> str | None:
+    """A few values of a momentum. They are the only sign that torch.optim.Muon has trained on."""
+    if any(group[OURS]["optimizer"] != "muon" for group in saved["param_groups"]):
+        return None
+    for key in (key for group in saved["param_groups"] for key in group["params"]):
+        buffer = saved["state"].get(key, {}).get("momentum_buffer")
+        if type(buffer) is torch.Tensor and not buffer.is_meta:
+            return str(buffer.flatten()[:4].bfloat16().tolist())
+    return None
+
+
+def _shared_or_copied(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Share state as torch.optim does, but where it has none yet, so that loading resets it."""
+    has_arrays = any(getattr(value, "ndim", 0) for value in state.values())
+    if has_arrays and not is_untouched(state):
+        return state
+    with torch.inference_mode(False):
+        return {key: x.clone() if torch.is_tensor(x) else x for key, x in state.items()}
+
+
+def _bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
+    """Make torch.optim raise on loading int8 codes, which it would take for values.
+
+    It loads any keys and dtypes, and distributed checkpoints need ours as they are. But before it
+    changes anything, it asks whether each group is `capturable`: two values have no answer.
+    """
+    for group in saved["param_groups"]:
+        states = (saved["state"].get(key, {}) for key in group["params"])
+        ranges = (x for state in states for key, x in state.items() if is_range(str(key)))
+        if (first := next(ranges, None)) is not None:
+            group["capturable"] = first.new_zeros(2)

@@ -1,0 +1,125 @@
+"""Go on from a `state_dict` that torch.optim, or another recipe, may have written."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from optfactory import lookup
+from optfactory.backends.pytorch.groups import OURS, native_key, read
+from optfactory.backends.pytorch.pairing import Group, Match
+from optfactory.backends.pytorch.run import TorchRun
+from optfactory.backends.pytorch.saving import muon_sample
+from optfactory.errors import StateError
+from optfactory.recipe.pipeline import initial_progress
+from optfactory.rules.declaration import Rule
+
+_UNCOUNTED = ("sgd", "muon")
+"""The optimizers for which torch.optim counts no steps."""
+
+
+def check_formula(rule: Rule, ours: Mapping[str, Any], saved: Group) -> None:
+    """Raise if a group was saved by another optimizer, whose state means something else."""
+    name, convention = ours["optimizer"], ours["convention"] or "torch"
+    if OURS in saved:
+        theirs = saved[OURS]["optimizer"], saved[OURS]["convention"] or "torch"
+        if theirs != (name, convention):
+            raise StateError(
+                f"The state is {theirs[0]}'s, not {name}'s."
+                if theirs[0] != name
+                else f"The state follows the {theirs[1]} convention, not the {convention} one."
+            )
+        return
+    declared = lookup.find_rule(name)
+    if declared and "torch" in declared.conventions:
+        native = declared.under("torch")
+        for key in sorted({native_key(native, own) for own in native.numbers} - saved.keys()):
+            raise StateError(f"The saved groups have no {key!r}, so they are not {name}'s.")
+        # RAdam's state has the same slots as Adam's.
+        is_adams = "amsgrad" in saved
+        is_radams = "decoupled_weight_decay" in saved and not is_adams
+        if (is_adams and name == "radam") or (is_radams and name in ("adam", "adamw")):
+            raise StateError(f"The saved groups are another optimizer's, not {name}'s.")
+    if rule.constants.get("lr_in_momentum") and saved.get("momentum"):
+        raise StateError(
+            f"The {convention} convention keeps the rate inside the momentum, and torch.optim does "
+            "not. Build without the convention."
+        )
+
+
+def keep_differences(
+    run: TorchRun, name: str, groups: Sequence[dict[str, Any]], matches: Sequence[Match]
+) -> None:
+    """Let saved groups differ in a scheduled option as they did."""
+    rows = [
+        (reader, group[OURS], match.group)
+        for reader, group, match in zip(run.readers(), groups, matches, strict=True)
+        if match.group is not None and name in reader.rule.numbers
+    ]
+    follows = [name in saved.get(OURS, {}).get("scheduled", ()) for _, _, saved in rows]
+    if not any(follows):  # That run had no such schedule. The value nearest to ours is its base.
+        rows = [row for row in rows if name in row[1]["scheduled"]]
+        values = [float(read(reader.rule, saved, name)) for reader, _, saved in rows]
+        if name == "lr" and all("initial_lr" in saved for _, _, saved in rows):
+            values = [float(saved["initial_lr"]) * saved.get("lr_scale", 1) for _, _, saved in rows]
+        factors = [reader.ours["lr_factor"] if name == "lr" else 1.0 for reader, _, _ in rows]
+        wanted = run.recipe.optimizer.options[name]
+        pairs = zip(values, factors, strict=True)
+        bases = [value / factor for value, factor in pairs if factor and (value or name != "lr")]
+        base = min(bases, key=lambda x: abs(x - wanted) / (x + wanted or 1), default=None)
+        follows = [name == "lr" or value == base for value in values]
+        for (_, ours, _), value, factor in zip(rows, values, factors, strict=True):
+            if name == "lr":
+                kept = base is None or math.isclose(value / base, factor)
+                ours["lr_factor"] = factor if kept or base is None else value / base
+    for (_, ours, _), follow in zip(rows, follows, strict=True):
+        others = set(ours["scheduled"]) - {name}
+        ours["scheduled"] = sorted(others | {name} if follow else others)
+
+
+def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
+    """The saved states, less those under keys of a user's own."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    return [saved["state"][key] for key in keys if key in saved["state"]]
+
+
+def _steps(saved: Mapping[str, Any]) -> list[int]:
+    return [int(state["step"]) for state in of_parameters(saved) if "step" in state]
+
+
+def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
+    """Whether torch.optim saved this, unless it shows that our own state was only passed on."""
+    group = saved["param_groups"][0]
+    if OURS not in group:
+        return True
+    steps, updates = _steps(saved), group[OURS]["progress"]["updates"]
+    counted = group[OURS]["optimizer"] not in _UNCOUNTED
+    # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
+    counters = [state.get("micro_batches") for state in of_parameters(saved)]
+    if notes.get("muon") not in (None, muon_sample(saved) or notes.get("muon")):
+        return True
+    if "differentiable" in group or any(
+        torch.is_tensor(counter) and counter.dtype != torch.float64 for counter in counters
+    ):
+        return not counted or any(step != updates for step in steps)
+    return counted and any(step > updates for step in steps)
+
+
+def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
+    ours = saved["param_groups"][0].get(OURS, {})
+    fresh = initial_progress(run.recipe)
+    progress = {key: ours.get("progress", fresh).get(key, value) for key, value in fresh.items()}
+    if not taken_over:
+        if progress["micro_batches"] >= run.recipe.accumulate:
+            raise StateError("The state was saved inside a longer accumulation window than ours.")
+        return progress
+    steps = [] if ours.get("optimizer") in _UNCOUNTED else _steps(saved)
+    groups = zip(run.readers(), run.param_groups, strict=True)
+    stateless = not any(reader.read(group).formula.present for reader, group in groups)
+    if run.recipe.schedules and not steps and (of_parameters(saved) or stateless):
+        raise StateError(
+            "This state counts no steps, so the recipe's schedule cannot tell where to go on. "
+            "Build without the schedule, and keep the run's own scheduler."
+        )
+    return progress | {"updates": max([progress["updates"], *steps]), "micro_batches": 0}

@@ -1,0 +1,35 @@
+"""Compare a saved recipe, which is only ever plain data, with a running one."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from optfactory.errors import shown
+
+
+class Difference(NamedTuple):
+    """A value is None where that side lacks the key."""
+
+    place: str
+    saved: Any
+    running: Any
+
+    def __str__(self) -> str:
+        saved, running = ("unset" if x is None else shown(x) for x in (self.saved, self.running))
+        return f"{self.place.removeprefix('.')} is {saved} in the file and {running} here"
+
+
+def differences(saved: Any, running: Any) -> list[Difference]:
+    """The places at which two recipes, as `Recipe.to_dict` gives them, differ."""
+    return list(_differences(*json.loads(json.dumps([saved, running])), ""))
+
+
+def _differences(saved: Any, running: Any, place: str) -> Iterator[Difference]:
+    if isinstance(saved, dict) and isinstance(running, dict):
+        for key in running | saved:
+            yield from _differences(saved.get(key), running.get(key), f"{place}.{key}")
+    elif isinstance(saved, list) and isinstance(running, list) and len(saved) == len(running):
+        for index, (one, other) in enumerate(zip(saved, running, strict=True)):
+            yield from _differences(one, other, f"{place}[{index}]")
+    elif saved != running:
+        yield Difference(place, saved, running)
