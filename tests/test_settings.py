@@ -207,7 +207,7 @@ def test_two_chainer_optimizers_each_train_their_half():
 def test_gradients_are_unscaled_after_a_scalers_step(recipe, dtype):
     table = nn.Embedding(2, 1, sparse=dtype == torch.float32, dtype=dtype)
     opt, scaler = of.build({"optimizer": "sgd"} | recipe, table), torch.amp.GradScaler("cpu")
-    scaler.scale(table(torch.tensor([0])).float().sum() * 0.001).backward()
+    scaler.scale((table(torch.tensor([0])).float() * 0.001).sum()).backward()
     scaler.step(opt)
     assert table.weight.grad.to_dense()[0].item() == pytest.approx(0.001, rel=1e-3)
 
@@ -238,3 +238,11 @@ def test_chainers_overflow_discards_its_whole_window():
         for factor in (100, np.inf, 1, 3):
             opt.update(lambda x: chainer.functions.sum(link.W) * x, factor)
     assert link.W.array.item() == pytest.approx(-2)
+
+
+def test_a_layer_that_is_added_later_gets_its_depths_rate():
+    layers = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(1, 1, False) for _ in range(3))})
+    named = list(layers.named_parameters())
+    opt = of.build({"optimizer": "sgd", "groups": [{"layer_decay": 0.5}]}, named[1:])
+    opt.add_param_group({"params": named[:1]})
+    assert [group["lr"] for group in opt.param_groups] == [0.5, 1, 0.25]

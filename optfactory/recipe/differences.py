@@ -21,7 +21,8 @@ class Difference(NamedTuple):
 
 def differences(saved: Any, running: Any) -> list[Difference]:
     """The places at which two recipes, as `Recipe.to_dict` gives them, differ."""
-    return list(_differences(*json.loads(json.dumps([saved, running])), ""))
+    saved, running = json.loads(json.dumps([saved, running]))
+    return list(_differences(saved, running, ""))
 
 
 def _differences(saved: Any, running: Any, place: str) -> Iterator[Difference]:

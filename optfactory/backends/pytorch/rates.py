@@ -18,7 +18,7 @@ from optfactory.rules import Rule
 
 def given_tensors(rule: Rule, keys: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
     """The numbers among these hyperparameters that are tensors, by their options' names."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in keys.items():
         if spelled(key) == "betas" and rule.betas:
             found.update(zip(rule.betas, value, strict=False))

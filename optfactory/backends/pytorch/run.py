@@ -89,7 +89,7 @@ class TorchRun(EagerRun):
         recipe = self.recipe if first else all_optional(self.recipe)
         infos = with_stacks(recipe, infos if first else self._named_among_others(params, infos))
         dicts = [(group.keys, len(group.params)) for group in given]
-        assigned = assign_groups(recipe, infos)
+        assigned = assign_groups(recipe, infos, self.described.values())
         made = self._made(dicts, params, infos, assigned)
         frozen = set(params).difference(*(group["params"] for group in made))
         if not first and frozen and not frozen.isdisjoint(self.frozen):

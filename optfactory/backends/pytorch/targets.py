@@ -1,7 +1,7 @@
 """Find the parameters in whatever PyTorch users give an optimizer."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -48,8 +48,8 @@ def describe(target: Any) -> list[ParameterInfo]:
     return [info for group in read_target(target) for info in group.infos]
 
 
-def read_target(target: Any, taken: Collection[str] = ()) -> list[GivenGroup]:
-    """Read a module, parameters, named parameters or group dicts. `taken` names are in use."""
+def read_target(target: Any) -> list[GivenGroup]:
+    """Read a module, parameters, named parameters or group dicts."""
     if isinstance(target, nn.Module):
         return [GivenGroup(*merge_tied(_from_module(target)), {})]
     if isinstance(target, Mapping):
@@ -72,9 +72,9 @@ def read_target(target: Any, taken: Collection[str] = ()) -> list[GivenGroup]:
         params, infos = merge_tied(map(_from_item, params))
         for position, info in enumerate(infos):
             # Two models' named parameters can be chained, and then their names can repeat.
-            if not info.named or info.name in names or info.name in taken:
+            if not info.named or info.name in names:
                 stem = f"{info.name}#" if info.named else ""
-                infos[position] = replace(info, name=f"{stem}{len(taken) + len(names)}")
+                infos[position] = replace(info, name=f"{stem}{len(names)}")
             names.add(infos[position].name)
         keys = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         groups.append(GivenGroup(params, infos, keys))
