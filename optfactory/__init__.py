@@ -7,7 +7,7 @@ from optfactory.errors import OptFactoryError, OptFactoryWarning
 from optfactory.registry import list_backends, list_optimizers, register
 
 if TYPE_CHECKING:
-    from optfactory.builder import OptimizerFactoryInterface
+    from optfactory.builder import dynamic_import_optimizer
     from optfactory.control import (
         add_observer,
         current_lr,
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
         remove_observer,
         report_metric,
     )
-    from optfactory.factory import build, dynamic_import_optimizer
+    from optfactory.factory import build
+    from optfactory.interface import OptimizerFactoryInterface
     from optfactory.observing import Observer
     from optfactory.recipe.loading import load_recipe, load_recipes
     from optfactory.recipe.model import Recipe
@@ -50,7 +51,7 @@ __all__ = [
 ]
 
 # Searched on first use, so that `import optfactory` costs little more than reading entry points.
-_MODULES = ("observing", "builder", "recipe.loading", "factory", "control", "state")
+_MODULES = ("observing", "interface", "recipe.loading", "factory", "builder", "control", "state")
 
 
 def __getattr__(name: str) -> Any:

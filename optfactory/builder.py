@@ -6,49 +6,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from optfactory import registry
-from optfactory.errors import ArgumentError, OptFactoryError, unknown
+from optfactory import lookup, registry
+from optfactory.backends.declaration import Backend
+from optfactory.errors import ArgumentError, OptFactoryError, shown, unknown
+from optfactory.factory import build, find_native_builder
+from optfactory.interface import OptimizerFactoryInterface
 from optfactory.options import Option, Switch
 from optfactory.rules import Rule
 
 
-class OptimizerFactoryInterface:
-    """Base of builder classes. A subclass defines `from_args` and, if it likes, `add_arguments`."""
-
-    @staticmethod
-    def from_args(target: Any, args: Namespace) -> Any:
-        """Build an optimizer for `target` from parsed arguments."""
-        raise NotImplementedError
-
-    @staticmethod
-    def add_arguments(parser: ArgumentParser) -> ArgumentParser:
-        """Add the optimizer's options to a parser, and return the parser."""
-        return parser
-
-    @classmethod
-    def build(cls, target: Any, **kwargs: Any) -> Any:
-        """Build an optimizer for `target`. What is not given takes the parser's default."""
-        parser = ArgumentParser(add_help=False)
-        cls.add_arguments(parser)
-        defaults = {action.dest: _default(action) for action in parser._actions} | parser._defaults
-        read: set[str] = set()
-
-        class Watched(Namespace):
-            def __getattribute__(self, name: str) -> Any:
-                read.add(name)
-                return super().__getattribute__(name)
-
-        optimizer = cls.from_args(target, Watched(**(defaults | kwargs)))
-        if "__dict__" not in read:
-            for name in kwargs.keys() - defaults.keys() - read:
-                raise unknown(f"argument of {cls.__name__}", name, defaults)
-        return optimizer
-
-
-def _default(action: Any) -> Any:
-    """An option's default as parsing would give it: argparse converts one that is text."""
-    convert = action.type if isinstance(action.default, str) else None
-    return convert(action.default) if convert else action.default
+def dynamic_import_optimizer(name: str, backend: str) -> type[OptimizerFactoryInterface]:
+    """Return the builder class for a registered name, a catalog name or `module:Class`."""
+    backend = registry.backend_name(backend)
+    if not isinstance(name, str):
+        raise ArgumentError(f"Expected an optimizer's name, such as 'adam', got {shown(name)}.")
+    rule = lookup.find_rule(name)
+    if rule is None:
+        return find_native_builder(name, backend)
+    registry.find("backends", backend, Backend)
+    return rule_builder(name, backend, rule)
 
 
 class RuleBuilder(OptimizerFactoryInterface):
@@ -60,8 +36,6 @@ class RuleBuilder(OptimizerFactoryInterface):
 
     @classmethod
     def build(cls, target: Any, **kwargs: Any) -> Any:
-        from optfactory.factory import build
-
         return build(cls.name, target, backend=cls.backend, **kwargs)
 
     @classmethod

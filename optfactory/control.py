@@ -6,7 +6,7 @@ Where a function takes `state`, JAX passes the optimizer's state, and gets any n
 from typing import Any
 
 from optfactory import registry
-from optfactory.backends import Run
+from optfactory.backends.declaration import Run
 from optfactory.errors import ArgumentError, shown
 from optfactory.observing import Observer
 

@@ -1,4 +1,4 @@
-"""`build` and `dynamic_import_optimizer`: from a name or recipe to a framework's optimizer."""
+"""`build`: from a name or recipe to a framework's optimizer."""
 
 import os
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
@@ -6,29 +6,19 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from optfactory import lookup, registry
-from optfactory.backends import Backend
-from optfactory.builder import OptimizerFactoryInterface, rule_builder
-from optfactory.errors import ArgumentError, TargetError, as_text, at, shown
+from optfactory.backends.declaration import Backend
+from optfactory.catalogs.declaration import Catalog
+from optfactory.errors import ArgumentError, PluginError, TargetError, as_text, at, shown
+from optfactory.interface import OptimizerFactoryInterface
 from optfactory.options import Choice
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.recipe.parse import KEYS
+from optfactory.rules import Rule
 
 _ENGINE = Choice("auto", choices=("auto", "fused", "array"))
-
-
-def dynamic_import_optimizer(name: str, backend: str) -> type[OptimizerFactoryInterface]:
-    """Return the builder class for a registered name, a catalog name or `module:Class`."""
-    backend = registry.backend_name(backend)
-    if not isinstance(name, str):
-        raise ArgumentError(f"Expected an optimizer's name, such as 'adam', got {shown(name)}.")
-    rule = lookup.find_rule(name)
-    if rule is None:
-        builder: type[OptimizerFactoryInterface] = lookup.find_native_builder(name, backend)
-        return builder
-    registry.find("backends", backend, Backend)
-    return rule_builder(name, backend, rule)
+_RUN_LENGTHS = ("total_steps", "steps_per_epoch")
 
 
 def build(
@@ -48,11 +38,7 @@ def build(
     """
     with at("engine"):
         engine = _ENGINE.check(engine)
-    try:
-        recipe = _as_recipe(spec, dict(hyperparameters))
-    except ArgumentError as error:
-        _explain_misplaced(hyperparameters, str(error))
-        raise
+    recipe = _as_recipe(spec, dict(hyperparameters))
     if state_dtype is not None:
         with at("state_dtype"):
             name = getattr(state_dtype, "__name__", as_text(state_dtype)).removeprefix("torch.")
@@ -70,8 +56,28 @@ def build(
         return opt
     if engine != "auto":
         raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
-    builder = lookup.find_native_builder(recipe.optimizer.name, backend)
+    builder = find_native_builder(recipe.optimizer.name, backend)
     return builder.build(target, **recipe.optimizer.options)
+
+
+def find_native_builder(name: str, backend: str) -> type[OptimizerFactoryInterface]:
+    """Return the builder class of an optimizer that has no rule."""
+    if ":" in name:
+        builder = lookup.imported(name)
+    elif (prefix := lookup.catalog_prefix(name)) is not None:
+        entry = name.partition("@")[0].partition(".")[2].strip()
+        builder = registry.find("catalogs", prefix, Catalog).builder(entry, backend)
+    elif registry.claims(f"builders.{backend}", name):
+        builder = registry.find(f"builders.{backend}", name)
+    else:
+        homes = sorted({e.kind.partition(".")[2] for e in registry.claims("builders", name)})
+        raise ArgumentError(f"{name!r} exists only for {' and '.join(homes)}, not for {backend}.")
+    if not (isinstance(builder, type) and hasattr(builder, "from_args")):
+        raise PluginError(
+            f"{name!r} is {shown(builder)}, which is neither a Rule nor a subclass of "
+            "OptimizerFactoryInterface."
+        )
+    return builder
 
 
 def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
@@ -81,16 +87,20 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
     if isinstance(spec, str):
         if "name" in hyperparameters:
             raise ArgumentError("The optimizer's name is the first argument; remove name=.")
+        if hyperparameters.keys() & {*_RUN_LENGTHS, *KEYS}:
+            _refuse_misplaced(lookup.find_rule(spec), hyperparameters)
         return Recipe(parse_optimizer({"name": spec, **hyperparameters}, allow_imports=True)[0])
     if isinstance(spec, Mapping):
+        overrides = {}
         if "convention" in hyperparameters:
-            convention = {"optimizer.convention": hyperparameters.pop("convention")}
-            spec = load_recipe(spec, overrides=convention)
-        else:
-            spec = load_recipe(spec)
+            overrides["optimizer.convention"] = hyperparameters.pop("convention")
+        # With these the recipe loads, and its rule says whether they are misplaced.
+        lengths = {name: hyperparameters.get(name) for name in _RUN_LENGTHS}
+        spec = load_recipe(spec, overrides=overrides, **lengths)
     if not isinstance(spec, Recipe):
         raise ArgumentError(f"Expected a name, a recipe mapping or a Recipe, got {shown(spec)}.")
     optimizer = spec.optimizer
+    _refuse_misplaced(optimizer.declared, hyperparameters)
     if hyperparameters.pop("convention", optimizer.convention) != optimizer.convention:
         raise ArgumentError(
             "A loaded recipe has its defaults filled in. Choose the convention when loading: "
@@ -100,17 +110,16 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
     return replace(spec, optimizer=optimizer.with_options(values))
 
 
-def _explain_misplaced(given: Mapping[str, Any], complaint: str) -> None:
-    """These names are refused only here, since some optimizers have arguments called so."""
-    for name in ("total_steps", "steps_per_epoch", *KEYS):
-        signs = f"Unknown argument {name!r}", f"{name}= when loading"
-        if name in given and any(sign in complaint for sign in signs):
+def _refuse_misplaced(rule: Rule | None, given: Mapping[str, Any]) -> None:
+    """Point a recipe's setting to its place, unless the optimizer has an argument called so."""
+    for name in (*_RUN_LENGTHS, *KEYS):
+        if rule and name in given and name not in rule.spellings:
             place = (
                 f"a recipe's key: build({{'optimizer': ..., {name!r}: ...}}, target)"
                 if name in KEYS
                 else f"an argument of load_recipe: build(load_recipe(recipe, {name}=...), target)"
             )
-            raise ArgumentError(f"{name!r} is no hyperparameter. It is {place}.") from None
+            raise ArgumentError(f"{name!r} is no hyperparameter. It is {place}.")
 
 
 def _listed(target: Any) -> Any:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from optfactory import registry
-from optfactory.errors import ArgumentError, PluginError, shown, unknown
+from optfactory.errors import PluginError, shown, unknown
 from optfactory.rules import Rule
 
 
-def _imported(reference: str) -> Any:
+def imported(reference: str) -> Any:
+    """The object that `module:name` stands for."""
     try:
         return registry.import_object(reference.strip())
     except (Exception, SystemExit) as error:
@@ -16,7 +17,8 @@ def _imported(reference: str) -> Any:
         ) from error
 
 
-def _catalog_prefix(name: str) -> str | None:
+def catalog_prefix(name: str) -> str | None:
+    """The catalog of a name such as `torch.Adam`, or None."""
     prefix, dot, _ = name.partition("@")[0].partition(".")
     owner = name.partition("@")[2]
     return f"{prefix}@{owner}".removesuffix("@") if dot else None
@@ -25,9 +27,9 @@ def _catalog_prefix(name: str) -> str | None:
 def find_rule(name: str) -> Rule | None:
     """Return the rule of this name, or None if the name is a native optimizer's."""
     if ":" in name:
-        found = _imported(name)
+        found = imported(name)
         return found if isinstance(found, Rule) else None
-    if (prefix := _catalog_prefix(name)) is not None:
+    if (prefix := catalog_prefix(name)) is not None:
         if not registry.claims("catalogs", prefix):
             raise unknown("catalog", prefix, registry.names("catalogs"))
         return None
@@ -40,25 +42,3 @@ def find_rule(name: str) -> Rule | None:
     if not builders:
         raise unknown("optimizer", name, registry.names(("optimizers", "builders")))
     return None
-
-
-def find_native_builder(name: str, backend: str) -> Any:
-    """Return the builder class of an optimizer that has no rule."""
-    if ":" in name:
-        builder = _imported(name)
-    elif (prefix := _catalog_prefix(name)) is not None:
-        from optfactory.catalogs import Catalog
-
-        entry = name.partition("@")[0].partition(".")[2].strip()
-        builder = registry.find("catalogs", prefix, Catalog).builder(entry, backend)
-    elif registry.claims(f"builders.{backend}", name):
-        builder = registry.find(f"builders.{backend}", name)
-    else:
-        homes = sorted({e.kind.partition(".")[2] for e in registry.claims("builders", name)})
-        raise ArgumentError(f"{name!r} exists only for {' and '.join(homes)}, not for {backend}.")
-    if not (isinstance(builder, type) and hasattr(builder, "from_args")):
-        raise PluginError(
-            f"{name!r} is {shown(builder)}, which is neither a Rule nor a subclass of "
-            "OptimizerFactoryInterface."
-        )
-    return builder

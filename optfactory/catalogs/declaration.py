@@ -10,9 +10,9 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, TypeAlias
 
 from optfactory import registry
-from optfactory.builder import OptimizerFactoryInterface
 from optfactory.catalogs.arguments import Arguments, keyword_defaults
 from optfactory.errors import ArgumentError, OptFactoryError, PluginError, unknown
+from optfactory.interface import OptimizerFactoryInterface
 from optfactory.options import REQUIRED
 
 Constructor: TypeAlias = Callable[..., Any]

@@ -5,8 +5,9 @@ from argparse import ArgumentParser
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory import lookup, registry
+from optfactory import registry
 from optfactory.cli.output import cell
+from optfactory.factory import find_native_builder
 from optfactory.options import REQUIRED, Choice, Count, Number, Option, Switch
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.recipe.schedules.declaration import Length, Schedule
@@ -37,7 +38,7 @@ def rule_facts(name: str, convention: str | None = None) -> dict[str, Any]:
 
 def native_facts(name: str, backend: str) -> dict[str, Any]:
     """The arguments that a single backend's builder declares."""
-    builder = lookup.find_native_builder(name, backend)
+    builder = find_native_builder(name, backend)
     parser = ArgumentParser(add_help=False)
     builder.add_arguments(parser)
     return {

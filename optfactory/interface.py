@@ -1,0 +1,45 @@
+"""The base of builder classes, which build one optimizer from keywords or from a command line."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from optfactory.errors import unknown
+
+
+class OptimizerFactoryInterface:
+    """Base of builder classes. A subclass defines `from_args` and, if it likes, `add_arguments`."""
+
+    @staticmethod
+    def from_args(target: Any, args: Namespace) -> Any:
+        """Build an optimizer for `target` from parsed arguments."""
+        raise NotImplementedError
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> ArgumentParser:
+        """Add the optimizer's options to a parser, and return the parser."""
+        return parser
+
+    @classmethod
+    def build(cls, target: Any, **kwargs: Any) -> Any:
+        """Build an optimizer for `target`. What is not given takes the parser's default."""
+        parser = ArgumentParser(add_help=False)
+        cls.add_arguments(parser)
+        defaults = {action.dest: _default(action) for action in parser._actions} | parser._defaults
+        read: set[str] = set()
+
+        class Watched(Namespace):
+            def __getattribute__(self, name: str) -> Any:
+                read.add(name)
+                return super().__getattribute__(name)
+
+        optimizer = cls.from_args(target, Watched(**(defaults | kwargs)))
+        if "__dict__" not in read:
+            for name in kwargs.keys() - defaults.keys() - read:
+                raise unknown(f"argument of {cls.__name__}", name, defaults)
+        return optimizer
+
+
+def _default(action: Any) -> Any:
+    """An option's default as parsing would give it: argparse converts one that is text."""
+    convert = action.type if isinstance(action.default, str) else None
+    return convert(action.default) if convert else action.default
