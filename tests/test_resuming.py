@@ -341,3 +341,18 @@ def test_a_transposed_weights_state_moves_in_pytorchs_layout(tmp_path):
     ]:
         of.load_state(resumed := of.build("sgd", layer, momentum=0.9), tmp_path / "state")
         assert torch.equal(resumed.state[layer.weight]["momentum_buffer"], expected)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_freed_state_is_neither_saved_nor_loaded(state_dtype, tmp_path):
+    params = weights(1, 300)
+    step(opt := of.build("adam", params, state_dtype=state_dtype), params, 1)
+    shared = opt.state_dict()
+    opt.state[params[0]]["exp_avg"].untyped_storage().resize_(0)
+    for attempt in (
+        opt.state_dict,
+        lambda: of.save_state(opt, tmp_path / "state"),
+        lambda: of.build("adam", params).load_state_dict(shared),
+    ):
+        with pytest.raises(of.OptFactoryError, match="freed"):
+            attempt()

@@ -272,6 +272,7 @@ class EagerRun(Run):
             rule = work.settings.rule
             numbers = {name: work.settings.options[name] for name in rule.numbers}
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
+                library.check_state(name, held)
                 own = {key: value for key, value in held.items() if is_slot(rule, key)}
                 if others := {key: value for key, value in held.items() if key not in own}:
                     snapshot.extras[name] = packed(library, others)

@@ -88,7 +88,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, match in zip(settings, run.param_groups, matches, strict=True):
         for name, param, key in zip(group["param_names"], group["params"], match.keys, strict=True):
-            held = saved["state"].get(key, {})
+            run.library.check_state(name, held := saved["state"].get(key, {}))
             slots = {k: x for k, x in held.items() if is_slot(own.rule, k)}
             others = _others(name, param, held, slots, OURS in (match.group or ()))
             slots = {k: x for k, x in slots.items() if x is not None and k not in stale}

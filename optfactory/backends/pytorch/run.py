@@ -281,7 +281,7 @@ class TorchRun(EagerRun):
         return states
 
     def _state_objects(self) -> list[Any]:
-        objects = [*self.state, *self.state.values()]
+        objects = [*self.state.values()]
         for group in self.param_groups:
             objects.append(group)
             objects += group["params"]
@@ -306,7 +306,8 @@ class TorchRun(EagerRun):
         self.follow_names()
         for settings, group in zip(self.settings(), self.param_groups, strict=True):
             for name, param in zip(group["param_names"], group["params"], strict=True):
-                if _needs_state(param, self.state.get(param, {})):
+                self.library.check_state(name, held := self.state.get(param, {}))
+                if _needs_state(param, held):
                     self.allocate(settings, name, param, self.state[param])
 
     def whole_powers(self, powers: Any, works: Sequence[Work], p: float) -> Any:
