@@ -275,8 +275,10 @@ class TorchRun(EagerRun):
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
         seen, states = self._looked_up
         if not _same_objects(self._state_objects(), seen):
-            self.follow_names()
-            states = [[self.state[p] for p in group["params"]] for group in self.param_groups]
+            groups = self.param_groups
+            if any([*map(self._names.get, g["params"])] != g.get("param_names") for g in groups):
+                self.follow_names()
+            states = [[self.state[p] for p in group["params"]] for group in groups]
             self._looked_up = self._state_objects(), states
         return states
 
