@@ -18,6 +18,7 @@ from drivers import BACKENDS, ENGINES, on, slots_of
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import optfactory as of
+from optfactory.recipe.schedules import Schedule
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:__array__ implementation", "ignore:Gradients do not exist", "ignore:.*was skipped"
@@ -318,15 +319,83 @@ def test_any_number_can_be_scheduled_and_a_groups_own_value_stays(backend):
     backend.assert_close(driver.weights(), {name: [value] for name, value in weights.items()})
 
 
-@eager
-def test_a_schedule_that_leaves_its_range_is_refused(backend):
-    schedule = {"name": "linear", "final_value": 1.0, "total_steps": 1}
-    driver = backend({"optimizer": "adam", "schedules": {"beta1": schedule}}, {"w": np.zeros(2)})
-    driver.step({"w": np.ones(2)})
-    before = driver.weights()
+RISING = {"name": "linear", "final_value": 1.5, "total_steps": 100}
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "schedule", [RISING, {"name": "sequence", "phases": [{"name": "constant", "steps": 9}, RISING]}]
+)
+def test_a_schedule_that_will_leave_its_range_is_refused_when_built(backend, schedule):
+    with pytest.raises(of.OptFactoryError, match=r"beta2.*< 1, got 1\.\d+ at update"):
+        backend({"optimizer": "adam", "schedules": {"beta2": schedule}}, {"w": backend.array(0)})
+
+
+@every_backend
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"name": "linear", "final_value": 1.0, "total_steps": 1},
+        {"name": "cyclic", "peak": 1.5, "up_steps": 1},
+    ],
+)
+def test_a_schedule_that_leaves_its_range_later_changes_no_weight(backend, schedule, accumulate):
+    recipe = {"optimizer": "adam", "schedules": {"beta1": schedule}, "accumulate": accumulate}
+    driver, window = (
+        backend(recipe, {"w": backend.array(0)}),
+        [{"w": backend.array(1)}] * accumulate,
+    )
+    driver.run(window)
     with pytest.raises(of.OptFactoryError, match=r"beta1.*< 1"):
-        driver.step({"w": np.ones(2)})
-    assert_same(driver.weights(), before)
+        driver.run(window * 2)
+        driver.read(of.current_lr)
+    assert driver.weights()["w"] == pytest.approx([-0.001])
+
+
+@every_backend
+def test_a_schedule_may_divide_by_zero_on_the_side_not_taken(backend):
+    def value(xp, t, base, o):
+        unused = xp.where(t > 9, 10.0 ** (400 + t) + xp.sqrt((t - 9) ** 0.5) + 1 / (base - 1), 0.0)
+        return xp.where(t > 1, base / xp.log(t) / t, base) + unused
+
+    of.register("odd", Schedule(value=value, options={}))
+    driver = backend({"optimizer": "sgd", "schedule": "odd"}, {"w": backend.array(0)})
+    driver.run([{"w": backend.array(1)}] * 3)
+    backend.assert_close(driver.weights(), {"w": [-2 - 0.5 / math.log(2)]})
+
+
+@every_engine
+@pytest.mark.parametrize(
+    ("clip", "expected"),
+    [
+        ({"norm": 5.0}, [3, 4]),
+        ({"norm": 91 ** (1 / 3), "p": 3}, [3, 4]),
+        ({"tensor_norm": 2.0}, [2, 2]),
+        ({"value": 2.0}, [2, 2]),
+    ],
+)
+def test_gradients_whose_squares_overflow_float32_are_clipped(backend, clip, expected):
+    zeros = {name: np.float32([0]) for name in "ab"}
+    driver = backend({"optimizer": "sgd", "clip": clip}, zeros)
+    driver.step({"a": np.float32([3e25]), "b": np.float32([4e25])})
+    assert [-driver.weights()[name][0] for name in "ab"] == pytest.approx(expected, rel=1e-5)
+    assert driver.read(of.grad_norm) == pytest.approx(np.linalg.norm([3, 4], clip.get("p")) * 1e25)
+
+
+@traced
+@pytest.mark.parametrize("schedule", [None, {"name": "constant"}])
+def test_saved_rates_that_the_recipe_cannot_give_are_refused(backend, schedule, tmp_path):
+    recipe, path = {"optimizer": "sgd", "schedule": schedule}, tmp_path / "state"
+    groups = [
+        {"params": [(name, torch.zeros(1, requires_grad=True))], "lr": lr}
+        for name, lr in (("a", 1.0), ("b", 0.01))
+    ]
+    of.save_state(of.build(recipe, groups), path)
+    driver = backend(recipe, {name: np.float32([0]) for name in "ab"})
+    with pytest.raises(of.OptFactoryError, match="'b' was saved with lr=0.01"):
+        driver.write(of.load_state, path)
+    assert driver.read(of.current_lr) == 1
 
 
 @every_backend

@@ -72,6 +72,9 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
+    sign=jnp.sign,
+    only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
+    concatenate=lambda arrays: jnp.concatenate([_whole(x) for x in arrays]),
     view=jax.lax.bitcast_convert_type,
     matmul=lambda a, b: _whole(a) @ _whole(b),
     reshape=_reshape,

@@ -16,7 +16,7 @@ from optfactory.backends.declaration import Run, Snapshot
 from optfactory.backends.traced_snapshots import main_options, to_arrays, to_snapshot
 from optfactory.engines.traced.layout import StateSpec
 from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
-from optfactory.engines.traced.update import Step, TracedUpdate
+from optfactory.engines.traced.update import OUT_OF_RANGE, Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
     EngineError,
@@ -27,6 +27,8 @@ from optfactory.errors import (
 )
 from optfactory.observing import Observer, Time, Update
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.pipeline import option_of
+from optfactory.recipe.schedules.ranges import check_range
 from optfactory.rules import Array
 
 __all__ = [
@@ -115,11 +117,19 @@ class TracedRun(Run):
             observer.on_update(Update(int(updates) - 1, as_float(lr), norm, math.nan))
 
     def check_skips(self, skips: int, warn: bool = False, state: Any = None) -> None:
-        """Raise after too many skipped updates in a row. Call it when the count is on the host.
+        """Raise after too many skips in a row, or one for a hyperparameter that is out of range.
 
-        Such a count outlasts later good updates, so that it cannot go unseen. Raising lowers it,
-        except in a functional framework, which passes its `state`.
+        Call it when the count is on the host. Such a count outlasts later good updates, so that it
+        cannot go unseen. Raising lowers it, except in a functional framework, which passes `state`.
         """
+        if skips == OUT_OF_RANGE:
+            if state is None:
+                self.write(None, {"skips": np.array(0, "int32")}, {})
+            self.check_ranges(state)
+            raise ArgumentError(
+                "An update was skipped, because a hyperparameter was out of its range, or a weight "
+                "decay was set and the update was given no parameters."
+            )
         limit = self.recipe.max_skips
         if skips > limit:
             if state is None:
@@ -132,9 +142,19 @@ class TracedRun(Run):
             message = "An update was skipped, because its gradients held NaN or infinity."
             warnings.warn(message, OptFactoryWarning, stacklevel=4)
 
+    def check_ranges(self, state: Any) -> None:
+        """Raise if a hyperparameter of the next update is out of its range."""
+        update, arrays, hyperparams = self.read(state)
+        for name, value in self._floats({**hyperparams, **update.scheduled(arrays)}).items():
+            base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
+            with at(name):
+                check_range(option_of(self.recipe, name), value, base, ", so no update is applied")
+
     def check_state(self, arrays: Mapping[str, Array], state: Any) -> None:
         """Raise what a compiled update could not."""
         self.check_skips(int(self.to_numpy(arrays["skips"])), state=state)
+        if self.update.guarded:  # A backend may keep no count of skips.
+            self.check_ranges(state)
 
     def current_lr(self, state: Any) -> float:
         update, arrays, hyperparams = self.read(state)
@@ -174,8 +194,14 @@ class TracedRun(Run):
 
     def restore(self, snapshot: Snapshot, state: Any) -> Any:
         update, _, hyperparams = self.read(state)
-        main = main_options(update, self._floats(hyperparams), snapshot.options)
-        return self.write(state, to_arrays(update, snapshot), main)
+        arrays = to_arrays(update, snapshot)
+        progress = {
+            name: update.functions.asarray(arrays[name], update.specs[name].dtype)
+            for name in update.progress
+        }
+        scheduled = self._floats(update.scheduled(progress))
+        main = main_options(update, self._floats(hyperparams), scheduled, snapshot.options)
+        return self.write(state, arrays, main)
 
     def _floats(self, numbers: Mapping[str, Array]) -> dict[str, float]:
         return {name: as_float(self.to_numpy(number)) for name, number in numbers.items()}

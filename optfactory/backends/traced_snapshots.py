@@ -1,7 +1,6 @@
 """The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from optfactory.engines.formula import is_range
 from optfactory.engines.traced.layout import Batch
 from optfactory.engines.traced.operands import NUMPY, Trace
 from optfactory.engines.traced.update import TracedUpdate
-from optfactory.errors import OptFactoryWarning
+from optfactory.errors import StateError
 from optfactory.rules import Array
 
 
@@ -38,6 +37,7 @@ def to_snapshot(
                 )
     infos = [info for info in update.infos if info.name in options]
     progress = {name: arrays[name].item() for name in update.progress}
+    progress["skips"] = max(progress["skips"], 0)  # Below zero, it records a fault.
     frozen = {i: info for i, info in enumerate(update.infos) if info.name not in options}
     return Snapshot(progress, infos, slots, options, switches, frozen=frozen)
 
@@ -112,10 +112,15 @@ def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[
 
 
 def main_options(
-    update: TracedUpdate, now: Mapping[str, float], saved: Mapping[str, Mapping[str, float]]
+    update: TracedUpdate,
+    now: Mapping[str, float],
+    scheduled: Mapping[str, float],
+    saved: Mapping[str, Mapping[str, float]],
 ) -> dict[str, float]:
-    """The main optimizer's numbers that give each parameter its saved ones, schedules aside."""
-    scheduled = update.recipe.schedules
+    """The main optimizer's numbers that give each parameter its saved ones, or a refusal.
+
+    `scheduled` holds the schedules' values at the saved update. The result leaves those out.
+    """
     main = {name: value for name, value in now.items() if name not in scheduled}
     per_unit = _options(update, dict.fromkeys(main, 1.0))
     at_zero = _options(update, dict.fromkeys(main, 0.0))
@@ -125,15 +130,16 @@ def main_options(
             if unit and option in values and not at_zero[name][option]:
                 main[option] = values[option] / unit
                 break
-    for name, values in _options(update, main).items():
+    first = _options(update, {})
+    for name, values in _options(update, {**main, **scheduled}).items():
         for option, value in values.items():
             wanted = saved.get(name, {}).get(option, value)
-            if option not in scheduled and not math.isclose(wanted, value, rel_tol=1e-6):
-                warnings.warn(
-                    f"{name!r} was saved with {option}={wanted}, and continues with {value}: on "
-                    "this backend the recipe fixes how groups differ.",
-                    OptFactoryWarning,
-                    stacklevel=2,
+            # One side may have evaluated its schedules in float32.
+            slack = 1e-6 * abs(first[name][option]) if option in scheduled else 0.0
+            if not math.isclose(wanted, value, rel_tol=1e-5, abs_tol=slack):
+                raise StateError(
+                    f"{name!r} was saved with {option}={wanted:g}, and would go on with {value:g}: "
+                    "on this backend the recipe fixes how groups differ. Give the recipe such a "
+                    "group. Then, or to take the recipe's values, load with new_recipe=True."
                 )
-                return main
     return main

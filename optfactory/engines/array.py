@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from optfactory.engines.formula import working_dtype
 from optfactory.engines.work import Member, Part, Scale, Settings
+from optfactory.errors import PluginError
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array
+from optfactory.rules import Array, Namespace
+from optfactory.rules.ieee import NEEDS_IEEE, ieee
 
 _AS_STORED = ParameterInfo("", None)
 
@@ -23,6 +26,7 @@ class ArrayPart(Part):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.xp = self.library.xp.working_in(working_dtype(self.dtype))
         self._described = self.library.describe(self.arrays())
         self._counters = [name for name, slot in self.slots.items() if slot.scalar]
         self._grads: dict[int, Array] = {}
@@ -80,7 +84,18 @@ class ArrayPart(Part):
             for (_, work, factor, *counts), rows in alike.items():
                 counters = dict(zip(self._counters, counts, strict=True))
                 for batch in self._batches(rows):
-                    self._update(batch, settings[work], factor, counters)
+                    try:
+                        self._update(batch, settings[work], factor, counters)
+                    except NEEDS_IEEE:  # The formula raised, so nothing is written yet.
+                        self._update_in_ieee(batch, settings[work], factor, counters)
+
+    def _update_in_ieee(
+        self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
+    ) -> None:
+        part, settings = copy(self), copy(settings)
+        part.xp = self.xp.working_in(working_dtype(self.dtype), ieee_floats=True)
+        settings.numbers = [ieee(number) for number in settings.numbers]
+        part._update(rows, settings, scale, {name: ieee(x) for name, x in counters.items()})
 
     def _batches(self, rows: list[int]) -> Iterator[list[int]]:
         """Split the rows so that the formula's temporaries stay small."""
@@ -97,7 +112,7 @@ class ArrayPart(Part):
     def _update(
         self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
     ) -> None:
-        library, xp = self.library, self.library.xp
+        library, xp = self.library, self.xp
         members: list[Member] = [self.members[row] for row in rows]
         whole = not self.formula.elementwise
         pack = library.pack_one if whole and len(rows) == 1 else library.pack
@@ -121,9 +136,15 @@ class ArrayPart(Part):
             increment, changed = self.formula.apply(
                 xp, self.dtype, grad, param, state | counters, numbers, scale
             )
+            if _is_complex(increment) or any(map(_is_complex, changed.values())):
+                raise FloatingPointError("A negative number was raised to a fractional power.")
+            for name in counters:
+                new = changed.get(name, 0.0)
+                if not (isinstance(new, int | float) or getattr(new, "shape", None) == ()):
+                    raise PluginError(f"The scalar slot {name!r} was given an array.")
             if layout.axes:
-                increment = layout.to_stored(xp, increment)
-                changed |= {k: layout.to_stored(xp, changed[k]) for k in state if k in changed}
+                increment = _to_stored(xp, layout, increment)
+                changed |= {k: _to_stored(xp, layout, changed[k]) for k in state if k in changed}
             return increment, changed
 
         stacked = whole and len(rows) > 1
@@ -132,3 +153,14 @@ class ArrayPart(Part):
         inputs = {id(operand) for operand in (param, *state.values())}
         changed = {name: new * 1 if id(new) in inputs else new for name, new in changed.items()}
         library.write(params, increment, [(stored[name], new) for name, new in changed.items()])
+
+
+def _to_stored(xp: Namespace, layout: ParameterInfo, x: Array) -> Array:
+    return layout.to_stored(xp, x) if getattr(x, "ndim", 0) else x
+
+
+def _is_complex(x: Array) -> bool:
+    dtype = getattr(x, "dtype", None)
+    if dtype is None:
+        return isinstance(x, complex)
+    return bool(dtype.kind == "c" if isinstance(dtype, np.dtype) else dtype.is_complex)

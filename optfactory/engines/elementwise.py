@@ -33,7 +33,8 @@ class Restricted(Namespace):
     """An engine's `xp`, less what an elementwise or `norms_only` rule may not call."""
 
     def __init__(self, xp: Namespace, rule: Rule) -> None:
-        self._module, self._overrides, self._rule = xp._module, xp._overrides, rule
+        vars(self).update(vars(xp))
+        self._rule = rule
 
     def norm(self, x: Array) -> Array:
         return _refuse(self._rule, "xp.norm") if self._rule.elementwise else super().norm(x)

@@ -80,17 +80,28 @@ class _Tape:
 
     def narrowed(self, value: Any) -> Symbol:
         """The operand in the working dtype. A scalar is cast once, ahead of the loop."""
+        symbol = self.number(value)
+        return self._symbol("narrow", (symbol,), True) if symbol.scalar else symbol
+
+    def number(self, value: Any) -> Symbol:
+        """The operand, with 1 and 0 for true and false."""
         symbol = self.operand(value)
-        cast = symbol.scalar and symbol.op not in TESTS
-        return self._symbol("narrow", (symbol,), True) if cast else symbol
+        return self.record("where", symbol, 1.0, 0.0) if symbol.op in TESTS else symbol
+
+    def truth(self, value: Any) -> Symbol:
+        """The operand as a condition. A product of comparisons is one too."""
+        symbol = self.operand(value)
+        return symbol if symbol.op in TESTS else self.record("ne", symbol, 0.0)
 
     def record(self, op: str, *operands: Any) -> Symbol:
-        args = tuple(map(self.operand, operands))
+        count = {"where": 1, "and": 2, "or": 2}.get(op, 0)
+        tests, numbers = tuple(map(self.truth, operands[:count])), operands[count:]
+        args = (*tests, *map(self.number, numbers))
         if all(arg.scalar for arg in args):
             return self._symbol(op, args, True)
         if op == "div" and args[1].scalar:
             return self.record("mul", args[0], self.record("div", 1.0, args[1]))
-        return self._symbol(op, tuple(map(self.narrowed, args)), False)
+        return self._symbol(op, (*tests, *map(self.narrowed, numbers)), False)
 
 
 @dataclass(frozen=True)
@@ -123,13 +134,13 @@ def trace(formula: Formula, dtype: str) -> Program:
     norms: list[Symbol] = []
 
     def norm(x: Symbol) -> Symbol:
-        norms.append(x)
+        norms.append(tape.number(x))
         return tape.source("number", len(formula.numbers) + len(norms) - 1, scalar=True)
 
     functions = "abs cos exp expm1 floor isfinite log maximum minimum sign sqrt tanh where".split()
     xp = Namespace(
         astype=astype, norm=norm, **{name: partial(tape.record, name) for name in functions}
-    )
+    ).working_in(working_dtype(dtype))
     slots = formula.slots(dtype)
     state = {
         name: tape.source("slot", index, scalar=slot.scalar)
@@ -150,7 +161,7 @@ def trace(formula: Formula, dtype: str) -> Program:
         )
         new_param = None if increment is None else param + increment
         new_slots = {
-            index: (tape.operand if slot.scalar else tape.narrowed)(changed[name])
+            index: (tape.number if slot.scalar else tape.narrowed)(changed[name])
             for index, (name, slot) in enumerate(slots.items())
             if name in changed
         }

@@ -7,23 +7,35 @@ branch on the answers; traced ones select with them.
 
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from optfactory.errors import ArgumentError
+from optfactory.options import Number
 from optfactory.recipe.model import Clip, Recipe
+from optfactory.recipe.schedules.ranges import check_schedule
 from optfactory.rules.namespace import Array, Namespace
 
 Progress: TypeAlias = Mapping[str, Array]
 
 
 def initial_progress(recipe: Recipe) -> dict[str, float]:
-    """Applied `updates`, the open window's `micro_batches`, `skips` in a row, schedule state."""
+    """Applied `updates`, the open window's `micro_batches`, `skips` in a row, schedule state.
+
+    Every run starts here, so this is where a schedule that leaves its option's range is refused.
+    """
+    for name, spec in recipe.schedules.items():
+        check_schedule(name, option_of(recipe, name), spec, recipe.optimizer.options[name])
     kept = {
         f"{name}_{key}": value
         for name, spec in recipe.schedules.items()
         for key, value in spec.schedule.state.items()
     }
     return {"updates": 0, "micro_batches": 0, "skips": 0, **kept}
+
+
+def option_of(recipe: Recipe, name: str) -> Number:
+    """The declaration of one of the main optimizer's numbers."""
+    return cast(Number, recipe.optimizer.rule.options[name])
 
 
 def checks_gradients(recipe: Recipe) -> bool:

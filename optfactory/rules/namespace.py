@@ -1,9 +1,13 @@
 """`xp`: the array functions that rules and schedules may call, on any framework."""
 
 import math
+import sys
 from collections.abc import Callable
+from copy import copy
 from types import SimpleNamespace
 from typing import Any, TypeAlias
+
+from optfactory.rules.ieee import ieee, plain
 
 Array: TypeAlias = Any
 """A framework's array, a symbolic operand, or a Python number."""
@@ -11,12 +15,13 @@ Array: TypeAlias = Any
 Values: TypeAlias = SimpleNamespace
 """Named values read as attributes: a rule's `h` and `state`."""
 
+_LARGEST_LOG = math.log(sys.float_info.max)
 # Both sides of a `where` are evaluated, so these give NaN or infinity where `math` would raise.
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "cos": lambda x: math.cos(x) if math.isfinite(x) else math.nan,
-    "exp": lambda x: math.inf if x > 709 else math.exp(x),
-    "expm1": lambda x: math.inf if x > 709 else math.expm1(x),
+    "exp": lambda x: math.inf if x > _LARGEST_LOG else math.exp(x),
+    "expm1": lambda x: math.inf if x > _LARGEST_LOG else math.expm1(x),
     "floor": lambda x: float(math.floor(x)) if math.isfinite(x) else x,
     "isfinite": math.isfinite,
     "log": lambda x: math.log(x) if x > 0 else -math.inf if x == 0 else math.nan,
@@ -36,18 +41,31 @@ class Namespace:
     comparisons, `&` and `|`; in a matrix rule also `@`, `.shape` and `.ndim`.
     """
 
+    _dtype: str | None = None
+    _ieee = False
+
     def __init__(self, module: Any = None, **overrides: Callable[..., Any]) -> None:
         self._module = module
         self._overrides = overrides
+
+    def working_in(self, dtype: str | None = None, *, ieee_floats: bool = False) -> "Namespace":
+        """A copy for an engine. Arrays that it makes from numbers alone have this dtype.
+
+        With `ieee_floats`, the numbers that it returns are `ieee.Float`s.
+        """
+        other = copy(self)
+        other._dtype, other._ieee = dtype, ieee_floats
+        return other
 
     def _function(self, name: str) -> Callable[..., Any]:
         return self._overrides.get(name) or getattr(self._module, name)
 
     def _apply(self, name: str, *operands: Array) -> Array:
         for operand in operands:
-            if not isinstance(operand, (float, int)):
+            if not isinstance(operand, (float, int, complex)):
                 return self._function(name)(*operands)
-        return _ON_NUMBERS[name](*operands)
+        number = _ON_NUMBERS[name](*operands)
+        return ieee(number) if self._ieee else number
 
     def abs(self, x: Array) -> Array:
         return self._apply("abs", x)
@@ -91,8 +109,12 @@ class Namespace:
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         """Choose by value. Use it wherever a choice depends on an array, a number or `h.t`."""
         if isinstance(condition, bool):
-            return a if condition else b
-        return self._function("where")(condition, a, b)
+            chosen = a if condition else b
+            return ieee(chosen) if self._ieee else chosen
+        chosen = self._function("where")(condition, plain(a), plain(b))
+        if self._dtype and isinstance(a, int | float) and isinstance(b, int | float):
+            return self.astype(chosen, self._dtype)
+        return chosen
 
     def astype(self, x: Array, dtype: str) -> Array:
         """Cast to the dtype of this name. Engines use it; rules get arrays already widened."""
@@ -106,7 +128,7 @@ class Namespace:
 
     def lerp(self, start: Array, end: Array, share: Array) -> Array:
         """`start + share * (end - start)`, in one pass where the framework has it."""
-        if "lerp" in self._overrides or hasattr(self._module, "lerp"):
+        if "lerp" in self._overrides:
             return self._function("lerp")(start, end, share)
         return (1 - share) * start + share * end
 
@@ -114,7 +136,7 @@ class Namespace:
 
     def add_scaled(self, spent: Array, x: Array, factor: Array) -> Array:
         """`spent + factor * x`. Do not use `spent` again."""
-        if "add_scaled" in self._overrides and isinstance(factor, int | float):
+        if "add_scaled" in self._overrides:
             return self._function("add_scaled")(spent, x, factor)
         return spent + factor * x
 
@@ -126,7 +148,7 @@ class Namespace:
 
     def resolution(self, x: Array) -> float:
         """The machine epsilon of a float32 or float64 tensor."""
-        return 2.0**-52 if "64" in str(x.dtype) else 2.0**-23
+        return 2.0**-52 if "64" in (self._dtype or str(x.dtype)) else 2.0**-23
 
     def mean(self, x: Array, axis: int) -> Array:
         """The mean along one axis, which is kept with length 1."""

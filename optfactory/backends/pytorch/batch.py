@@ -1,5 +1,6 @@
 """Many tensors as one operand, which records a formula for `foreach.write` to run."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -10,9 +11,17 @@ import torch
 from optfactory.errors import EngineError
 from optfactory.rules import Namespace
 
+_LARGEST = torch.finfo(torch.float32).max
+
 
 def _foreach(name: str) -> Callable[..., "Batch"]:
     return lambda *operands: Batch((), name, operands)
+
+
+def fitted(x: Any, dtype: torch.dtype) -> Any:
+    """PyTorch refuses a number that overflows float32, where the other engines round it."""
+    overflows = isinstance(x, float) and abs(x) > _LARGEST and dtype != torch.float64
+    return math.copysign(math.inf, x) if overflows else x
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,6 +51,8 @@ class Batch:
     def __init__(
         self, tensors: Sequence[torch.Tensor], op: Any = None, operands: tuple[Any, ...] = ()
     ) -> None:
+        if complex in map(type, operands):
+            raise FloatingPointError("A negative number was raised to a fractional power.")
         self.tensors, self.op, self.operands = tensors, op, operands
 
     __add__ = __radd__ = _foreach("add")
@@ -51,7 +62,7 @@ class Batch:
     __gt__, __ge__, __ne__ = _each(operator.gt), _each(operator.ge), _each(operator.ne)
     __and__ = __rand__ = _each(operator.and_)
     __or__ = __ror__ = _each(operator.or_)
-    __rpow__ = _each(lambda exponent, base: base**exponent)
+    __rpow__ = _each(lambda exponent, base: fitted(base, exponent.dtype) ** exponent)
 
     def __neg__(self) -> Any:
         return self * -1.0
@@ -83,17 +94,18 @@ def on_stacks(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(grad: Batch, param: Batch, state: dict[str, Batch]) -> tuple[Batch, dict[str, Any]]:
         numbers = {}
 
-        def one(*operands: Any) -> tuple[Any, dict[str, Any]]:
+        def one(*operands: Any) -> dict[str, Any]:
             increment, changed = function(*operands)
-            numbers.update({k: x for k, x in changed.items() if not torch.is_tensor(x)})
-            return increment, {k: x for k, x in changed.items() if k not in numbers}
+            results = {"": increment, **changed}
+            numbers.update({k: x for k, x in results.items() if not torch.is_tensor(x)})
+            return {k: x for k, x in results.items() if k not in numbers}
 
         grads, params, *slots = (
             torch.stack(list(x.tensors)) for x in (grad, param, *state.values())
         )
-        increment, changed = torch.vmap(one)(grads, params, dict(zip(state, slots, strict=True)))
-        batches = {name: Batch(stack.unbind()) for name, stack in changed.items()}
-        return Batch(increment.unbind()), batches | numbers
+        stacks = torch.vmap(one)(grads, params, dict(zip(state, slots, strict=True)))
+        results = {name: Batch(stack.unbind()) for name, stack in stacks.items()} | numbers
+        return results.pop(""), results
 
     return run
 
@@ -109,17 +121,58 @@ def _extremum(clamp: str) -> Callable[[Any, Any], Any]:
 
     def extremum(a: Any, b: Any) -> Any:
         a, b = (b, a) if isinstance(a, int | float) else (a, b)
-        return many(a, b) if isinstance(a, Batch) else one(a, b)
+        return many(a, b) if isinstance(a, Batch) else one(a, fitted(b, a.dtype))
 
     return extremum
 
 
 def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
-    if isinstance(a, int | float) and isinstance(b, int | float):
+    if condition.dtype != torch.bool:  # A product of comparisons.
+        condition = condition != 0
+    if torch.is_tensor(a) != torch.is_tensor(b):
+        dtype = (a if torch.is_tensor(a) else b).dtype
+        a, b = fitted(a, dtype), fitted(b, dtype)
+    elif not torch.is_tensor(a):
         # PyTorch would round two numbers to float32.
         wide = torch.float32 if condition.device.type == "mps" else torch.float64
         a = torch.full_like(condition, a, dtype=wide)
     return torch.where(condition, a, b)
+
+
+_plain_sign, _maximum, _minimum = _unary("sign"), _extremum("clamp_min"), _extremum("clamp_max")
+_GENERIC = Namespace(maximum=_maximum)
+
+
+def _sign(x: Any) -> Any:
+    """PyTorch's sign of NaN is 0, which would hide a spoilt gradient."""
+    sign = _plain_sign(x)
+    return _minimum(_maximum(x, sign), sign)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Whether PyTorch's combined operations take these two, and the first can hold the result."""
+    tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return tensors and a.dtype == b.dtype and a.is_floating_point() and a.shape == b.shape
+
+
+def _is_modest(factor: Any) -> bool:
+    return isinstance(factor, int | float) and abs(factor) < _LARGEST
+
+
+def _lerp(start: Any, end: Any, share: Any) -> Any:
+    direct = _are_alike(start, end) and _is_modest(share)
+    return (torch.lerp if direct else _GENERIC.lerp)(start, end, share)
+
+
+def _add_scaled(spent: Any, x: Any, factor: Any) -> Any:
+    direct = _are_alike(spent, x) and _is_modest(factor)
+    return spent.add_(x, alpha=factor) if direct else _GENERIC.add_scaled(spent, x, factor)
+
+
+def _divide_floored(x: Any, spent: Any, floor: Any) -> Any:
+    if _are_alike(spent, x) and _is_modest(floor):
+        return spent.clamp_min_(floor).reciprocal_().mul_(x)
+    return _GENERIC.divide_floored(x, spent, floor)
 
 
 def _astype(x: Any, name: str) -> Any:
@@ -129,14 +182,16 @@ def _astype(x: Any, name: str) -> Any:
 
 XP = Namespace(
     torch,
-    **{name: _unary(name) for name in "abs cos exp expm1 floor log sign sqrt tanh".split()},
-    maximum=_extremum("clamp_min"),
-    minimum=_extremum("clamp_max"),
+    **{name: _unary(name) for name in "abs cos exp expm1 floor log sqrt tanh".split()},
+    sign=_sign,
+    maximum=_maximum,
+    minimum=_minimum,
     isfinite=_each(torch.isfinite),
     where=_each(_where),
     astype=_astype,
     norm=torch.linalg.vector_norm,
     permute_dims=torch.permute,
-    add_scaled=lambda spent, x, factor: spent.add_(x, alpha=factor),
-    divide_floored=lambda x, spent, floor: spent.clamp_min_(floor).reciprocal_().mul_(x),
+    lerp=_lerp,
+    add_scaled=_add_scaled,
+    divide_floored=_divide_floored,
 )

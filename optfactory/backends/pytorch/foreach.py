@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optfactory.backends.pytorch.batch import Batch, cast
+from optfactory.backends.pytorch.batch import Batch, cast, fitted
 
 Tensors = Sequence[Tensor]
 _LARGEST_FACTOR = 1e30
@@ -19,10 +19,11 @@ _LARGEST_FACTOR = 1e30
 
 def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensors, Batch]]) -> None:
     """As `Library.write`, for the results that are batches."""
-    evaluation = _Evaluation([increment, *(new for _, new in slots)], slots)
+    working = torch.float64 if params[0].dtype == torch.float64 else torch.float32
+    evaluation = _Evaluation([increment, *(new for _, new in slots)], slots, working)
     if increment is not None:
         name, operands, factor = evaluation.term(increment)
-        addends = list(map(evaluation.value, operands))
+        addends = list(map(evaluation.number, operands))
     results = [(stored, evaluation.value(new)) for stored, new in slots]
     if increment is not None and params[0].element_size() == 2:
         # On a GPU, only a copy mixes dtypes in one kernel.
@@ -44,7 +45,10 @@ def _add(name: str, base: Tensors, addends: list[Any], factor: float) -> Any:
 class _Evaluation:
     """Computes each batch once. It goes by `id`, since comparing batches records a comparison."""
 
-    def __init__(self, results: list[Any], slots: Sequence[tuple[Tensors, Batch]]) -> None:
+    def __init__(
+        self, results: list[Any], slots: Sequence[tuple[Tensors, Batch]], dtype: torch.dtype
+    ) -> None:
+        self._dtype = dtype
         self._values: dict[int, Tensors] = {}
         self._uses: Counter[int] = Counter()
         pending = list(results)
@@ -91,6 +95,13 @@ class _Evaluation:
             self._values[id(batch)] = self._compute(batch, home)
         return self._values[id(batch)]
 
+    def number(self, batch: Any, home: Tensors | None = None) -> Any:
+        """The `value` as an operand of arithmetic: a comparison's is 1 or 0."""
+        value = self.value(batch, home)
+        if not isinstance(batch, Batch):
+            return fitted(value, self._dtype)
+        return cast(value, self._dtype) if value[0].dtype == torch.bool else value
+
     def _compute(self, batch: Batch, home: Tensors | None) -> Any:
         if callable(batch.op):  # Its result may be its operand, so neither is ever overwritten.
             return batch.op(*map(self.value, batch.operands))
@@ -99,16 +110,14 @@ class _Evaluation:
             base, addend = sorted(batch.operands, key=lambda x: self._merit_as_addend(x, home))
             name, others, factor = self.term(addend)
         # The others go first: they may still need what the base is about to overwrite.
-        arguments = [self.value(operand) for operand in others]
-        tensors = self.value(base, home)
+        arguments = [self.number(operand) for operand in others]
+        tensors = self.number(base, home)
         in_place = self._may_overwrite(base, tensors, home, arguments)
         name += "_" * in_place
         if factor is None:
             result = getattr(torch, f"_foreach_{name}")(tensors, *arguments)
         else:
-            is_mask = not tensors[0].is_floating_point()
-            floats = torch._foreach_mul(tensors, 1.0) if is_mask else tensors
-            result = _add(name, floats, arguments, factor)
+            result = _add(name, tensors, arguments, factor)
         for operand in (base, *others):
             self._release(operand)
         if not (in_place and tensors is home):
@@ -125,8 +134,7 @@ class _Evaluation:
     def _may_overwrite(self, base: Batch, tensors: Any, home: Any, arguments: list[Any]) -> bool:
         dtypes = {x[0].dtype for x in (tensors, *arguments) if isinstance(x, list | tuple)}
         ours = tensors is home or id(base) in self._temporaries
-        alike = len(dtypes) == 1 and dtypes.pop().is_floating_point
-        return ours and alike and self._waiting[id(base)] == 1
+        return ours and len(dtypes) == 1 and self._waiting[id(base)] == 1
 
     def _release(self, batch: Any) -> None:
         if isinstance(batch, Batch):

@@ -16,10 +16,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optfactory.rules import Array, Namespace
+from optfactory.rules.ieee import plain
 
 Pick: TypeAlias = Callable[[Array], Array]
 Offset: TypeAlias = Callable[[int], Array]
 Axes: TypeAlias = tuple[int, ...] | None
+
+_CONDITIONS = {"where": 1, operator.and_: 2, operator.or_: 2, operator.invert: 1}
+"""How many of a function's first operands are conditions. Any other is a number."""
 
 
 class ArrayFunctions:
@@ -40,6 +44,10 @@ class ArrayFunctions:
             raise AttributeError(name)
         return getattr(self._module, name)
 
+    def sign(self, x: Array) -> Array:
+        """Some frameworks' sign of NaN is 0, which would hide a spoilt gradient."""
+        return self._module.where(x != x, x, self._module.sign(x))
+
     def offsets(self, values: Sequence[int], counter: Array) -> Offset:
         """What turns these integers into offsets for `rows`. `counter` is never negative."""
         return int
@@ -47,6 +55,10 @@ class ArrayFunctions:
     def computed_once(self, x: Array) -> Array:
         """The same array, with a hint not to merge its computation into what reads it."""
         return x
+
+    def only_if(self, condition: Array, compute: Callable[[], Any], usual: Any) -> Any:
+        """`compute()`. It equals `usual` unless the condition holds, so a framework may branch."""
+        return compute()
 
     def rows(self, x: Array, offset: Array, count: int) -> Array:
         return x[offset : offset + count]
@@ -109,11 +121,10 @@ class Operand:
         return self.trace.matmul(self, other)
 
     def __pow__(self, power: Array) -> "Operand":
-        # Not every compiler turns a square into a product.
-        square = isinstance(power, int | float) and power == 2
-        return self.trace.call(
-            *((operator.mul, self, self) if square else (operator.pow, self, power))
-        )
+        # Not every compiler turns a square into a product, or a half into a root.
+        if isinstance(power, int | float) and power in (2, 0.5):
+            return self.trace.call(*((operator.mul, self, self) if power == 2 else ("sqrt", self)))
+        return self.trace.call(operator.pow, self, power)
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
@@ -130,34 +141,37 @@ class Operand:
 
 
 class Trace:
-    """One traced update: makes operands, and remembers the arithmetic done on numbers."""
+    """One traced update: makes operands, and remembers the arithmetic done on numbers.
+
+    `working` is the dtype of a tensor that is made from comparisons and numbers alone.
+    """
 
     def __init__(self, functions: ArrayFunctions, wide: str) -> None:
-        self._functions, self._wide = functions, wide
+        self.functions, self.wide, self.working = functions, wide, wide
         # The operands are kept beside each result, so that their ids stay theirs.
         self._known: dict[tuple[Any, ...], tuple[Operand, Any]] = {}
         self.xp = Namespace(self)
 
     def __getattr__(self, name: str) -> Callable[..., Operand]:
-        getattr(self._functions, name)
+        getattr(self.functions, name)
         return partial(self.call, name)
 
     def norm(self, x: Operand) -> Array:
-        return self.xp.sqrt(Operand(self, self._functions.sum((x * x).array), x.pick))
+        return self.xp.sqrt(Operand(self, self.functions.sum((x * x).array), x.pick))
 
     def mean(self, x: Operand, axis: int, keepdims: bool) -> Operand:
-        mean = self._functions.mean(x.array, axis=x.axes[axis] if x.axes else axis, keepdims=True)
+        mean = self.functions.mean(x.array, axis=x.axes[axis] if x.axes else axis, keepdims=True)
         return Operand(self, mean, x.pick, x.axes)
 
     def reshape(self, x: Operand, shape: tuple[int, ...]) -> Operand:
         if tuple(shape) == x.shape:
             return x
-        return Operand(self, self._functions.reshape(self._laid_out(x, None), shape), x.pick)
+        return Operand(self, self.functions.reshape(self._laid_out(x, None), shape), x.pick)
 
     def matmul(self, a: Operand, b: Operand) -> Operand:
         if a.axes == b.axes == (1, 0):
-            return Operand(self, self._functions.matmul(b.array, a.array), a.pick, a.axes)
-        product = self._functions.matmul(self._laid_out(a, None), self._laid_out(b, None))
+            return Operand(self, self.functions.matmul(b.array, a.array), a.pick, a.axes)
+        product = self.functions.matmul(self._laid_out(a, None), self._laid_out(b, None))
         return Operand(self, product, a.pick)
 
     def permute_dims(self, x: Operand, axes: tuple[int, ...]) -> Operand:
@@ -174,10 +188,12 @@ class Trace:
         """The framework's array for an operand or a Python number."""
         if isinstance(value, Operand):
             return self._cast(self._laid_out(value, None), dtype)
-        return self._functions.asarray(value, dtype)
+        return self.functions.asarray(plain(value), dtype)
 
     def call(self, function: Any, *operands: Array) -> Operand:
         """Apply an operator, or the framework's elementwise function of this name."""
+        conditions = _CONDITIONS.get(function, 0)
+        operands = tuple(self._typed(x, index < conditions) for index, x in enumerate(operands))
         tensors = [x for x in operands if isinstance(x, Operand) and x.pick]
         if tensors:
             pick, axes = tensors[0].pick, None
@@ -187,15 +203,26 @@ class Trace:
             return Operand(self, self._evaluate(function, operands, pick, axes), pick, axes)
         if any(isinstance(x, float) for x in operands):  # Not every framework promotes a counter.
             operands = tuple(
-                self.number(x.array, self._wide)
+                self.number(x.array, self.wide)
                 if isinstance(x, Operand) and "int" in x.dtype
                 else x
                 for x in operands
             )
-        key = function, *((id(x),) if isinstance(x, Operand) else x for x in operands)
+        key = function, *(id(x) if isinstance(x, Operand) else repr(x) for x in operands)
         if key not in self._known:
             self._known[key] = Operand(self, self._evaluate(function, operands)), operands
         return self._known[key][0]
+
+    def _typed(self, x: Array, as_condition: bool) -> Array:
+        """Frameworks differ in what they make of a truth value in arithmetic, and the reverse."""
+        if not isinstance(x, Operand):
+            if as_condition:
+                return Operand(self, self.functions.asarray(bool(x), "bool"))
+            return float(x) if isinstance(x, bool) else plain(x)
+        dtype = x.dtype
+        if as_condition and "float" in dtype:
+            return x != 0.0
+        return self.call("where", x, 1.0, 0.0) if dtype == "bool" and not as_condition else x
 
     def _evaluate(
         self, function: Any, operands: Any, pick: Pick | None = None, axes: Axes = None
@@ -205,7 +232,7 @@ class Trace:
         def array(x: Array) -> Array:
             if not isinstance(x, Operand):
                 return (
-                    x if takes_numbers else self._functions.asarray(x, self._dtype_among(operands))
+                    x if takes_numbers else self.functions.asarray(x, self._dtype_among(operands))
                 )
             if x.pick or not pick:
                 return self._laid_out(x, axes)
@@ -213,7 +240,7 @@ class Trace:
             return own if x.dtype == "bool" else self._cast(own, self._dtype_among(operands))
 
         named = isinstance(function, str)
-        return (getattr(self._functions, function) if named else function)(*map(array, operands))
+        return (getattr(self.functions, function) if named else function)(*map(array, operands))
 
     def _laid_out(self, x: Operand, axes: Axes) -> Array:
         """The array which, transposed by `axes`, is the operand."""
@@ -221,13 +248,14 @@ class Trace:
             return x.array
         own, wanted = x.axes or range(x.ndim), axes or range(x.ndim)
         order = tuple(own[wanted.index(axis)] for axis in range(x.ndim))
-        return self._functions.permute_dims(x.array, order)
+        return self.functions.permute_dims(x.array, order)
 
     def _dtype_among(self, operands: Any) -> str:
-        """The dtype of the first tensor among these, else of the first number."""
-        arrays = sorted((x for x in operands if isinstance(x, Operand)), key=lambda x: not x.pick)
-        names = (dtype_name(x.array) for x in arrays)
-        return next((name for name in names if name != "bool"), self._wide)
+        """The dtype of the first tensor among these or, with none, of the first number."""
+        arrays = [x for x in operands if isinstance(x, Operand)]
+        tensors = [x for x in arrays if x.pick]
+        names = (x.dtype for x in tensors or arrays)
+        return next((x for x in names if x != "bool"), self.working if tensors else self.wide)
 
     def _cast(self, array: Array, dtype: str) -> Array:
-        return array if dtype_name(array) == dtype else self._functions.astype(array, dtype)
+        return array if dtype_name(array) == dtype else self.functions.astype(array, dtype)

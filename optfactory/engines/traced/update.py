@@ -1,9 +1,8 @@
 """One update of a whole recipe, with no branch on a value."""
 
 import math
-import operator
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +17,20 @@ from optfactory.engines.formula import (
     working_dtype,
 )
 from optfactory.engines.traced.layout import COUNTERS, Batch, Block, StateSpec, make_batches
+from optfactory.engines.traced.norms import gradient_norms
 from optfactory.engines.traced.operands import ArrayFunctions, Offset, Operand, Trace
-from optfactory.errors import TargetError
+from optfactory.errors import PluginError, TargetError
 from optfactory.recipe import pipeline
 from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.schedules.ranges import in_range, may_leave_range
 from optfactory.recipe.stacks import with_stacks
 from optfactory.rules import Array
+from optfactory.rules.ieee import ieee
+
+OUT_OF_RANGE = -1
+"""What `skips` holds from when an update was skipped for a hyperparameter that it cannot use."""
 
 
 class Step(NamedTuple):
@@ -86,6 +91,11 @@ class TracedUpdate:
         for batch in self.batches:
             self.specs.update(batch.specs(infos, self.wide))
         self.counts = [f"{b.key}:{n}" for b in self.batches for n, s in b.slots.items() if s.scalar]
+        self.guarded = [
+            name
+            for name, spec in recipe.schedules.items()
+            if may_leave_range(pipeline.option_of(recipe, name), spec)
+        ]
 
     def __call__(
         self,
@@ -96,14 +106,17 @@ class TracedUpdate:
         *,
         measure: bool = False,
         flush: bool = False,
+        usable: Array = True,
     ) -> Step:
         """Take one micro-batch or, with `flush` and no gradients, close the open window.
 
         `hyperparams` replaces options of the main optimizer, with scalar arrays or numbers; the
         recipe's schedules win over it. `measure` asks for the gradient norm in any case.
+        The update is skipped if a schedule has left its option's range, or if the boolean array
+        `usable` is false, as a backend's own check of `hyperparams` may make it.
         """
         self.check_gradients(grads)
-        return _Pass(self, state).run(grads, params, hyperparams, measure, flush)
+        return _Pass(self, state).run(grads, params, hyperparams, measure, flush, usable)
 
     def check_gradients(self, grads: Sequence[Array | None]) -> None:
         """Refuse a gradient that would broadcast against its parameter."""
@@ -133,11 +146,14 @@ class _Pass:
         self.state = dict(state)
         self.trace = Trace(update.functions, update.wide)
         self.xp = self.trace.xp
+        self.rule_xp = self.xp.working_in(ieee_floats=True)
         self.progress = {name: self.trace.number(state[name]) for name in update.progress}
         self.grads: dict[str, Operand] = {}
         self.has_grad: dict[str, Array] = {}
 
-    def run(self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool) -> Step:
+    def run(
+        self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool, usable: Array
+    ) -> Step:
         recipe, xp, wide = self.recipe, self.xp, self.update.wide
         for batch in self.update.batches:
             self.collect(batch, grads)
@@ -155,6 +171,11 @@ class _Pass:
                 applied = _both(closes, xp.isfinite(norm))
         main = {name: self.trace.number(value, wide) for name, value in hyperparams.items()}
         main = {**recipe.optimizer.options, **main, **self.scheduled()}
+        usable = self.trace.number(usable)
+        for name in self.update.guarded:
+            option, base = pipeline.option_of(recipe, name), recipe.optimizer.options[name]
+            usable = _both(usable, in_range(option, main[name], base))
+        applied = _both(applied, usable)
         increments: list[Array | None] = [None] * len(grads)
         for batch in self.update.batches:
             for position, increment in self.apply(batch, params, main, scales, applied).items():
@@ -163,16 +184,20 @@ class _Pass:
                 self.store({f"{batch.key}:micro_batches": 0}, closes)
         if recipe.accumulate > 1:
             self.store({"micro_batches": seen})
-        self.store(self.counted(applied), closes)
+        self.store(self.counted(applied, usable), closes)
         lr = self.trace.array(main["lr"], wide)
         return Step(increments, self.state, self.trace.array(applied, "bool"), lr)
 
-    def counted(self, applied: Array) -> dict[str, Array]:
-        """The counters after this window. Too many skips stay on record, for the host to raise."""
+    def counted(self, applied: Array, usable: Array) -> dict[str, Array]:
+        """The counters after this window. A fault stays on record, for the host to raise."""
         counters = pipeline.after_window(self.xp, self.progress, applied)
+        skips, limit = self.progress["skips"], min(self.recipe.max_skips, 2**31 - 1)
         if self.recipe.nonfinite == "skip":
-            skips, limit = self.progress["skips"], min(self.recipe.max_skips, 2**31 - 1)
             counters["skips"] = self.xp.where(skips > limit, skips, counters["skips"])
+        if usable is not True:
+            counters["skips"] = self.xp.where(
+                usable & (skips != OUT_OF_RANGE), counters["skips"], skips * 0 + OUT_OF_RANGE
+            )
         return counters
 
     def scheduled(self) -> dict[str, Array]:
@@ -214,25 +239,17 @@ class _Pass:
 
     def measure(self, scale: Array) -> tuple[Array, dict[str, Array]]:
         """The norm of the mean gradient, and for each block the factor that averages and clips."""
-        xp, clip, p = self.xp, self.recipe.clip, pipeline.norm_order(self.recipe)
-        powers = {}
-        for key, grad in self.grads.items():
-            if not math.prod(grad.shape):
-                powers[key] = 0.0
-                continue
-            sizes = grad * grad if p == 2 else xp.abs(grad) if math.isinf(p) else xp.abs(grad) ** p
-            total = (self.functions.max if math.isinf(p) else self.functions.sum)(sizes.array)
-            if math.isinf(p):
-                # Not every framework's reduction by maximum passes NaN on.
-                total = total + self.functions.sum(sizes.array * 0)
-            powers[key] = self.trace.number(total, self.update.wide)
-        everything = reduce(xp.maximum if math.isinf(p) else operator.add, powers.values(), 0.0)
-        norm = scaled(pipeline.norm_from_powers(everything, p), scale)
+        xp, clip = self.xp, self.recipe.clip
+        apart = clip is not None and clip.kind == "tensor_norm"
+        grads = {key: grad for key, grad in self.grads.items() if math.prod(grad.shape)}
+        order = pipeline.norm_order(self.recipe)
+        norm, *each = gradient_norms(self.trace, list(grads.values()), order, apart)
+        norm = scaled(norm, scale)
         if clip is None or clip.kind == "value":
-            return norm, dict.fromkeys(powers, scale)
-        norms = dict.fromkeys(powers, norm)
-        if clip.kind == "tensor_norm":
-            norms = {k: scaled(pipeline.norm_from_powers(x, p), scale) for k, x in powers.items()}
+            return norm, dict.fromkeys(self.grads, scale)
+        norms = dict.fromkeys(self.grads, norm)
+        if apart:
+            norms |= {key: scaled(x, scale) for key, x in zip(grads, each, strict=True)}
         return norm, {k: scaled(pipeline.clip_scale(xp, clip, x), scale) for k, x in norms.items()}
 
     def apply(
@@ -241,7 +258,7 @@ class _Pass:
         """Run a batch's formula, and return the increments by position."""
         options = batch.group.options(main, self.recipe.optimizer.options["lr"])
         options[CLIP_VALUE] = self.recipe.clip_value
-        numbers = {name: options[name] for name in batch.formula.numbers}
+        numbers = {name: ieee(options[name]) for name in batch.formula.numbers}
         moves = _both(applied, self.has_grad[batch.key])
         slots = batch.formula.slots(batch.dtype)
         keys = {name: f"{batch.key}:{name}" for name, slot in slots.items() if slot.scalar}
@@ -249,10 +266,11 @@ class _Pass:
             k: self.trace.number(self.state[key], self.update.wide) for k, key in keys.items()
         }
         increments: dict[int, Array] = {}
-        changed: dict[str, Array] = {}
+        changes: dict[str, dict[str, Array]] = {}
+        self.trace.working = working_dtype(batch.dtype)
         for block in batch.blocks:
             if block.key in self.grads:
-                increment, changed = self.apply_block(
+                increment, changes[block.key] = self.apply_block(
                     batch, block, params, scalars, numbers, scales[block.key], moves
                 )
                 # Adding -0.0 changes no bit of any weight.
@@ -261,9 +279,27 @@ class _Pass:
                 parts = block.split(self.functions, increment, self.offset)
                 increments.update(zip(block.positions, parts, strict=True))
         # Counted as an integer, since float32 stops counting at 2**24.
-        changed["step"] = self.trace.number(self.state[keys["step"]]) + 1
-        self.store({key: changed[name] for name, key in keys.items() if name in changed}, moves)
+        step = keys.pop("step")
+        self.store({step: self.trace.number(self.state[step]) + 1}, moves)
+        for name, key in keys.items():
+            by_block = {block: new.get(name, scalars[name]) for block, new in changes.items()}
+            if by_block:
+                self.store({key: self.per_parameter(batch, name, by_block)}, moves)
         return increments
+
+    def per_parameter(self, batch: Batch, name: str, by_block: Mapping[str, Array]) -> Array:
+        """A scalar slot's new values. They differ by block if they depend on a norm or a shape."""
+        first, *others = by_block.values()
+        if any(_is_tensor(x) and x.shape for x in by_block.values()):
+            raise PluginError(f"The scalar slot {name!r} was given an array.")
+        if not _is_tensor(first) and all(x is first or _equal_floats(x, first) for x in others):
+            return first
+        values = []
+        for block in batch.blocks:
+            value = self.trace.array(by_block.get(block.key, 0.0), self.update.wide)
+            value = block.pick(self.functions, int, value) if len(value.shape) else value
+            values.append(self.functions.reshape(value, (1,)))
+        return self.trace.number(self.functions.concatenate(values))
 
     def apply_block(
         self,
@@ -303,7 +339,7 @@ class _Pass:
             numbers = {**numbers, "lr": numbers["lr"] * self.operand(block, scales)}
         try:
             increment, changed = formula.apply(
-                self.xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale
+                self.rule_xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale
             )
         except (TypeError, AttributeError) as error:
             if params is None:
@@ -311,11 +347,20 @@ class _Pass:
                     "This update reads the parameters (weight decay does), so pass them too."
                 ) from error
             raise
+        increment = self.spread(block, increment, grad)
+        changed |= {n: self.spread(block, changed[n], state[n]) for n in keys if n in changed}
         if block.compact:
             changed |= coder.encoded(changed, stored, changed[formula.counter])
         new = {key: turned(changed[n], back, n) for n, key in keys.items() if n in changed}
         self.store(new, moves, block)
         return turned(increment, back), changed
+
+    def spread(self, block: Block, value: Array, like: Operand) -> Array:
+        """A result as a tensor like this one. A rule may return a number for all its values."""
+        if _is_tensor(value) and value.shape == like.shape:
+            return value
+        zeros = self.functions.zeros_like(self.trace.array(like, self.trace.working))
+        return value - self.operand(block, zeros)
 
     def tensor(self, block: Block, arrays: Sequence[Array | None], dtype: str) -> Operand:
         """A block's arrays as one operand, with zeros for those that are missing."""
@@ -344,6 +389,14 @@ class _Pass:
             if tuple(array.shape) != spec.shape:
                 array = array + self.functions.zeros_like(self.state[key])
             self.state[key] = array
+
+
+def _is_tensor(x: Array) -> bool:
+    return isinstance(x, Operand) and x.pick is not None
+
+
+def _equal_floats(a: Array, b: Array) -> bool:
+    return isinstance(a, float) and isinstance(b, float) and a == b
 
 
 def _both(a: Array, b: Array) -> Array:

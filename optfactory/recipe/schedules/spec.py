@@ -30,6 +30,7 @@ from optfactory.recipe.schedules.declaration import (
     Schedule,
     whole_periods,
 )
+from optfactory.rules.ieee import NEEDS_IEEE, ieee, plain
 from optfactory.rules.namespace import Array, Namespace
 
 MAX_PHASES = 100
@@ -96,20 +97,29 @@ class ScheduleSpec:
         self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None = None
     ) -> Array:
         """The value at 0-based update `t`."""
+        try:
+            if not isinstance(value := self._at(xp, t, base, state), complex):
+                return value
+        except NEEDS_IEEE:
+            pass
+        state = {key: ieee(x) for key, x in (state or self.schedule.state).items()}
+        return plain(self._at(xp.working_in(ieee_floats=True), ieee(t), ieee(base), state))
+
+    def _at(self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None) -> Array:
         o, t = self.values(state), self.step_at(xp, t)
         if o.offset < 0:
             return xp.where(t < 0, base, self.schedule.value(xp, xp.maximum(t, 0.0), base, o))
         return self.schedule.value(xp, t, base, o)
 
     def to_dict(self) -> dict[str, Any]:
-        def plain(value: Any) -> Any:
+        def written_as(value: Any) -> Any:
             if isinstance(value, tuple):
-                return [plain(part) for part in value]
+                return [written_as(part) for part in value]
             return value.to_dict() if isinstance(value, Phase) else value
 
         # Nearly every schedule has these options, and few recipes use them.
         unset = [(key, option.default) for key, option in (CLOCK | RAMP).items()]
-        written = {k: plain(v) for k, v in self.options.items() if (k, v) not in unset}
+        written = {k: written_as(v) for k, v in self.options.items() if (k, v) not in unset}
         return {"name": self.name} | written
 
 
