@@ -20,7 +20,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import optfactory as of
-from optfactory.backends.jax import backend
+from optfactory.backends.jax import backend, restore_checkpoint
 
 ONE = {"w": np.float32([1])}
 
@@ -82,6 +82,77 @@ def test_update_needs_the_parameters_only_if_the_rule_reads_them():
             tx.update(params, tx.init(params))
 
 
+@pytest.mark.parametrize(("name", "value"), [("beta2", 1.5), ("lr", -1.0), ("eps", np.nan)])
+def test_a_written_value_that_is_out_of_range_changes_no_weight(name, value, tmp_path):
+    driver = Driver("adam", ONE, lr=0.5)
+    _, state = driver.opt.update(ONE, driver.state, driver.params)
+    good, state.hyperparams[name] = float(state.hyperparams[name]), jnp.float32(value)
+    with pytest.raises(of.OptFactoryError, match=f"{name}: Expected a number"):
+        driver.opt.update(ONE, state, driver.params)
+    for written in (value, good):
+        driver.state.hyperparams[name] = jnp.float32(written)
+        driver.step(ONE)
+        with pytest.raises(of.OptFactoryError, match="Expected a number|out of its range"):
+            driver.read(of.current_lr)
+    assert driver.weights()["w"] == pytest.approx(0.5)
+    driver.read(of.save_state, tmp_path / "state")
+    driver.write(of.load_state, tmp_path / "state")
+    assert driver.read(of.current_lr) == 0.5
+
+
+def test_a_decay_written_without_the_parameters_is_not_dropped_under_jit():
+    tx = of.build("adam", params := {"w": jnp.ones(1)})
+    state = tx.init(params)
+    state.hyperparams["weight_decay"] = 0.1
+    updates, state = jax.jit(tx.update)(params, state)
+    assert updates["w"] == 0
+    with pytest.raises(of.OptFactoryError, match="given no parameters"):
+        of.current_lr(tx, state=state)
+
+
+def test_the_tree_of_the_state_depends_on_shapes_and_dtypes_alone(tmp_path):
+    params = {"a": jnp.ones(2, "bfloat16"), "b": jnp.ones(2)}
+    tx = of.build("adam", params)
+    state, shapes = tx.init(params), jax.eval_shape(lambda: params)
+    with jax.enable_x64():
+        wide = stepper(tx)(params, of.build("adam", params).init(params), params)[1]
+    for other in (wide, jax.eval_shape(of.build("adam", shapes, backend="jax").init, shapes)):
+        assert jax.eval_shape(lambda x: x, other) == jax.eval_shape(lambda x: x, state)
+    of.save_state(tx, tmp_path / "state", state=wide)
+    for dtypes in [("float32", "bfloat16"), ("float32", "float32"), ("bfloat16", "bfloat16")]:
+        cast = {name: jnp.ones(2, dtype) for name, dtype in zip("ab", dtypes, strict=True)}
+        with pytest.raises(of.OptFactoryError, match="To cast the parameters, save_state"):
+            tx.update(cast, state, cast)
+        loaded = of.load_state(tx, tmp_path / "state", state=tx.init(cast))
+        assert tx.update(cast, loaded, cast)[1].shared["updates"] == 2
+
+
+class Stack(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(2, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        self.blocks = nnx.List([nnx.Linear(1, 1, rngs=nnx.Rngs(0)) for _ in range(2)])
+
+
+def test_a_state_of_the_former_reading_goes_on_under_it():
+    model = Stack()
+    recipe = {"optimizer": {"name": "sgd", "momentum": 0.5}, "groups": [{"layer_decay": 0.5}]}
+    tx = of.build(recipe, model)
+    grads = jax.tree.map(jnp.ones_like, nnx.state(model))
+    old, new = (nnx.Optimizer(model, tx, wrt=nnx.Param) for _ in range(2))
+    new.update(model, grads)
+    assert model.embed.embedding[0, 0] == -0.25
+    assert not tx.optfactory_run.snapshot(new.opt_state).former
+    with pytest.warns(of.OptFactoryWarning, match="began with optfactory 0.1.0") as warned:
+        old.opt_state = tx.optfactory_run.regroup(True, old.opt_state)
+        old.update(model, grads)
+        saved = flax.serialization.to_state_dict(nnx.to_pure_dict(nnx.state(old)))
+        new.opt_state = restore_checkpoint(tx, saved, state=new.opt_state)
+        nnx.jit(lambda optimizer, model: optimizer.update(model, grads))(new, model)
+    assert len([w for w in warned if w.category is of.OptFactoryWarning]) == 1
+    assert model.embed.embedding[0, 0] == -0.25 - 1 - 1.5
+    assert tx.optfactory_run.snapshot(new.opt_state).former
+
+
 def test_it_composes_with_optax():
     params = {"a": jnp.ones(2), "b": jnp.ones(2), "c": jnp.ones(2)}
     groups = [{"match": "a", "lr_scale": 0.5}, {"match": "c", "frozen": True}]
@@ -126,7 +197,8 @@ def test_observers_attach_to_a_compiled_step():
 class Linen(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        return nn.Dense(2, name="head")(nn.LayerNorm()(nn.Embed(5, 3, name="embed")(tokens)))
+        x = nn.LayerNorm()(nn.Embed(5, 3, name="embed")(tokens))
+        return nn.Dense(5, use_bias=False, name="lm_head")(nn.Dense(2, name="hidden")(x))
 
 
 def test_linen_trains_and_serializes():
@@ -135,8 +207,9 @@ def test_linen_trains_and_serializes():
         ("LayerNorm_0.bias", "norm", None),
         ("LayerNorm_0.scale", "norm", None),
         ("embed.embedding", "embedding", None),
-        ("head.bias", "linear", None),
-        ("head.kernel", "linear", (1, 0)),
+        ("hidden.bias", "linear", None),
+        ("hidden.kernel", "linear", (1, 0)),
+        ("lm_head.kernel", "linear", (1, 0)),
     ]
     tx = of.build("muon", variables)
     state = TrainState.create(apply_fn=None, params=variables["params"], tx=tx)
@@ -144,7 +217,7 @@ def test_linen_trains_and_serializes():
     loaded = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
     assert_trees_close(loaded.opt_state, state.opt_state)
     slots = tx.optfactory_run.snapshot(loaded).slots
-    assert slots["head.kernel"]["momentum_buffer"].shape == (2, 3)
+    assert slots["hidden.kernel"]["momentum_buffer"].shape == (2, 3)
     assert slots["embed.embedding"].keys() == {"step", "exp_avg", "exp_avg_sq"}
 
 
@@ -264,4 +337,5 @@ def test_sharded_arrays():
     # The number of devices is fixed when JAX starts.
     script = Path(__file__).with_name("jax_sharded.py")
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    flags["PYTHONPATH"] = os.pathsep.join([str(script.parent), os.environ.get("PYTHONPATH", "")])
     subprocess.run([sys.executable, script], env=os.environ | flags, check=True)

@@ -82,6 +82,9 @@ class TracedRun(Run):
     forget_compiled: Callable[[], None] | None = None
     """Once a step is traced, a backend sets this to what makes its framework trace again."""
 
+    always_counts_skips = False
+    """Whether the backend keeps `skips` for every recipe. If not, readings check schedules."""
+
     def __init__(self, recipe: Recipe, update: TracedUpdate) -> None:
         self.recipe, self.update = recipe, update
         self.observers = []
@@ -153,7 +156,7 @@ class TracedRun(Run):
     def check_state(self, arrays: Mapping[str, Array], state: Any) -> None:
         """Raise what a compiled update could not."""
         self.check_skips(int(self.to_numpy(arrays["skips"])), state=state)
-        if self.update.guarded:  # A backend may keep no count of skips.
+        if self.update.guarded and not self.always_counts_skips:
             self.check_ranges(state)
 
     def current_lr(self, state: Any) -> float:

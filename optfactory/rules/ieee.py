@@ -4,23 +4,37 @@ A `float` raises on division by zero and on overflow, and a negative one to a fr
 complex. Kernels and traced steps give infinity or NaN, and so does a `Float`.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 NEEDS_IEEE = ArithmeticError, TypeError
 """What plain floats raise where a `Float` would not. They are faster, so eager code tries them."""
 
 
+def _divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def _power(a: float, b: float) -> float:
+    if -math.inf < a < 0 and math.isfinite(b) and not b.is_integer():
+        return math.nan
+    try:
+        return math.pow(a, b)
+    except (OverflowError, ValueError):
+        return math.copysign(math.inf, a) if b % 2 == 1 else math.inf
+
+
+_ON_FLOATS: dict[Any, Callable[..., float]] = {operator.truediv: _divide, operator.pow: _power}
+
+
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: float, *others: Any) -> Any:
         operands = (*others, float(self)) if reflected else (float(self), *others)
-        if not all(isinstance(x, int | float) for x in others):
-            return function(*operands)
-        with np.errstate(all="ignore"):
-            return Float(function(*map(np.float64, operands)))
+        if all(isinstance(x, int | float) for x in others):
+            return Float(_ON_FLOATS.get(function, function)(*map(float, operands)))
+        return function(*operands)
 
     return method
 

@@ -199,12 +199,17 @@ class Jax(Run):
         path.write_bytes(dumps(jax.device_get(self.state)))
 
     def load_native(self, path):
-        from flax.serialization import from_bytes
+        from flax.serialization import from_bytes, msgpack_restore
+
+        from optfactory.backends.jax import restore_checkpoint
 
         data = path.read_bytes()
-        self.state = (
-            pickle.loads(data) if path.suffix == ".pickle" else from_bytes(self.state, data)
-        )
+        if path.suffix == ".pickle":
+            self.state = pickle.loads(data)
+        elif "reading" in self.state.shared:
+            self.state = restore_checkpoint(self.opt, msgpack_restore(data), state=self.state)
+        else:
+            self.state = from_bytes(self.state, data)
 
 
 class Keras(Run):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.traced import TracedUpdate
+from optfactory.backends.jax.layouts import Binding, Layout, with_paths
 from optfactory.errors import ArgumentError, StateError, at, unknown
 
 
@@ -27,27 +27,26 @@ class State(NamedTuple):
 # Keys of `shared`. What the last update left in `hyperparams` shows what was written since.
 LEFT = "left:"
 CONFLICT = "schedule_overwritten"
+# Only a model that release 0.1.0 read otherwise has this key, which that release's states lack.
+READING = "reading"
 
 
-def assemble(
-    update: TracedUpdate,
-    treedef: Any,
-    arrays: Mapping[str, Any],
-    numbers: Mapping[str, Any],
-) -> State:
+def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, Any]) -> State:
     """Build the state. No two leaves share a buffer, so it can be donated."""
+    update, treedef = layout.update, layout.binding.treedef
 
     def own(value: Any) -> jax.Array:
         return jnp.array(value, update.wide)
 
     leaves: dict[str, list[Any]] = {}
-    shared = {CONFLICT: arrays[CONFLICT]}
+    shared = {CONFLICT: arrays[CONFLICT]} | ({READING: jnp.int32(1)} if layout.marked else {})
     for key, spec in update.specs.items():
         if spec.position is None:
             shared[key] = arrays[key]
         else:
-            absent = [optax.MaskedNode()] * len(update.infos)
-            leaves.setdefault(spec.slot, absent)[spec.position] = arrays[key]
+            if spec.slot not in leaves:
+                leaves[spec.slot] = [optax.MaskedNode()] * len(update.infos)
+            leaves[spec.slot][spec.position] = arrays[key]
     numbers = {**numbers, **update.scheduled(arrays)}
     shared |= {LEFT + name: own(numbers[name]) for name in ("lr", *update.recipe.schedules)}
     hyperparams = {name: own(x) for name, x in {"learning_rate": numbers["lr"], **numbers}.items()}
@@ -55,29 +54,44 @@ def assemble(
 
 
 def disassemble(
-    update: TracedUpdate, state: State, names: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the engine's arrays, and the numbers in `names` as the caller last wrote them."""
+    binding: Binding, state: State, names: Mapping[str, Any]
+) -> tuple[Layout, dict[str, Any], dict[str, Any]]:
+    """Return the layout, the engine's arrays, and the numbers in `names` as last written."""
     # Leaves, since Flax NNX boxes each array in a variable.
     shared = {key: jax.tree.leaves(box)[0] for key, box in state.shared.items()}
-    arrays = {key: shared[key] for key in update.specs if key in shared}
-    mirrored = sorted(
-        (spec.position, key, spec.slot)
-        for key, spec in update.specs.items()
-        if spec.position is not None
-    )
-    for slot, tree in state.slots.items():
-        keys = [key for _, key, own in mirrored if own == slot]
-        arrays.update(zip(keys, jax.tree.leaves(tree), strict=False))
-    if not all(k in arrays and jnp.shape(arrays[k]) == s.shape for k, s in update.specs.items()):
-        raise StateError("This state was not made by this transformation's init, for this tree.")
+    slots = {
+        (slot, path.removeprefix(binding.prefix)): x
+        for slot, tree in state.slots.items()
+        for path, x in with_paths(tree)
+    }
+    layout = binding.layout(former := READING not in shared)
+    layout = binding.layout(former, layout.packed & {path for _, path in slots})
+    update, unclaimed = layout.update, {**shared, **slots}
+    arrays = {}
+    for key, spec in update.specs.items():
+        place = key if spec.position is None else (spec.slot, binding.paths[spec.position])
+        arrays[key] = unclaimed.pop(place, None)
+        if arrays[key] is None or jnp.shape(arrays[key]) != spec.shape:
+            raise _misfit(place, "is missing or has another shape")
+    others = {CONFLICT, *(LEFT + name for name in ("lr", *update.recipe.schedules))}
+    if odd := unclaimed.keys() ^ (others | {READING} if layout.marked else others):
+        raise _misfit(min(odd, key=str), "is missing or has no use")
     numbers = _numbers(state.hyperparams, [*names, "learning_rate"], update.wide)
     alias = numbers.pop("learning_rate")
     numbers["lr"] = jnp.where(alias != shared[LEFT + "lr"], alias, numbers["lr"])
     arrays[CONFLICT] = shared[CONFLICT]
     for name in update.recipe.schedules:
         arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
-    return arrays, numbers
+    return layout, arrays, numbers
+
+
+def _misfit(place: str | tuple[str, str], fault: str) -> StateError:
+    where = f"shared[{place!r}]" if isinstance(place, str) else f"slots[{place[0]!r}]{place[1]}"
+    return StateError(
+        f"This state was not made by this transformation's init, for these shapes and dtypes: "
+        f"{where} {fault}. To cast the parameters, save_state, and load_state into a new state. "
+        "Of a state that pmap or vmap has stacked, pass one copy."
+    )
 
 
 def _numbers(hyperparams: Mapping[str, Any], names: list[str], dtype: str) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """A recipe as an Optax transformation."""
 
+import operator
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -11,14 +14,17 @@ import optax
 
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.jax.parameters import describe, parameter_tree, with_parameters
+from optfactory.backends.jax.layouts import Binding, Layout
+from optfactory.backends.jax.parameters import parameter_tree, with_parameters
 from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
-from optfactory.backends.jax_functions import FUNCTIONS, has_sharded_type
+from optfactory.backends.jax_functions import has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
+from optfactory.control import run_of
 from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
-from optfactory.recipe.groups import assign_groups
+from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.pipeline import option_of
+from optfactory.recipe.schedules.ranges import in_range
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
 _NONE = object()
@@ -44,74 +50,66 @@ def build(recipe: Recipe, target: Any, engine: str) -> Transformation:
     return transformation
 
 
+def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
+    """Return `state` with the run in a checkpoint, even one of 0.1.0 whose tree differs from it.
+
+    `saved` is what a checkpointer reads when it is given no target, and may be a whole trainer's.
+    """
+
+    def is_ours(node: Any) -> bool:
+        return _is_state(node) or (isinstance(node, dict) and node.keys() == set(State._fields))
+
+    found = [x for x in jax.tree.leaves(saved, is_leaf=is_ours) if is_ours(x)]
+    run = run_of(tx)
+    snapshot = run.snapshot([x if _is_state(x) else State(**x) for x in found])
+    return run.restore(snapshot, run.regroup(snapshot.former, state))
+
+
 class JaxRun(TracedRun):
     """The functions behind a transformation.
 
     A wrapper such as `optax.masked` hands them only part of the target, so each tree that they
-    meet is bound to a `TracedUpdate` of its own.
+    meet gets a `Binding` of its own. The third argument is in the pickles of 0.1.0.
     """
 
-    def __init__(self, recipe: Recipe, target: Any, sharded: Iterable[str] = ()) -> None:
-        infos, leaves = with_stacks(recipe, describe(target)), jax.tree.leaves(target)
-        if not infos:
-            raise TargetError("The target holds no parameters.")
-        names = [info.name for info in infos]
-        self.recipe, self._numbers = recipe, adjustable(recipe)
-        self._known = dict(
-            zip(names, zip(infos, assign_groups(recipe, infos), strict=True), strict=True)
-        )
-        self._sharded = {name for name, x in zip(names, leaves, strict=True) if _is_sharded(x)}
-        self._sharded.update(sharded)
-        self._bound: dict[Any, TracedUpdate] = {}
+    always_counts_skips = True
+
+    def __init__(self, recipe: Recipe, target: Any, _sharded: Any = None) -> None:
+        self._whole, self._numbers = Binding(recipe, target), adjustable(recipe)
+        self._bindings = {_signature(target): self._whole}
         self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
         self._shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), target
         )
-        super().__init__(recipe, self._bind(target))
+        self._checked: list[Any] = []
+        self._has_warned = False
+        super().__init__(recipe, self._whole.layout().update)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JaxRun, (self.recipe, self._shapes, self._sharded)
+        return JaxRun, (self.recipe, self._shapes)
 
-    def _bind(self, tree: Any) -> TracedUpdate:
-        leaves, treedef = jax.tree.flatten(tree)
-        types = tuple((jnp.shape(x), jnp.result_type(x), has_sharded_type(x)) for x in leaves)
-        if (treedef, types) not in self._bound:
-            infos = describe(tree)
-            known = [self._known[info.name] for info in infos if info.name in self._known]
-            if [info.shape for info, _ in known] == [info.shape for info in infos]:
-                infos, groups = [info for info, _ in known], [group for _, group in known]
-            else:
-                infos = with_stacks(self.recipe, infos)
-                groups = list(assign_groups(self.recipe, infos))
-            # Counters and random keys may sit among the weights.
-            trains = [jnp.issubdtype(dtype, jnp.inexact) for _, dtype, _ in types]
-            self._bound[treedef, types] = TracedUpdate(
-                self.recipe,
-                infos,
-                [str(dtype) for _, dtype, _ in types],
-                FUNCTIONS,
-                groups=[group if ok else None for group, ok in zip(groups, trains, strict=True)],
-                apart={i for i, x in enumerate(infos) if types[i][2] or x.name in self._sharded},
-            )
-        return self._bound[treedef, types]
+    def _bind(self, tree: Any) -> Binding:
+        if (key := _signature(tree)) not in self._bindings:
+            self._bindings[key] = Binding(self.recipe, tree, self._whole)
+        return self._bindings[key]
+
+    def _open(self, binding: Binding, state: State) -> tuple[Layout, Any, Any]:
+        layout, arrays, numbers = disassemble(binding, state, self._numbers)
+        if layout.former and not self._has_warned:
+            self._has_warned = True
+            warn_of_former_reading()
+        return layout, arrays, numbers
 
     def init(self, params: Any) -> State:
         if type(params).__name__ == "_ParamsPlaceholder":
             # `optax.tree_map_params` is asking where the state mirrors the parameters.
             arrays = {key: jnp.array(x.initial, x.dtype) for key, x in self.update.specs.items()}
-            treedef = next(iter(self._bound))[0]
-            state = assemble(self.update, treedef, {**arrays, CONFLICT: False}, self._numbers)
+            state = assemble(self._whole.layout(), {**arrays, CONFLICT: False}, self._numbers)
             return state._replace(slots=dict.fromkeys(state.slots, params))
         params = parameter_tree(params)
-        leaves, treedef = jax.tree.flatten(params)
-        update = self._bind(params)
-        arrays = {
-            key: jnp.full(spec.shape, spec.initial, spec.dtype)
-            if spec.position is None
-            else jnp.full_like(leaves[spec.position], spec.initial, spec.dtype)
-            for key, spec in update.specs.items()
-        }
-        return assemble(update, treedef, {**arrays, CONFLICT: jnp.array(False)}, self._numbers)
+        layout = self._bind(params).layout()
+        arrays = _fresh(layout.update, dict(enumerate(jax.tree.leaves(params))))
+        return assemble(layout, arrays, self._numbers)
 
     def step(self, updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
         if not isinstance(state, State):
@@ -128,8 +126,15 @@ class JaxRun(TracedRun):
         for name, value in state.hyperparams.items() if params is None else ():
             if self._is_idle_decay(name) and value:
                 raise TargetError(f"{name} needs the parameters, so pass them to update.")
-        if self.recipe.nonfinite == "skip":
-            self.check_skips(int(shared["skips"]), not shared["micro_batches"], state)
+        # Reading the count waits for the device, so it is done only where a skip is possible.
+        unwritten = self._checked and all(
+            map(operator.is_, self._checked, state.hyperparams.values())
+        )
+        if self.recipe.nonfinite == "skip" or self.update.guarded or not unwritten:
+            is_open = self.recipe.accumulate > 1 and shared["micro_batches"]
+            self.check_skips(int(shared["skips"]), not is_open, state)
+            unwritten = not is_open
+        self._checked = list(new_state.hyperparams.values()) if unwritten else []
         self.notify(*seen)
         return result, new_state
 
@@ -138,21 +143,33 @@ class JaxRun(TracedRun):
     ) -> tuple[Any, State, tuple[Any, ...]]:
         like = grads if params is None else params
         leaves, treedef = jax.tree.flatten(like)
-        update = self._bind(like)
-        given = [None] * len(leaves) if flush else _gradients(update, treedef, grads)
-        arrays, numbers = disassemble(update, state, self._numbers)
-        # Without the parameters, a decay that starts at zero stays so.
+        layout, arrays, numbers = self._open(self._bind(like), state)
+        given = [None] * len(leaves) if flush else _gradients(layout.update, treedef, grads)
+        # Without the parameters, a decay that starts at zero is left out, and must stay zero.
         used = {
             k: x for k, x in numbers.items() if params is not None or not self._is_idle_decay(k)
         }
-        step = update(
-            given, None if params is None else leaves, arrays, used, measure=measure, flush=flush
+        tests = [
+            in_range(option_of(self.recipe, name), x, self._numbers[name])
+            if name in used
+            else x == 0
+            for name, x in numbers.items()
+            if name not in self.recipe.schedules
+        ]
+        step = layout.update(
+            given,
+            None if params is None else leaves,
+            arrays,
+            used,
+            measure=measure,
+            flush=flush,
+            usable=reduce(operator.and_, tests) if tests else True,
         )
         increments = [
-            jnp.zeros_like(leaf) if increment is None else increment
+            jnp.zeros_like(leaf) if increment is None else _sharded_like(leaf, increment)
             for leaf, increment in zip(leaves, step.increments, strict=True)
         ]
-        new_state = _restructured(assemble(update, treedef, step.state, numbers), like=state)
+        new_state = _restructured(assemble(layout, step.state, numbers), like=state)
         return jax.tree.unflatten(treedef, increments), new_state, step.seen
 
     def _is_idle_decay(self, name: str) -> bool:
@@ -178,9 +195,10 @@ class JaxRun(TracedRun):
 
     def snapshot(self, state: Any) -> Snapshot:
         """The updates followed the schedule whatever was written, so the run is worth saving."""
-        if self.recipe.schedules and self.read(state)[1][CONFLICT]:
+        layout, arrays, _ = self._find(state)
+        if self.recipe.schedules and arrays[CONFLICT]:
             warnings.warn(self._conflict, OptFactoryWarning, stacklevel=3)
-        return super().snapshot(state)
+        return replace(super().snapshot(state), former=layout.former)
 
     def flush(self, state: Any, params: Any) -> tuple[Any, Any]:
         """Return the new parameters and the new state."""
@@ -195,22 +213,56 @@ class JaxRun(TracedRun):
             jax.debug.callback(self.notify, *seen)
         return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
 
+    def _find(self, state: Any) -> tuple[Layout, dict[str, Any], dict[str, Any]]:
+        """Open a state with no parameters at hand: for the latest tree that it fits best."""
+        own, fits, errors = _own_state(state), [], []
+        for binding in reversed(self._bindings.values()):
+            try:
+                fits.append(self._open(binding, own))
+            except StateError as error:
+                errors.append(error)
+        if not fits:
+            raise errors[0]
+        return max(fits, key=lambda fit: fit[1]["grad_norm"].dtype == fit[0].update.wide)
+
     def read(self, state: Any) -> tuple[TracedUpdate, dict[str, Any], dict[str, Any]]:
-        own = _own_state(state)
-        for update in self._bound.values():
-            with suppress(StateError):
-                return update, *disassemble(update, own, self._numbers)
-        raise StateError(
-            "This state was not made by this transformation's init. Of a state that pmap or vmap "
-            "has stacked, pass one copy."
-        )
+        layout, arrays, numbers = self._find(state)
+        return layout.update, arrays, numbers
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> Any:
-        update, old, numbers = self.read(state)
-        treedef = next(key[0] for key, bound in self._bound.items() if bound is update)
+        layout, old, numbers = self._find(state)
         placed = {key: _placed(array, like=old[key]) for key, array in arrays.items()}
-        new = assemble(update, treedef, {**old, **placed}, {**numbers, **hyperparams})
+        new = assemble(layout, {**old, **placed}, {**numbers, **hyperparams})
         return _replaced(state, _restructured(new, like=_own_state(state)))
+
+    def regroup(self, former: bool, state: Any) -> Any:
+        """Where the reading changes, the slots start afresh, for `restore` to fill."""
+        old, arrays, numbers = self._find(state)
+        layout = old.binding.layout(former)
+        if layout.former == old.former:
+            return state
+        likes = {spec.position: arrays[key] for key, spec in old.update.specs.items()}
+        kept = {key: arrays[key] for key in (*old.update.progress, CONFLICT)}
+        new = assemble(layout, _fresh(layout.update, likes) | kept, numbers)
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and isinstance(_own_state(state).shared[CONFLICT], nnx.Variable):
+            new = nnx.optimizer.to_opt_state(new)
+        return _replaced(state, new)
+
+
+def _signature(tree: Any) -> tuple[Any, ...]:
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, *((jnp.shape(x), jnp.result_type(x)) for x in leaves)
+
+
+def _fresh(update: TracedUpdate, likes: Mapping[int | None, Any]) -> dict[str, Any]:
+    """The first arrays of a state. `likes` gives, by position, what a slot is sharded like."""
+    return {CONFLICT: jnp.array(False)} | {
+        key: jnp.full_like(likes[spec.position], spec.initial, spec.dtype)
+        if spec.position is not None and spec.position in likes
+        else jnp.full(spec.shape, spec.initial, spec.dtype)
+        for key, spec in update.specs.items()
+    }
 
 
 def _gradients(update: TracedUpdate, treedef: Any, grads: Any) -> list[Any]:
@@ -230,9 +282,11 @@ def _gradients(update: TracedUpdate, treedef: Any, grads: Any) -> list[Any]:
     return [None if leaf is _NONE else leaf for leaf in jax.tree.leaves(matched)]
 
 
-def _is_sharded(leaf: Any) -> bool:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return sharding is not None and not sharding.is_fully_replicated
+def _sharded_like(leaf: Any, increment: Any) -> Any:
+    """A pack is replicated, and an explicit mesh would keep the increments that it gives so."""
+    if has_sharded_type(leaf):
+        return jax.sharding.reshard(increment, jax.typeof(leaf).sharding)
+    return increment
 
 
 def _placed(array: Any, like: Any) -> Any:

@@ -215,10 +215,10 @@ class Trace:
 
     def _typed(self, x: Array, as_condition: bool) -> Array:
         """Frameworks differ in what they make of a truth value in arithmetic, and the reverse."""
+        if isinstance(x, bool):
+            return Operand(self, self.functions.asarray(x, "bool")) if as_condition else float(x)
         if not isinstance(x, Operand):
-            if as_condition:
-                return Operand(self, self.functions.asarray(bool(x), "bool"))
-            return float(x) if isinstance(x, bool) else plain(x)
+            return plain(x)
         dtype = x.dtype
         if as_condition and "float" in dtype:
             return x != 0.0

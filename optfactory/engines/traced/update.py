@@ -56,7 +56,7 @@ class TracedUpdate:
 
     The state is a flat dict, with one array for each of `specs`. `groups` defaults to what the
     recipe assigns. Many small parameters share their state arrays, except for those at the
-    positions `apart`, which sharded ones should be. `wide` is the dtype of scalar arithmetic.
+    positions `apart`. `wide` is the dtype of scalar arithmetic.
 
     The arrays named in `counts` have one element per parameter. While those are equal, one scalar
     may stand for them, which saves picking each out; it becomes a vector when they first differ.
