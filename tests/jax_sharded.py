@@ -1,4 +1,4 @@
-"""Sharded parameters, under both kinds of mesh, get the update and the state that whole ones get."""
+"""Sharded parameters, under both kinds of mesh, get the update and state of whole ones."""
 
 import pickle
 import tempfile

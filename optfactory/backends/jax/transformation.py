@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import jax
@@ -23,8 +22,6 @@ from optfactory.control import run_of
 from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
 from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.pipeline import option_of
-from optfactory.recipe.schedules.ranges import in_range
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
 _NONE = object()
@@ -145,25 +142,13 @@ class JaxRun(TracedRun):
         leaves, treedef = jax.tree.flatten(like)
         layout, arrays, numbers = self._open(self._bind(like), state)
         given = [None] * len(leaves) if flush else _gradients(layout.update, treedef, grads)
-        # Without the parameters, a decay that starts at zero is left out, and must stay zero.
-        used = {
-            k: x for k, x in numbers.items() if params is not None or not self._is_idle_decay(k)
-        }
-        tests = [
-            in_range(option_of(self.recipe, name), x, self._numbers[name])
-            if name in used
-            else x == 0
-            for name, x in numbers.items()
-            if name not in self.recipe.schedules
-        ]
+        used, usable = dict(numbers), True
+        if params is None:  # A decay that starts at zero is then left out, and must stay zero.
+            for name in filter(self._is_idle_decay, numbers):
+                usable &= used.pop(name) == 0
+        weights = None if params is None else leaves
         step = layout.update(
-            given,
-            None if params is None else leaves,
-            arrays,
-            used,
-            measure=measure,
-            flush=flush,
-            usable=reduce(operator.and_, tests) if tests else True,
+            given, weights, arrays, used, measure=measure, flush=flush, usable=usable
         )
         increments = [
             jnp.zeros_like(leaf) if increment is None else _sharded_like(leaf, increment)

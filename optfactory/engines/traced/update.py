@@ -106,14 +106,15 @@ class TracedUpdate:
         *,
         measure: bool = False,
         flush: bool = False,
-        usable: Array = True,
+        usable: Array | None = None,
     ) -> Step:
         """Take one micro-batch or, with `flush` and no gradients, close the open window.
 
         `hyperparams` replaces options of the main optimizer, with scalar arrays or numbers; the
         recipe's schedules win over it. `measure` asks for the gradient norm in any case.
-        The update is skipped if a schedule has left its option's range, or if the boolean array
-        `usable` is false, as a backend's own check of `hyperparams` may make it.
+        No weight moves if a schedule has left its option's range. The slots then go on with the
+        recipe's value in its place. A backend that cannot check `hyperparams` on the host passes
+        `usable`: their ranges are then checked too, and no weight moves unless it is true.
         """
         self.check_gradients(grads)
         return _Pass(self, state).run(grads, params, hyperparams, measure, flush, usable)
@@ -150,6 +151,7 @@ class _Pass:
         self.progress = {name: self.trace.number(state[name]) for name in update.progress}
         self.grads: dict[str, Operand] = {}
         self.has_grad: dict[str, Array] = {}
+        self.usable: Array = True
 
     def run(
         self, grads: Any, params: Any, hyperparams: Any, measure: bool, flush: bool, usable: Array
@@ -171,11 +173,11 @@ class _Pass:
                 applied = _both(closes, xp.isfinite(norm))
         main = {name: self.trace.number(value, wide) for name, value in hyperparams.items()}
         main = {**recipe.optimizer.options, **main, **self.scheduled()}
-        usable = self.trace.number(usable)
-        for name in self.update.guarded:
-            option, base = pipeline.option_of(recipe, name), recipe.optimizer.options[name]
-            usable = _both(usable, in_range(option, main[name], base))
-        applied = _both(applied, usable)
+        written = []
+        if usable is not None:
+            self.usable = self.trace.number(usable)
+            written = [name for name in hyperparams if name not in recipe.schedules]
+        main |= self.within_range(main, [*self.update.guarded, *written])
         increments: list[Array | None] = [None] * len(grads)
         for batch in self.update.batches:
             for position, increment in self.apply(batch, params, main, scales, applied).items():
@@ -184,19 +186,33 @@ class _Pass:
                 self.store({f"{batch.key}:micro_batches": 0}, closes)
         if recipe.accumulate > 1:
             self.store({"micro_batches": seen})
-        self.store(self.counted(applied, usable), closes)
+        applied = _both(applied, self.usable)
+        self.store(self.counted(applied), closes)
         lr = self.trace.array(main["lr"], wide)
         return Step(increments, self.state, self.trace.array(applied, "bool"), lr)
 
-    def counted(self, applied: Array, usable: Array) -> dict[str, Array]:
+    def within_range(self, main: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
+        """These numbers, with the recipe's value for any that is out of range and ends `usable`.
+
+        Holding the slots back as well would make XLA copy each of them, on every update.
+        """
+        numbers = {}
+        for name in names:
+            base = self.recipe.optimizer.options[name]
+            valid = in_range(pipeline.option_of(self.recipe, name), main[name], base)
+            numbers[name] = self.xp.where(valid, main[name], base)
+            self.usable = _both(self.usable, valid)
+        return numbers
+
+    def counted(self, applied: Array) -> dict[str, Array]:
         """The counters after this window. A fault stays on record, for the host to raise."""
         counters = pipeline.after_window(self.xp, self.progress, applied)
         skips, limit = self.progress["skips"], min(self.recipe.max_skips, 2**31 - 1)
         if self.recipe.nonfinite == "skip":
             counters["skips"] = self.xp.where(skips > limit, skips, counters["skips"])
-        if usable is not True:
+        if self.usable is not True:
             counters["skips"] = self.xp.where(
-                usable & (skips != OUT_OF_RANGE), counters["skips"], skips * 0 + OUT_OF_RANGE
+                self.usable & (skips != OUT_OF_RANGE), counters["skips"], skips * 0 + OUT_OF_RANGE
             )
         return counters
 
@@ -274,7 +290,7 @@ class _Pass:
                     batch, block, params, scalars, numbers, scales[block.key], moves
                 )
                 # Adding -0.0 changes no bit of any weight.
-                increment = self.xp.where(moves, increment, -0.0)
+                increment = self.xp.where(_both(moves, self.usable), increment, -0.0)
                 increment = self.trace.array(increment, working_dtype(batch.dtype))
                 parts = block.split(self.functions, increment, self.offset)
                 increments.update(zip(block.positions, parts, strict=True))
@@ -352,6 +368,8 @@ class _Pass:
         if block.compact:
             changed |= coder.encoded(changed, stored, changed[formula.counter])
         new = {key: turned(changed[n], back, n) for n, key in keys.items() if n in changed}
+        if (rounding := f"{block.key}:compensation") in new:  # It is part of the weight.
+            self.store({rounding: new.pop(rounding)}, _both(moves, self.usable), block)
         self.store(new, moves, block)
         return turned(increment, back), changed
 
