@@ -146,9 +146,11 @@ def test_a_state_of_the_former_reading_goes_on_under_it():
         old.opt_state = tx.optfactory_run.regroup(True, old.opt_state)
         old.update(model, grads)
         saved = flax.serialization.to_state_dict(nnx.to_pure_dict(nnx.state(old)))
+        tx = of.build(recipe, model)
+        new = nnx.Optimizer(model, tx, wrt=nnx.Param)
         new.opt_state = restore_checkpoint(tx, saved, state=new.opt_state)
         nnx.jit(lambda optimizer, model: optimizer.update(model, grads))(new, model)
-    assert len([w for w in warned if w.category is of.OptFactoryWarning]) == 1
+    assert len([w for w in warned if w.category is of.OptFactoryWarning]) == 2  # One for each tx.
     assert model.embed.embedding[0, 0] == -0.25 - 1 - 1.5
     assert tx.optfactory_run.snapshot(new.opt_state).former
 

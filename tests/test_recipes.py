@@ -237,6 +237,16 @@ def test_allow_is_the_default(backend, accumulate):
     assert np.isnan(driver.weights()["w"])
 
 
+@on(BACKENDS, "pytorch", "chainer", "numpy", "jax", "mlx")
+def test_allow_goes_on_from_a_window_that_holds_nan(backend, tmp_path):
+    driver = backend({"optimizer": "sgd", "accumulate": 2}, {"w": backend.array(0)})
+    driver.step({"w": backend.array(math.nan)})
+    driver.read(of.save_state, tmp_path / "state")
+    driver.write(of.load_state, tmp_path / "state")
+    driver.step({"w": backend.array(1)})
+    assert np.isnan(driver.weights()["w"])
+
+
 @eager
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_raise_stops_at_the_micro_batch(backend, accumulate):

@@ -58,9 +58,8 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
     }
     # A count past the limit is an error that is still to be raised, and a resumed run has none.
     arrays["skips"] = min(arrays["skips"], update.recipe.max_skips)
-    # PyTorch's loss scaler spoils a window with NaN, which nothing here would catch.
-    sums = (own["grad_sum"] for own in snapshot.slots.values() if own.get("micro_batches"))
-    spoilt = update.recipe.nonfinite == "allow" and any(np.isnan(x).any() for x in sums)
+    # A loss scaler's overflow spoils a window with NaN, which nothing here would catch.
+    spoilt = update.recipe.nonfinite == "allow" and snapshot.overflowed
     if spoilt:
         arrays["micro_batches"] = 0
 

@@ -33,7 +33,8 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     def method(self: float, *others: Any) -> Any:
         operands = (*others, float(self)) if reflected else (float(self), *others)
         if all(isinstance(x, int | float) for x in others):
-            return Float(_ON_FLOATS.get(function, function)(*map(float, operands)))
+            on_floats: Callable[..., float] = _ON_FLOATS.get(function, function)
+            return Float(on_floats(*map(float, operands)))
         return function(*operands)
 
     return method

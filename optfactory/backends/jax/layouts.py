@@ -56,6 +56,7 @@ class Binding:
 
     def __init__(self, recipe: Recipe, tree: Any, whole: "Binding | None" = None) -> None:
         """A wrapper such as `optax.masked` passes part of the target, which is then `whole`."""
+        self.treedef: Any
         leaves, self.treedef = jax.tree.flatten(tree)
         infos = describe(tree)
         if not (infos or whole):

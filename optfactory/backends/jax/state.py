@@ -66,7 +66,8 @@ def disassemble(
     }
     layout = binding.layout(former := READING not in shared)
     layout = binding.layout(former, layout.packed & {path for _, path in slots})
-    update, unclaimed = layout.update, {**shared, **slots}
+    update = layout.update
+    unclaimed: dict[Any, Any] = dict([*shared.items(), *slots.items()])
     arrays = {}
     for key, spec in update.specs.items():
         place = key if spec.position is None else (spec.slot, binding.paths[spec.position])

@@ -59,7 +59,10 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
     found = [x for x in jax.tree.leaves(saved, is_leaf=is_ours) if is_ours(x)]
     run = run_of(tx)
     snapshot = run.snapshot([x if _is_state(x) else State(**x) for x in found])
-    return run.restore(snapshot, run.regroup(snapshot.former, state))
+    state = run.restore(snapshot, run.regroup(snapshot.former, state))
+    if snapshot.former:
+        warn_of_former_reading()
+    return state
 
 
 class JaxRun(TracedRun):
@@ -89,13 +92,6 @@ class JaxRun(TracedRun):
         if (key := _signature(tree)) not in self._bindings:
             self._bindings[key] = Binding(self.recipe, tree, self._whole)
         return self._bindings[key]
-
-    def _open(self, binding: Binding, state: State) -> tuple[Layout, Any, Any]:
-        layout, arrays, numbers = disassemble(binding, state, self._numbers)
-        if layout.former and not self._has_warned:
-            self._has_warned = True
-            warn_of_former_reading()
-        return layout, arrays, numbers
 
     def init(self, params: Any) -> State:
         if type(params).__name__ == "_ParamsPlaceholder":
@@ -140,7 +136,10 @@ class JaxRun(TracedRun):
     ) -> tuple[Any, State, tuple[Any, ...]]:
         like = grads if params is None else params
         leaves, treedef = jax.tree.flatten(like)
-        layout, arrays, numbers = self._open(self._bind(like), state)
+        layout, arrays, numbers = disassemble(self._bind(like), state, self._numbers)
+        if layout.former and not self._has_warned:
+            self._has_warned = True
+            warn_of_former_reading()
         given = [None] * len(leaves) if flush else _gradients(layout.update, treedef, grads)
         used, usable = dict(numbers), True
         if params is None:  # A decay that starts at zero is then left out, and must stay zero.
@@ -185,6 +184,10 @@ class JaxRun(TracedRun):
             warnings.warn(self._conflict, OptFactoryWarning, stacklevel=3)
         return replace(super().snapshot(state), former=layout.former)
 
+    def restore(self, snapshot: Snapshot, state: Any) -> Any:
+        self._has_warned |= snapshot.former  # The caller has, or will.
+        return super().restore(snapshot, state)
+
     def flush(self, state: Any, params: Any) -> tuple[Any, Any]:
         """Return the new parameters and the new state."""
         if params is None:
@@ -203,7 +206,7 @@ class JaxRun(TracedRun):
         own, fits, errors = _own_state(state), [], []
         for binding in reversed(self._bindings.values()):
             try:
-                fits.append(self._open(binding, own))
+                fits.append(disassemble(binding, own, self._numbers))
             except StateError as error:
                 errors.append(error)
         if not fits:
