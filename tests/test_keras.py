@@ -369,7 +369,7 @@ def test_an_overflow_discards_its_whole_window(nonfinite):
     assert weight.numpy() == -8
 
 
-@pytest.mark.filterwarnings("ignore:.*update was skipped")
+@pytest.mark.filterwarnings("error::optfactory.errors.OptFactoryWarning")
 @pytest.mark.parametrize("nonfinite", ["allow", "skip"])
 def test_a_discarded_window_is_saved_and_flushed(nonfinite, tmp_path):
     weight, other = keras.Variable(0.0), keras.Variable(0.0)
@@ -378,6 +378,12 @@ def test_a_discarded_window_is_saved_and_flushed(nonfinite, tmp_path):
     of.save_state(first, tmp_path / "state")
     of.load_state(second, tmp_path / "state")
     assert feed(second, [other], [100, 1, 1, 3, 3]) == [0, 0, 0, 0, -2]
+    arrays = {"variable": np.zeros((), "float32")}
+    on_numpy = of.build(run_of(first).recipe, arrays, engine="array")
+    of.load_state(on_numpy, tmp_path / "state")
+    for grad in (100, 1, 1, 3, 3):
+        on_numpy.step({"variable": np.array(grad, "float32")})
+    assert arrays["variable"] == -2
     of.flush(first)
     assert feed(first, [weight], [1, 1, 3, 3]) == [0, 0, 0, -2]
 
@@ -571,7 +577,7 @@ def test_an_initial_checkpoint_resets_a_used_optimizer(scaler, tmp_path):
     ("other", "cause"),
     [
         ({"frozen": [1]}, "other trainable variables"),
-        ({"frozen": [0], "recipe": WINDOWED | {"optimizer": "adamax"}}, "optimizer is .*adamax"),
+        ({"frozen": [0], "recipe": WINDOWED | {"optimizer": "adamax"}}, "optimizer.* is .*adamax"),
         ({"frozen": [0], "scaler": True}, "LossScaleOptimizer"),
     ],
 )
@@ -643,6 +649,10 @@ def test_a_run_of_the_first_release_keeps_its_reading_when_saved_again(name, suf
     new.train([0])
     new.save(tmp_path / "new.weights.h5")
     assert former_warnings(first.load, runs.FOLDER / name / f"saved{suffixes[0]}") == 1
+    first.save(tmp_path / "again.safetensors")
+    assert former_warnings(second.load, tmp_path / "again.safetensors") == 1
+    of.load_state(second.opt, tmp_path / "again.safetensors", new_recipe=True)
+    assert not run_of(second.opt).snapshot(None).former
     first.save(tmp_path / f"again{suffixes[1]}")
     assert former_warnings(second.load, tmp_path / f"again{suffixes[1]}") == 1
     assert run_of(second.opt).snapshot(None).former

@@ -17,6 +17,7 @@ from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.run import KerasRun
 from optfactory.backends.traced import TracedUpdate
 from optfactory.errors import OptFactoryWarning, StateError
+from optfactory.recipe.differences import differences
 from optfactory.recipe.former import warn_of_former_reading
 
 RECORD = "optfactory"
@@ -38,23 +39,19 @@ def load(run: KerasRun, store: Any) -> int:
     keys = set(store.keys())
     record = json.loads(store[RECORD].tobytes()) if RECORD in keys else {}
     values = [store[str(index)] for index in range(len(keys - {RECORD}))]
-    recipe = _plain(run.recipe.to_dict())
-    saved = record.get("recipe", recipe)
-    changed = [key for key in recipe | saved if recipe.get(key) != saved.get(key)]
-    differences = "; ".join(
-        f"{key} is {saved.get(key)} in the file and {recipe.get(key)} here" for key in changed
-    )
+    recipe = run.recipe.to_dict()
+    changed = "; ".join(map(str, differences(record.get("recipe", recipe), recipe)[:5]))
     layout = _fitting_layout(run, record, values, same_recipe=not changed)
     if layout is None:
         _warn(
             "Skipping variable loading: the weights are loaded and the optimizer's state is not, "
-            f"which suits fine-tuning. {differences or _other_causes(values)}. To resume, build "
+            f"which suits fine-tuning. {changed or _other_causes(values)}. To resume, build "
             "the optimizer as the saved run did, or use save_state and load_state."
         )
         return 0
     _take(run, layout, values, with_rate=not changed)
     if changed:
-        _warn(f"The state was saved under another recipe, and this one applies: {differences}.")
+        _warn(f"The state was saved under another recipe, and this one applies: {changed}.")
     else:
         run.set_numbers({k: x for k, x in record.get("numbers", {}).items() if k in run.numbers})
     if run.state and run.layout.former:
@@ -123,7 +120,7 @@ def _take(run: KerasRun, layout: Layout, values: Sequence[Any], with_rate: bool)
 
 def _arrays(update: TracedUpdate) -> Any:
     """The names of the state's arrays, and the variables that share each."""
-    return _plain([list(update.specs), [batch.positions for batch in update.batches]])
+    return [list(update.specs), [list(batch.positions) for batch in update.batches]]
 
 
 def _other_causes(values: Sequence[Any]) -> str:
@@ -131,10 +128,6 @@ def _other_causes(values: Sequence[Any]) -> str:
         f"The file holds {'another' if values else 'no'} state here: it was saved with another "
         "optimizer or none, other trainable variables, or a LossScaleOptimizer on one side only"
     )
-
-
-def _plain(data: Any) -> Any:
-    return json.loads(json.dumps(data))
 
 
 def _warn(message: str) -> None:

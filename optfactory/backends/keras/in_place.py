@@ -144,6 +144,3 @@ class InPlaceRun(EagerRun):
 
     def show(self, scheduled: Mapping[str, float]) -> None:
         """`KerasRun` writes the rate's variable."""
-
-    def set_options(self, options: Mapping[str, Mapping[str, float]]) -> None:
-        """`KerasRun` restores state."""

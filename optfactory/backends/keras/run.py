@@ -256,7 +256,7 @@ class KerasRun(TracedRun):
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         super().restore(snapshot, state)
         self._before_regroup = None
-        if self.recipe.nonfinite == "allow" and windows.is_spoilt(snapshot):
+        if snapshot.overflowed and self.recipe.accumulate > 1:
             taken = int(snapshot.progress["micro_batches"])
             self._assign(windows.discarded(self.update, self._arrays(), taken))
 

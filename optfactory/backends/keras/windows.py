@@ -28,14 +28,10 @@ def without_discarded(update: TracedUpdate, arrays: Mapping[str, Any]) -> dict[s
 
 
 def make_portable(snapshot: Snapshot, accumulate: int) -> None:
-    """A state file holds a discarded window as PyTorch does: open, with NaN in a sum."""
+    """A state file holds a discarded window as PyTorch does: open, with NaN in its sums."""
     if snapshot.progress["micro_batches"] < 0:
+        snapshot.overflowed = True
         snapshot.progress["micro_batches"] += accumulate
         for slots in snapshot.slots.values():
             slots["grad_sum"] = np.full_like(slots["grad_sum"], np.nan)
             slots["micro_batches"] = np.array(1.0)
-
-
-def is_spoilt(snapshot: Snapshot) -> bool:
-    sums = (slots["grad_sum"] for slots in snapshot.slots.values() if slots.get("micro_batches"))
-    return any(np.isnan(total).any() for total in sums)

@@ -48,7 +48,7 @@ def read(name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_run_of_the_first_release_keeps_its_reading(name):
+def test_a_run_of_the_first_release_keeps_its_reading(name, tmp_path):
     entries, weights, ended = read(name)
     model, opt = build(name)
     new = dict(opt.state)
@@ -60,6 +60,10 @@ def test_a_run_of_the_first_release_keeps_its_reading(name):
         opt.state = entries
         model, opt = copy.deepcopy((model, opt))
     assert len(caught) == 2 and run_of(opt).snapshot(None).former
+    of.save_state(opt, tmp_path / "state")
+    opt = of.build(RECIPES[name], model)
+    with pytest.warns(of.OptFactoryWarning, match="began with optfactory 0.1.0"):
+        of.load_state(opt, tmp_path / "state")
     np.testing.assert_allclose(train(model, opt, range(3, 6)), ended, atol=1e-5)
     with warnings.catch_warnings(action="error"):
         opt.state = new
