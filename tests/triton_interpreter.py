@@ -163,3 +163,10 @@ def test_a_plugin_rule_with_masks_and_functions(device):
     expected = run_ours("odd", {}, weights, grads, engine="array")
     found = run({"optimizer": {"name": "odd"}}, weights, grads, device)
     assert error(found, expected, weights) < 1e-12
+
+
+def test_odd_expressions_equal_numpys(device):
+    from drivers import ENGINES
+    from test_odd_rules import ODD, SCALARS, compare, plant
+
+    compare(ENGINES["pytorch-fused"], plant({}, ODD, SCALARS), "float32", ODD + SCALARS)
