@@ -106,6 +106,15 @@ def test_fit_raises_for_a_long_run_of_skips_that_has_ended():
     fit(model)
 
 
+def test_a_schedule_that_leaves_its_range_raises_with_no_reading():
+    schedule = {"name": "cyclic", "peak": 1.5, "up_steps": 1}
+    model = regressor({"optimizer": "adam", "schedules": {"beta1": schedule}})
+    with pytest.raises(of.OptFactoryError, match="beta1|out of its range"):
+        fit(model)
+    with pytest.raises(of.OptFactoryError, match="beta1|out of its range"):
+        push(model, 1, 1)
+
+
 def test_loading_without_the_import_names_it(monkeypatch):
     config = keras.saving.serialize_keras_object(of.build("sgd", [keras.Variable(1.0)]))
     monkeypatch.delitem(keras.saving.get_custom_objects(), "optfactory>RecipeOptimizer")

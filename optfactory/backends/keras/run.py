@@ -37,6 +37,8 @@ class KerasRun(TracedRun):
     for each that the layout calls absent. `model` is the one whose `fit` runs the steps.
     """
 
+    always_counts_skips = True
+
     def __init__(self, optimizer: Any, recipe: Recipe, target: Any) -> None:
         self.optimizer, self.recipe, self.target = optimizer, recipe, target
         self.numbers = {name: x for name, x in adjustable(recipe).items() if name != "lr"}
@@ -197,7 +199,7 @@ class KerasRun(TracedRun):
             model = calling_model()
             self.model = model or self.model
             self.forget_compiled = partial(PLATFORM.forget_compiled, model)
-        elif self.recipe.nonfinite == "skip":
+        elif self.recipe.nonfinite == "skip" or self.update.guarded:
             self.check_skips(int(step.state["skips"]), not int(step.state["micro_batches"]))
 
     def overflow(self) -> None:

@@ -123,7 +123,7 @@ class MlxRun(TracedRun):
             self.forget_compiled = self.state.forget_compiled
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
-        checked = self.recipe.nonfinite == "skip"
+        checked = self.recipe.nonfinite == "skip" or bool(self.update.guarded)
         on_host = (checked or bool(self.observers)) and evaluate(state["step"])
         if self.observers and not on_host:
             raise ArgumentError(LACKS["observers under mx.compile"])

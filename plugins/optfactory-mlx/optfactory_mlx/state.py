@@ -77,7 +77,8 @@ class State:
         self._array_keys["updates"] = "step"
         self.number_keys = {name: f"option:{name}" for name in self._numbers}
         self.number_keys["lr"] = "learning_rate"
-        used = {"micro_batches": recipe.accumulate > 1, "skips": recipe.nonfinite != "allow"}
+        may_skip = recipe.nonfinite != "allow" or bool(update.guarded)
+        used = {"micro_batches": recipe.accumulate > 1, "skips": may_skip}
         self._zeros = {key: mx.array(0) for key in used if not used[key]}
         counts = {key for key in update.counts if update.specs[key].slot == "step"}
         self._in_step = counts if recipe.accumulate == 1 else set()
@@ -170,6 +171,7 @@ class State:
 
     def replace(self, entries: Mapping[str, mx.array]) -> None:
         """Take over the entries of an equal optimizer, or raise with nothing changed."""
+        entries = {"skips": mx.array(0), **entries}
         shapes = {name: [self._update.specs[key].shape] for key, name in self._array_keys.items()}
         needed = shapes.keys() - self._zeros.keys() - self._in_step
         for key in (*self._update.counts, *self.number_keys.values()):

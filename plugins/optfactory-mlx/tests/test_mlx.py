@@ -218,6 +218,15 @@ def test_too_many_skips_under_compile_raise_once_at_the_next_reading():
     assert (of.current_lr(opt), params["w"].item()) == (1, -2)
 
 
+def test_a_schedule_that_leaves_its_range_raises_from_the_step():
+    params, schedule = {"w": mx.zeros(1)}, {"name": "cyclic", "peak": 1.5, "up_steps": 1}
+    opt = of.build({"optimizer": "adam", "schedules": {"beta1": schedule}}, params)
+    opt.update(params, {"w": mx.ones(1)})
+    with pytest.raises(of.OptFactoryError, match="beta1|out of its range"):
+        opt.update(params, {"w": mx.ones(1)})
+    assert params["w"].item() == pytest.approx(-0.001, rel=1e-4)
+
+
 def test_resumes_from_its_own_files_and_from_a_copy(tmp_path):
     model = make_model()
     opt = of.build(RECIPE, model)
