@@ -95,7 +95,7 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
         if "convention" in hyperparameters:
             overrides["optimizer.convention"] = hyperparameters.pop("convention")
         # With these the recipe loads, and its rule says whether they are misplaced.
-        lengths = {name: hyperparameters.get(name) for name in _RUN_LENGTHS}
+        lengths: dict[str, Any] = {name: hyperparameters.get(name) for name in _RUN_LENGTHS}
         spec = load_recipe(spec, overrides=overrides, **lengths)
     if not isinstance(spec, Recipe):
         raise ArgumentError(f"Expected a name, a recipe mapping or a Recipe, got {shown(spec)}.")

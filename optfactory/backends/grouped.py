@@ -83,9 +83,8 @@ class GroupedRun(EagerRun):
         for name, expected in self.scheduled().items():
             self.check_owner(name, self.options[name], expected)
         if self._settled[0] != self.options:
-            for name in self.recipe.schedules:
-                if name != "lr":  # A schedule does not know the range of what it drives.
-                    checked_value(self.recipe.optimizer.rule, name, self.options[name])
+            for name in self.recipe.schedules:  # One does not know the range of what it drives.
+                checked_value(self.recipe.optimizer.rule, name, self.options[name])
             base_lr = self.recipe.optimizer.options["lr"]
             settings = [
                 Settings(group.optimizer.rule, group.options(self.options, base_lr), self.recipe)
