@@ -7,16 +7,25 @@ from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
+from optfactory.engines import compensation
+from optfactory.engines.compact.variance import MEAN, SQUARE
 from optfactory.engines.elementwise import Restricted, rehearse
 from optfactory.errors import ArgumentError, PluginError
 from optfactory.recipe.pipeline import accumulated
 from optfactory.rules import Array, Namespace, Rule, Slot
+from optfactory.rules.declaration import MeanSquare
 
 SIXTEEN_BIT = ("float16", "bfloat16")
 DTYPES = ("float32", "float64", *SIXTEEN_BIT)
 
 BLOCK = 128
 """How many values of int8 state share one range."""
+
+STATE_ERRORS = {"float32": 0.0, "bfloat16": 2.0**-7, "int8": 2.0**-4}
+"""`h.state_error`: about how far, as a share of itself, storing may move a slot's value."""
+
+SLOW_DECAY = 0.99
+"""An average that decays by a factor above this outlasts the int8 code's usual rounding errors."""
 
 CLIP_VALUE = "clip:value"
 """The number that holds a recipe's limit on each gradient value. No rule can use this name."""
@@ -42,6 +51,15 @@ def block_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (-(-math.prod(shape) // BLOCK),)
 
 
+class Code(str):
+    """The name of the dtype that stores a compact slot, and how the slot uses it."""
+
+    variance = False
+    """Whether it holds a mean square as a variance: see `compact.variance`."""
+    slow = False
+    """Whether it holds a slow average, for which int8 needs a grid that stays in place."""
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """All that is static about an update, so one formula is one kernel per dtype.
@@ -54,6 +72,10 @@ class Formula:
     present: tuple[str, ...]
     clips_values: bool = False
     state_dtype: str = "float32"
+    slow: tuple[str, ...] = ()
+    """The slots that are slow averages, if the state is int8."""
+    may_be_zero: tuple[str, ...] = ()
+    """The options whose slots exist even while they are zero, because they are scheduled."""
 
     counter = "step"
 
@@ -67,7 +89,13 @@ class Formula:
 
     @cached_property
     def _statics(self) -> dict[str, Any]:
-        return {"stack": 0, **self.rule.constants, **dict(self.switches)}
+        given = {"stack": 0, "state_error": STATE_ERRORS[self.state_dtype]}
+        return {
+            **given,
+            "may_be_zero": self.may_be_zero,
+            **self.rule.constants,
+            **dict(self.switches),
+        }
 
     @property
     def numbers(self) -> tuple[str, ...]:
@@ -85,17 +113,30 @@ class Formula:
         ranges = {key: Slot(shape=block_shape) for name in coded for key in range_names(name)}
         return {self.counter: Slot(scalar=True), **own, **rounding, **ranges}
 
-    def compact_slots(self, dtype: str) -> dict[str, str]:
+    def compact_slots(self, dtype: str) -> dict[str, Code]:
         """The slots that are stored in a code, with its name. `compact.codes` runs the formula."""
         if self.state_dtype == "float32":
             return {}
-        own = {name: self.state_dtype for name in self.present if not self.rule.state[name].scalar}
-        return own | ({"compensation": "bfloat16"} if dtype in SIXTEEN_BIT else {})
+        own = {k: Code(self.state_dtype) for k in self.present if not self.rule.state[k].scalar}
+        for name in own.keys() & self.slow:
+            own[name].slow = True
+        if self.stores_variance:
+            own[SQUARE].variance = True
+        return own | ({"compensation": Code("bfloat16")} if dtype in SIXTEEN_BIT else {})
+
+    @property
+    def stores_variance(self) -> bool:
+        """Whether compact state holds the rule's mean square as a variance."""
+        centered = isinstance(self.rule.state.get(SQUARE), MeanSquare) and MEAN in self.present
+        return centered and self.state_dtype != "float32"
 
     def initial_value(self, slot: Slot, options: Mapping[str, Any]) -> Any:
         """What a slot is filled with at first."""
-        named = isinstance(slot.initial, str)
-        return {**self._statics, **options}[str(slot.initial)] if named else slot.initial
+        if isinstance(slot.initial, str):
+            return {**self._statics, **options}[slot.initial]
+        return (
+            slot.initial({**self._statics, **options}) if callable(slot.initial) else slot.initial
+        )
 
     def apply(
         self,
@@ -118,8 +159,7 @@ class Formula:
             grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
         weight = param
         if dtype in SIXTEEN_BIT:
-            param = xp.astype(param, "float32")
-            weight = param + state["compensation"]
+            param, weight = compensation.widened(xp, dtype, param, state["compensation"])
         own = SimpleNamespace(**{name: state.get(name) for name in self.rule.state})
         h = SimpleNamespace(**{**self._statics, **numbers}, t=t)
         if self.rule.elementwise or self.rule.norms_only:
@@ -129,10 +169,8 @@ class Formula:
             raise PluginError(f"The rule returned the slot {name!r}, which it does not have.")
         changed = {**changed, self.counter: t}
         if dtype in SIXTEEN_BIT:
-            # What rounding to 16 bits loses is kept, and rejoins the weight on the next update.
             exact = weight + increment
-            rounded = xp.astype(xp.astype(exact, dtype), "float32")
-            increment, changed["compensation"] = rounded - param, exact - rounded
+            increment, changed["compensation"] = compensation.rounded(xp, dtype, param, exact)
         return increment, changed
 
 
@@ -195,7 +233,17 @@ def formula_for(
         for name, slot in rule.state.items()
         if slot.when is None or slot.when in scheduled or values[slot.when]
     )
-    return _interned(rule, switches, present, clips_values, state_dtype)
+    # A scheduled value goes by its default, so that a run has one formula wherever it is resumed.
+    usual = values | {name: rule.options[name].default for name in rule.options.keys() & scheduled}
+    slow = tuple(
+        name
+        for name, slot in rule.state.items()
+        if state_dtype == "int8" and slot.decay and usual[slot.decay] > SLOW_DECAY
+    )
+    may_be_zero = tuple(
+        slot.when for slot in rule.state.values() if slot.when and slot.when in scheduled
+    )
+    return _interned(rule, switches, present, clips_values, state_dtype, slow, may_be_zero)
 
 
 _interned = cache(Formula)

@@ -30,7 +30,7 @@ adabelief = Rule(
         "eps_root": Number(1e-16, "Added to the stored variance on every update."),
         **decay_options(decoupled=True),
     },
-    state={"exp_avg": Slot(), "exp_avg_var": Slot()},
+    state={"exp_avg": Slot(decay="beta1"), "exp_avg_var": Slot()},
     native_names=CHAINER_NAMES,
     constants={"nesterov": False},
     conventions={"optax": Convention(options={"nesterov": NESTEROV})},

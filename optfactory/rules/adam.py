@@ -16,7 +16,7 @@ from optfactory.rules.declaration import Convention, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 from optfactory.rules.unsupported import ADABOUND, PARTIAL_CORRECTION
 
-MOMENT_SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+MOMENT_SLOTS = {"exp_avg": Slot(decay="beta1"), "exp_avg_sq": Slot()}
 CHAINER_NAMES = {"chainer": {"lr": "alpha"}}
 
 

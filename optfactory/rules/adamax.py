@@ -27,7 +27,7 @@ adamax = Rule(
     summary="Adam with the infinity norm (Kingma and Ba, 2015).",
     update=update,
     options={**adam_options(lr=2e-3), **decay_options()},
-    state={"exp_avg": Slot(), "exp_inf": Slot()},
+    state={"exp_avg": Slot(decay="beta1"), "exp_inf": Slot()},
     native_names=CHAINER_NAMES,
     constants={"eps_after_max": False, "bias_correction": True},
     conventions={

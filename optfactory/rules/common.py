@@ -61,6 +61,21 @@ def trust_ratio(
     return xp.where(usable, trust * weight_norm, 1.0) / xp.where(usable, step_norm + eps, 1.0)
 
 
+def with_pauses(
+    xp: Namespace, old: Array, new: Array, plain: Array, h: Values
+) -> tuple[Array, Array]:
+    """The momentum buffer to store, and the one to follow, which is `plain` at a momentum of zero.
+
+    With the constant `pauses`, the stored one then stays as it was. Without a schedule, a formula
+    has no buffer at that momentum.
+    """
+    if "momentum" not in h.may_be_zero:
+        return new, new
+    stored = xp.where(h.momentum == 0, old if h.pauses else plain, new)
+    # XLA would copy the buffer if the step read the old one too.
+    return stored, xp.where(h.momentum == 0, plain, stored)
+
+
 def with_weight_decay(update: Formula) -> Formula:
     """Give a formula coupled and decoupled weight decay. Pair it with `decay_options`."""
 
@@ -68,9 +83,11 @@ def with_weight_decay(update: Formula) -> Formula:
     def decayed(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
         if is_zero(h.weight_decay):
             return update(xp, grad, param, state, h)
+        # A traced decay may be zero too, and zero times an infinite weight would be NaN.
+        decaying = xp.where(h.weight_decay == 0, 0.0, param)
         if not h.decoupled_weight_decay:
-            return update(xp, grad + h.weight_decay * param, param, state, h)
+            return update(xp, grad + h.weight_decay * decaying, param, state, h)
         increment, new_state = update(xp, grad, param, state, h)
-        return increment - h.lr * h.weight_decay * param, new_state
+        return increment - h.lr * h.weight_decay * decaying, new_state
 
     return decayed

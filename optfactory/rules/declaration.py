@@ -31,16 +31,25 @@ _MAXIMIZE = Switch(False, "Ascend the objective instead of descending it.")
 class Slot:
     """One piece of per-parameter state.
 
-    `initial` is its starting value, or the name of the option that holds it. With `when`, the
-    slot exists only while that option is on or not zero, and is None otherwise. A `scalar` slot
-    is one number that depends on `h` alone. In a matrix rule, `shape` maps the parameter's shape
-    to the slot's, or to None for no slot.
+    `initial` is its starting value, the name of the option that holds it, or a function of the
+    options. With `when`, the slot exists only while that option is on or not zero, and is None
+    otherwise. A `scalar` slot is one number that depends on `h` alone. In a matrix rule, `shape`
+    maps the parameter's shape to the slot's, or to None for no slot. For an average of signed
+    values, `decay` names the option that it is multiplied by, so that int8 state can keep a slow
+    one from drifting.
     """
 
-    initial: float | str = 0.0
+    initial: float | str | Callable[[Mapping[str, Any]], float] = 0.0
     when: str | None = None
     scalar: bool = False
     shape: Callable[[Shape], Shape | None] | None = None
+    decay: str | None = None
+
+
+class MeanSquare(Slot):
+    """RMSprop's average of squares. Compact state stores it as the variance around `mean`."""
+
+    name, mean = "square_avg", "grad_avg"
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,7 @@ class Rule:
         for name in self.spellings.keys() & _RESERVED_OPTIONS:
             raise PluginError(f"A rule cannot have an option named {name!r}: optfactory reads it.")
         for name, slot in self.state.items():
-            for option in (slot.when, slot.initial):
+            for option in (slot.when, slot.initial, slot.decay):
                 if isinstance(option, str) and option not in {**self.options, **self.constants}:
                     raise PluginError(f"The slot {name!r} names the unknown option {option!r}.")
             if slot.shape and self.elementwise:

@@ -24,7 +24,7 @@ lion = Rule(
         "beta2": beta(2, 0.99, "Decay of the running average of gradients."),
         **decay_options(decoupled=True),
     },
-    state={"exp_avg": Slot()},
+    state={"exp_avg": Slot(decay="beta2")},
     conventions={
         "optax": Convention({"weight_decay": 1e-3}),
         "keras": Convention({"lr": 1e-3}),

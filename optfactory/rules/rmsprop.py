@@ -8,9 +8,10 @@ from optfactory.rules.common import (
     epsilon,
     learning_rate,
     momentum,
+    with_pauses,
     with_weight_decay,
 )
-from optfactory.rules.declaration import Convention, Rule, Slot, Update
+from optfactory.rules.declaration import Convention, MeanSquare, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
 
@@ -29,17 +30,21 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
         v = v / correction
     if h.centered:
         mean = new["grad_avg"] = h.rho * state.grad_avg + (1 - h.rho) * grad
+        # Rounding can take the variance of a steady gradient below zero.
+        floor = 0.0
         if h.bias_correction:
             mean = mean / correction
-        # Rounding can take the variance of a steady gradient below zero.
-        v = xp.maximum(v - mean**2, 0.0)
+            if h.state_error:  # The correction cancels most of the stored variance, at first.
+                floor = xp.where(h.t > 1, h.state_error * (1 - correction), 0.0) * mean**2
+        v = xp.maximum(v - mean**2, floor)
     move = grad / (xp.sqrt(v + h.eps) if h.eps_in_sqrt else xp.sqrt(v) + h.eps)
     if state.momentum_buffer is None:
         return -h.lr * move, new
     rate = h.lr
     if h.lr_in_momentum:
         move, rate = h.lr * move, 1.0
-    buffer = new["momentum_buffer"] = h.momentum * state.momentum_buffer + move
+    buffer = h.momentum * state.momentum_buffer + move
+    new["momentum_buffer"], buffer = with_pauses(xp, state.momentum_buffer, buffer, move, h)
     return -rate * (move + h.momentum * buffer if h.nesterov else buffer), new
 
 
@@ -58,28 +63,29 @@ rmsprop = Rule(
         **decay_options(),
     },
     state={
-        "square_avg": Slot(initial="initial_scale"),
-        "momentum_buffer": Slot(when="momentum"),
-        "grad_avg": Slot(when="centered"),
+        "square_avg": MeanSquare(initial="initial_scale"),
+        "momentum_buffer": Slot(when="momentum", decay="momentum"),
+        "grad_avg": Slot(when="centered", decay="rho"),
     },
     native_names={"pytorch": {"rho": "alpha"}, "chainer": {"rho": "alpha"}},
     constants={
         "eps_in_sqrt": False,
         "lr_in_momentum": False,
         "nesterov": False,
+        "pauses": True,
         "bias_correction": False,
         "initial_scale": 0.0,
     },
     conventions={
         "torch": Convention(),
         "chainer": Convention(
-            constants={"lr_in_momentum": True},
+            constants={"lr_in_momentum": True, "pauses": False},
             options={"eps_in_sqrt": _EPS_IN_SQRT},
             note="With centered, momentum and eps_inside_sqrt, this is RMSpropGraves.",
         ),
         "optax": Convention(
             {"rho": 0.9, "eps_in_sqrt": True},
-            {"lr_in_momentum": True},
+            {"lr_in_momentum": True, "pauses": False},
             {
                 "eps_in_sqrt": _EPS_IN_SQRT,
                 "nesterov": NESTEROV,
@@ -90,7 +96,7 @@ rmsprop = Rule(
         ),
         "keras": Convention(
             {"lr": 1e-3, "rho": 0.9, "eps": 1e-7, "decoupled_weight_decay": True},
-            {"eps_in_sqrt": True, "lr_in_momentum": True},
+            {"eps_in_sqrt": True, "lr_in_momentum": True, "pauses": False},
             note=_INSIDE,
         ),
         "mlx": Convention(),

@@ -13,13 +13,21 @@ precision, and none that is tiny beside its neighbours becomes zero under a divi
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from optfactory.engines.formula import Formula, range_names, working_dtype
+from optfactory.engines.compact.variance import (
+    MEAN,
+    SQUARE,
+    to_mean_square,
+    to_variance,
+)
+from optfactory.engines.formula import Code, Formula, range_names, working_dtype
 from optfactory.rules import Array, Namespace
 
 OCTAVE = 2.0**23
 """The difference in level that doubles a value."""
 
 _NAN_LEVEL = float(0x7FC00000)
+_FINEST_STEP = 128.0
+"""float32 holds every level that is a multiple of this."""
 _HIGHEST_FLOOR = (127 - 30) * OCTAVE
 BINADE, BFLOAT16, MAGNITUDE = -(1 << 23), -(1 << 16), (1 << 31) - 1
 """Masks for a float32: its sign and exponent, those with 7 bits of fraction, all but its sign."""
@@ -78,12 +86,20 @@ def _grid(xp: Namespace, sign: Array) -> tuple[Array, Array]:
     return 126 - zero, zero
 
 
-def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array) -> Array:
-    """The values. `top` is negated in a block that holds a negative one."""
+def from_int8(
+    xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array, variance: bool = False
+) -> Array:
+    """The values. `top` is negated in a block that holds a negative one.
+
+    A slot that may hold a `variance` takes the sign of `bottom`.
+    """
+    if variance:
+        return bits.copysign(from_int8(xp, bits, codes, top, xp.abs(bottom)), bottom)
     steps, zero = _grid(xp, top)
     top, rank = xp.abs(top), codes - zero
-    # A step that is a little long, and the limit, make the largest value come back exactly.
-    step = (top - bottom) / steps * (1 + 2.0**-20)
+    step = (top - bottom) / steps
+    # An inexact step is made a little long, so that the limit gives the largest value back exactly.
+    step = xp.where(bits.binade(step) == step, step, step * (1 + 2.0**-20))
     below = xp.abs(rank) - 1
     # No compiler can fuse a product and a sum across `where`, so all engines decode alike.
     rise = xp.where(below >= 0, below * step, -bottom)
@@ -91,8 +107,31 @@ def from_int8(xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array
     return bits.copysign(bits.magnitude(level), rank)
 
 
+def _aligned(
+    xp: Namespace, bits: Bits, top: Array, bottom: Array, steps: Array
+) -> tuple[Array, Array]:
+    """The ends of the finest grid that holds this range on multiples of a power of two.
+
+    A grid that follows its block's ends rounds every value afresh on each update, and a step that
+    spans two octaves rounds a little upwards. Over thousands of updates both add up. This grid is
+    up to twice as coarse, but it stays in place, and each step lies in one octave.
+    """
+    step = bits.larger(bits.binade((top - bottom) / steps), _FINEST_STEP)
+    for _ in range(2):
+        fits = top - xp.floor(bottom / step) * step <= steps * step
+        step = xp.where(fits, step, 2 * step)
+    top = xp.abs(xp.floor(-top / step)) * step
+    return top, top - steps * step
+
+
 def to_int8(
-    xp: Namespace, bits: Bits, x: Array, chance: Array, last_top: Array, unsteady: bool = False
+    xp: Namespace,
+    bits: Bits,
+    x: Array,
+    chance: Array,
+    last_top: Array,
+    unsteady: bool = False,
+    slow: bool = False,
 ) -> tuple[Array, Array, Array]:
     """The codes, top and bottom. With a `last_top` of 0, what `from_int8` gave is kept exactly.
 
@@ -110,11 +149,38 @@ def to_int8(
     top, least = bits.block_max(size), bits.block_min(kept)
     bottom = bits.smaller(top, bits.larger(bits.block_min(xp.where(alive, level, 2.0**31)), floor))
     steps, zero = _grid(xp, least)
+    nothing = bottom / 2
+    if slow:
+        top, bottom = _aligned(xp, bits, top, bottom, steps)
+        # This grid is exact, and the dither's margins would stall a change of 1e-4 an update.
+        chance = (chance - 0.5) * (1 + 2.0**-11 - 2.0**-14) + 0.5
     density = steps / bits.larger(top - bottom, 1.0)
     rise = (xp.clip(size, bottom, top) if unsteady else size) - bottom
-    rank = xp.where(size <= bottom / 2, 0.0, rise * density + (chance + 1))
+    rank = xp.where(size <= nothing, 0.0, rise * density + (chance + 1))
     codes = bits.code(bits.copysign(rank, kept), zero)
     return bits.larger(codes, -128.0) if unsteady else codes, xp.where(least < 0, -top, top), bottom
+
+
+def encode(
+    xp: Namespace,
+    bits: Bits,
+    code: Code,
+    name: str,
+    x: Array,
+    chance: Array,
+    last_top: Array,
+    unsteady: bool = False,
+) -> dict[str, Array]:
+    """The arrays that hold one slot, by name. Where the code holds a variance, `x` is that."""
+    if code == "bfloat16":
+        marked, arrays = name, {name: to_bfloat16(bits, x, chance)}
+    else:
+        top, marked = range_names(name)
+        results = to_int8(xp, bits, x, chance, last_top, unsteady, code.slow)
+        arrays = dict(zip((name, top, marked), results, strict=True))
+    if code.variance:
+        arrays[marked] = -xp.abs(arrays[marked])
+    return arrays
 
 
 def apply(
@@ -131,17 +197,17 @@ def apply(
     """As `Formula.apply`, on state as it is stored, but cast to the working dtype."""
     compact, values = formula.compact_slots(dtype), dict(state)
     for name in (name for name, code in compact.items() if code == "int8"):
-        values[name] = from_int8(xp, bits, state[name], *(state[r] for r in range_names(name)))
+        top, bottom = (state[key] for key in range_names(name))
+        values[name] = from_int8(xp, bits, state[name], top, bottom, compact[name].variance)
+    if formula.stores_variance:
+        values[SQUARE] = to_mean_square(xp, values[SQUARE], values[MEAN])
     increment, changed = formula.apply(xp, dtype, grad, param, values, numbers, scale)
+    if formula.stores_variance:
+        changed[SQUARE] = to_variance(xp, changed[SQUARE], changed[MEAN])
     for name in (name for name in compact if name in changed):
         new, chance = changed[name], dither(xp, bits.lane, changed[formula.counter])
         if isinstance(new, int | float) or getattr(new, "scalar", False):
             new = new + 0.0 * bits.lane
-        if compact[name] == "bfloat16":
-            changed[name] = to_bfloat16(bits, new, chance)
-        else:
-            top, bottom = range_names(name)
-            changed[name], changed[top], changed[bottom] = to_int8(
-                xp, bits, new, chance, state[top]
-            )
+        last_top = state.get(range_names(name)[0])
+        changed |= encode(xp, bits, compact[name], name, new, chance, last_top)
     return increment, changed

@@ -8,8 +8,16 @@ import numpy as np
 
 from optfactory.engines.compact import codes
 from optfactory.engines.compact.arrays import array_bits, row_lengths
+from optfactory.engines.compact.variance import MEAN, SQUARE, to_mean_square, to_variance
 from optfactory.engines.formula import BLOCK, Formula, range_names, working_dtype
-from optfactory.engines.traced.operands import ArrayFunctions, Operand, Pick, Trace, dtype_name
+from optfactory.engines.traced.operands import (
+    NUMPY,
+    ArrayFunctions,
+    Operand,
+    Pick,
+    Trace,
+    dtype_name,
+)
 from optfactory.rules import Array
 
 _PERIOD = 4181
@@ -46,6 +54,7 @@ class Coder:
     ) -> None:
         self._functions, self._trace, self._xp, self._pick = functions, trace, trace.xp, pick
         self._codes, self._work = formula.compact_slots(dtype), working_dtype(dtype)
+        self._centered = formula.stores_variance
         self._sizes = [math.prod(shape) for shape in shapes]
         self._rows = sum(-(-size // BLOCK) for size in self._sizes)
         self._shape = shapes[0] if len(shapes) == 1 else (self._rows, BLOCK)
@@ -63,43 +72,60 @@ class Coder:
         """The compact slots' values."""
         values = {name: self._tensor(stored[name]) for name in self._codes}
         for name in (name for name, code in self._codes.items() if code == "int8"):
-            ranges = [
+            top, bottom = [
                 self._xp.reshape(self._tensor(stored[key]), (self._rows, 1))
                 for key in range_names(name)
             ]
-            rows = codes.from_int8(self._xp, self._bits, self._in_rows(values[name]), *ranges)
+            rows = self._in_rows(values[name])
+            rows = codes.from_int8(
+                self._xp, self._bits, rows, top, bottom, self._codes[name].variance
+            )
             values[name] = self._shaped(rows)
+        if self._centered:
+            # Only float64 keeps every bit of a small variance, as a snapshot of int8 codes must.
+            exact = self._functions is NUMPY and self._codes[SQUARE] == "int8"
+            pair = [
+                self._tensor(values[k].array, "float64" if exact else None) for k in (SQUARE, MEAN)
+            ]
+            values[SQUARE] = to_mean_square(self._xp, *pair)
         return values
 
     def encoded(
         self, values: Mapping[str, Array], stored: Mapping[str, Array], t: Array = None
     ) -> dict[str, Operand]:
         """What replaces `stored` at update `t`. With no `t`, decoded values are kept exactly."""
-        xp, new = self._xp, {}
+        xp = self._xp
+        new: dict[str, Array] = {}
 
         def chance(lane: Array) -> Array:
             return 0.5 if t is None else codes.dither(xp, lane, t - xp.floor(t / _PERIOD) * _PERIOD)
 
+        if self._centered:
+            dtype = "float64" if t is None else self._work
+            pair = [
+                self._tensor(self._trace.array(values[k], dtype), dtype) for k in (SQUARE, MEAN)
+            ]
+            values = {**values, SQUARE: to_variance(xp, *pair)}
         for name in (name for name in self._codes if name in values):
             x = self._tensor(self._trace.array(values[name], self._work))
             if x.shape != self._shape:
                 x = x + 0.0 * self._lanes()
+            encode = partial(codes.encode, xp, self._bits, self._codes[name], name)
             if self._codes[name] == "bfloat16":
-                new[name] = codes.to_bfloat16(self._bits, x, chance(self._lanes()))
+                new |= encode(x, chance(self._lanes()), None)
                 continue
             top, bottom = range_names(name)
             last = xp.reshape(self._tensor(stored[top]), (self._rows, 1)) * (t is not None)
-            rows, *ranges = codes.to_int8(
-                xp, self._bits, self._in_rows(x), chance(self._bits.lane), last, unsteady=True
-            )
+            rows, *ranges = encode(self._in_rows(x), chance(self._bits.lane), last, True).values()
             # This always holds. It gives the new codes the sharding of the old ones.
             new[name] = xp.where(self._tensor(stored[name]) < 128, self._shaped(rows), 0.0)
             for key, levels in zip((top, bottom), ranges, strict=True):
                 new[key] = xp.reshape(levels, tuple(stored[key].shape))
         return {key: xp.astype(x, dtype_name(stored[key])) for key, x in new.items()}
 
-    def _tensor(self, array: Array) -> Operand:
-        return Operand(self._trace, self._trace.number(array, self._work).array, self._pick)
+    def _tensor(self, array: Array, dtype: str | None = None) -> Operand:
+        number = self._trace.number(array, dtype or self._work)
+        return Operand(self._trace, number.array, self._pick)
 
     def _constant(self, values: Array) -> Operand:
         return self._tensor(self._functions.asarray(values, self._work))

@@ -54,7 +54,12 @@ adan = Rule(
         "weight_decay": weight_decay(0.0),
         "no_prox": Switch(False, "Decay as AdamW does, instead of dividing the new weight."),
     },
-    state={name: Slot() for name in ("exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad")},
+    state={
+        "exp_avg": Slot(decay="beta1"),
+        "exp_avg_diff": Slot(decay="beta2"),
+        "exp_avg_sq": Slot(),
+        "previous_grad": Slot(),
+    },
     constants={"complement_beta2": False, "eps_root": 0.0},
     conventions={
         "optax": Convention(

@@ -47,7 +47,11 @@ ademamix = Rule(
         "eps": epsilon(1e-8),
         **decay_options(decoupled=True),
     },
-    state={"exp_avg": Slot(), "exp_avg_slow": Slot(), "exp_avg_sq": Slot()},
+    state={
+        "exp_avg": Slot(decay="beta1"),
+        "exp_avg_slow": Slot(decay="beta3"),
+        "exp_avg_sq": Slot(),
+    },
     constants={"eps_root": 0.0},
     conventions={
         "optax": Convention(options={"eps_root": Number(0.0, "Optax adds it inside the root.")})

@@ -48,7 +48,7 @@ adopt = Rule(
         "use_clipping": Switch(True, "Limit the normalised gradient, which steadies the start."),
         **decay_options(),
     },
-    state={"exp_avg": Slot(), "exp_avg_sq": Slot()},
+    state={"exp_avg": Slot(decay="beta1"), "exp_avg_sq": Slot()},
     constants={"nesterov": False},
     conventions={
         "optax": Convention(options={"nesterov": Switch(False, "Optax can look one step ahead.")})
