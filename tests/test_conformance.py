@@ -111,6 +111,17 @@ def test_catches_a_missing_epsilon():
     assert list(found) == ["planted stays finite on a zero gradient"]
 
 
+def test_catches_a_difference_of_slots_that_compact_state_cannot_hold():
+    def update(xp, grad, param, state, h):
+        mean, square = 0.99 * state.mean + 0.01 * grad, 0.99 * state.square + 0.01 * grad**2
+        spread = xp.sqrt(xp.maximum(square - mean**2 if h.careful else square, 0.0))
+        return -h.lr * grad / (spread + 1e-8), {"mean": mean, "square": square}
+
+    found = rule_failures(update, state={"mean": Slot(), "square": Slot()})
+    message = found["planted trains alike with bfloat16 and int8 state"]
+    assert "careful=True" in message and "steady gradients" in message
+
+
 def _changes_the_gradient(xp, grad, param, state, h):
     grad += 0.1 * param
     return -h.lr * grad, {}
@@ -162,7 +173,7 @@ def test_a_rule_with_required_options_is_checked_once_they_are_given():
     plant_rule(lambda xp, grad, param, state, h: (-h.lr / h.horizon * grad, {}), options)
     command = ["check", "planted", "--backend", "numpy", "learning_rate=0.5"]
     assert "Missing 'horizon'" in CliRunner().invoke(app, command).stderr
-    assert "5 passed, 0 failed" in CliRunner().invoke(app, [*command, "horizon=3"]).stdout
+    assert "6 passed, 0 failed" in CliRunner().invoke(app, [*command, "horizon=3"]).stdout
     assert not [check for check in backend_checks("numpy") if "planted" in check.name]
 
 

@@ -18,12 +18,14 @@ from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
 from optfactory.testing.conformance import trials
+from optfactory.testing.conformance.compact import expect_compact_agreement
 from optfactory.testing.conformance.purity import expect_purity
 from optfactory.testing.conformance.trials import Check, ConformanceError, Spec
 from optfactory.testing.twins.architecture import Architecture
 from optfactory.testing.twins.twin import make_twin
 
 _HEAD = {"name", "convention"}
+_NOT_ABOUT_STATE = {"maximize", "decoupled_weight_decay"}
 
 
 def usable_backends() -> tuple[list[str], dict[str, str]]:
@@ -58,14 +60,17 @@ def rule_checks(
     `options` replace defaults in every check.
     """
     plain = _plain(name, options or {})
-    each = partial(_each_variant, plain)
-    return [
+    each = partial(_each_variant, _variants, plain)
+    checks = [
         Check(f"{name} is a pure function of its declared state", partial(each, expect_purity)),
         Check(f"{name} traces, with each switch and convention", partial(each, expect_tracing)),
         Check(f"{name} stays finite on a zero gradient", partial(each, _stays_finite)),
         Check(f"{name} descends a quadratic", partial(_descends, {"optimizer": plain})),
-        *(agreement_check(name, backend, options) for backend in chosen_backends(backends)),
     ]
+    if _rule(plain).elementwise:
+        compact = partial(_each_variant, _state_variants, plain, expect_compact_agreement)
+        checks.append(Check(f"{name} trains alike with bfloat16 and int8 state", compact))
+    return checks + [agreement_check(name, each, options) for each in chosen_backends(backends)]
 
 
 def agreement_check(name: str, backend: str, options: Spec | None = None) -> Check:
@@ -119,6 +124,32 @@ def _variants(plain: Spec) -> Iterator[tuple[str, Spec]]:
         yield f"convention={convention}", _busy({**section, "convention": convention})
 
 
+def _state_variants(plain: Spec) -> Iterator[tuple[str, Spec]]:
+    """Each switch, with all optional state in use, and each convention that changes the formula.
+
+    There is no weight decay, which would drown the gradients that are being tried.
+    """
+    rule = _rule(plain)
+    yield "defaults", {"optimizer": plain}
+    changed = [key for key, each in rule.conventions.items() if each.constants or each.options]
+    for convention in (None, *changed):
+        own = rule.under(convention)
+        section = {key: value for key, value in plain.items() if key in own.options.keys() | _HEAD}
+        section |= {"convention": convention} if convention else {}
+        optional = {slot.when for slot in own.state.values() if slot.when}
+        for key in sorted(optional & own.options.keys() - section.keys()):
+            with suppress(ArgumentError):
+                option = own.options[key]
+                section[key] = option.default or option.check(0.5 if key in own.numbers else True)
+        # A convention is tried with the switches that it adds.
+        switches = own.options.keys() - (rule.options if convention else _NOT_ABOUT_STATE)
+        others = [{key: x} for key in sorted(switches) for x in _other_values(own.options[key])]
+        for variant in (section | other for other in ({}, *others)):
+            if variant != plain:
+                shown = (f"{key}={value}" for key, value in variant.items() if key != "name")
+                yield ", ".join(shown), {"optimizer": variant}
+
+
 def _other_values(option: Option) -> Iterable[Any]:
     """Values that may take the formula down another branch."""
     if isinstance(option, Switch):
@@ -129,8 +160,10 @@ def _other_values(option: Option) -> Iterable[Any]:
     return option.choices if isinstance(option, Choice) else ()
 
 
-def _each_variant(plain: Spec, run: Callable[[Spec], None]) -> None:
-    for variant, spec in _variants(plain):
+def _each_variant(
+    variants: Callable[[Spec], Iterable[tuple[str, Spec]]], plain: Spec, run: Callable[[Spec], None]
+) -> None:
+    for variant, spec in variants(plain):
         with at(source=variant):
             Check(variant, partial(run, spec))()
 
