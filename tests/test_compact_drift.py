@@ -93,3 +93,9 @@ def test_a_slow_average_does_not_grow_in_int8(backend, tmp_path):
     driver.read(of.save_state, tmp_path / "state")
     driver.write(of.load_state, tmp_path / "state")
     assert slots_of(driver)["w"]["momentum_buffer"].tobytes() == found.tobytes()
+
+
+def test_torch_optim_cannot_take_a_variance_for_a_mean_square():
+    driver = trained(ENGINES["pytorch-array"], CENTERED, "bfloat16", STEADY[:2])
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        torch.optim.RMSprop(driver.params.values()).load_state_dict(driver.opt.state_dict())

@@ -129,6 +129,7 @@ def test_a_model_is_cast_and_cast_back(engine, between):
         model.to(dtype).weight.grad = torch.full((1, 1), grad, dtype=dtype)
         opt.step()
         assert expected in (None, model.weight.item())
+    assert ("compensation" in opt.state[model.weight]) == (between == torch.float16)
     before = model.bfloat16().weight.item()
     model.weight.grad = torch.zeros_like(model.weight)
     opt.step()

@@ -74,3 +74,13 @@ def test_scheduled_and_resumed_after_every_update(backend, name, tmp_path, monke
         np.testing.assert_allclose(driver.weights()["w"], expected, 1e-5)
         driver.read(of.save_state, tmp_path / "state")
         driver.write(of.load_state, tmp_path / "state")
+
+
+def test_torch_optim_takes_over_before_the_first_update():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    options = {"lr": 1, "momentum": 0.9, "dampening": 0.5}
+    saved, weight.grad = of.build("sgd", [weight], **options).state_dict(), torch.ones(1)
+    for opt in (torch.optim.SGD([weight], **options), of.build("sgd", [weight], **options)):
+        opt.load_state_dict(saved)
+        opt.step()
+    assert weight.item() == -2

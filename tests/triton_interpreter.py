@@ -8,7 +8,10 @@ import math
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
+from ml_dtypes import bfloat16
 from trajectories import error, problem, run_ours, run_torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import optfactory
 from optfactory import registry
@@ -38,6 +41,15 @@ IN_TORCH = [
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setitem(planning.KERNELS, "cpu", planning.KERNELS["cuda"])
+    cast = InterpreterBuilder.cast_impl
+
+    def to_nearest(builder, source, kind):
+        """A GPU rounds to bfloat16, where the interpreter truncates."""
+        if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
+            source = TensorHandle(source.data.astype(bfloat16).astype("float32"), tl.float32)
+        return cast(builder, source, kind)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", to_nearest)
     return "cpu"
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from optfactory.engines.array import ArrayPart
 from optfactory.engines.compact.part import CompactArrayPart
-from optfactory.engines.formula import Formula, working_dtype
+from optfactory.engines.formula import SIXTEEN_BIT, Formula, working_dtype
 from optfactory.engines.library import FREED, Library
 from optfactory.engines.notices import no_kernel
 from optfactory.engines.planning import choose_engine, fitted_state, overlapping
@@ -160,6 +160,8 @@ class Plan:
                 raise
             # The parameter was resized while its state held nothing, as an embedding may be.
             state.update(fitted_state(library, formula, options, name, param, {}))
+        if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
+            state.pop("compensation", None)
         return Member(name, index, param, state, work.layouts.get(name))
 
     def _place(self, awake: dict[int, tuple[Formula, Member]]) -> None:

@@ -8,8 +8,10 @@ import torch
 
 from optfactory.backends.pytorch.groups import OURS
 from optfactory.backends.pytorch.run import TorchRun, is_untouched
+from optfactory.backends.pytorch.sharding import is_distributed
 from optfactory.engines.formula import is_range
 from optfactory.recipe.model import Recipe
+from optfactory.rules.sgd import UNSTARTED
 
 _SAVED = ("optimizer", "convention", "scheduled", "lr_factor")
 
@@ -34,10 +36,20 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         ours["progress"] = dict(run.progress)
         # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
         ours["scheduled"] = [*ours["scheduled"], json.dumps(notes)]
+        if group.get("dampening") and not is_distributed():
+            _drop_unstarted_buffers(saved["state"], group["params"])
         if not has_names:
             del group["param_names"]
-    if run.recipe.state_dtype == "int8":
+    if run.recipe.state_dtype != "float32":
         _bar_from_torch_optim(saved)
+
+
+def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:
+    """torch.optim's SGD leaves an update undampened only if it finds no buffer."""
+    for key in keys:
+        buffer = states.get(key, {}).get("momentum_buffer")
+        if buffer is not None and buffer.numel() and bool((buffer == UNSTARTED).all()):
+            states[key] = {k: x for k, x in states[key].items() if k != "momentum_buffer"}
 
 
 def read_notes(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,13 +90,15 @@ def _shared_or_copied(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
-    """Make torch.optim raise on loading int8 codes, which it would take for values.
+    """Make torch.optim raise on loading int8 codes or a variance, which it would take for values.
 
     It loads any keys and dtypes, and distributed checkpoints need ours as they are. But before it
     changes anything, it asks whether each group is `capturable`: two values have no answer.
     """
     for group in saved["param_groups"]:
-        states = (saved["state"].get(key, {}) for key in group["params"])
-        ranges = (x for state in states for key, x in state.items() if is_range(str(key)))
-        if (first := next(ranges, None)) is not None:
-            group["capturable"] = first.new_zeros(2)
+        states = [saved["state"].get(key, {}) for key in group["params"]]
+        coded = [x for state in states for key, x in state.items() if is_range(str(key))]
+        if group.get("centered"):  # Its compact `square_avg` holds a variance.
+            coded += [state["square_avg"] for state in states if "square_avg" in state]
+        if coded:
+            group["capturable"] = coded[0].new_zeros(2, dtype=torch.float32)
