@@ -32,6 +32,10 @@ def loaded_quietly(config, **arguments):
         (TRAINER | {"model": {"width": 8}}, "huggingface", "has no model"),
         ({"learning_rate": 0.1, "num_train_epochs": 1, "batch_size": 8}, "huggingface", "no batch"),
         (TRAINER | {"base_model": "x", "datasets": ["y"]}, "huggingface", "Axolotl"),
+        (TRAINER | {"log_every": 5, "use_wandb": True}, "huggingface", "no log_every, use_wandb"),
+        (TRAINER | {"env": {"id": "x"}}, "huggingface", "has no env"),
+        (TRAINER | {"per_device_batch_size": 1, "steps": 5}, "huggingface", "MaxText"),
+        (STRICT | {"manual_seed": 1}, "huggingface", "Simple Transformers"),
         (STRICT | {"with_tracking": True}, "huggingface", "Accelerate"),
         (STRICT | {"model": "x", "train_type": "lora"}, "huggingface", "adam_beta2"),
         ({"do_train": 1, "adam_beta1": 0.9, "packing": True}, "huggingface", "learning_rate"),
@@ -75,6 +79,8 @@ def test_another_programs_file_loads_only_if_the_dialect_is_named(config, dialec
         ),
         (ADAM | {"lr": 0.1, "param_groups": ["head"]}, "hydra", "lr param_groups"),
         ({"model": ADAM | {"warmup_steps": 5}}, "hydra", "model.warmup_steps"),
+        (ADAM | {"experiment": {"grad_clip": 1}}, "hydra", "experiment.grad_clip"),
+        (STRICT | {"final_lr_fraction": 0.1}, "huggingface", "final_lr_fraction"),
         (ADAM | {"main_scheduler": {"_target_": "my.Ramp"}}, "hydra", "main_scheduler"),
         (
             {"optimizer": {"_component_": "torch.optim.AdamW"}, "training": {"max_norm": 1}},
@@ -143,7 +149,9 @@ def test_what_could_only_be_guessed_is_refused(config, cause):
         (STRICT, {"my_flag": 1, "packing": True, "model": {"width": 8}, "epsilon": 0.2}),
         (TRAINER, {"output_dir": "x", "seed": 1, "bf16": True, "lora_r": 8}),
         (ZERO, {"zero_allow_untested_optimizer": True, "warmup": "0", "accum_steps": 1}),
-        ({"opt": "adamw", "lr": 0.1}, {"model": "resnet50", "batch_size": 8}),
+        (TRAINER, {"model_name": "x", "task_name": "y", "train_file": "z"}),
+        ({"optimizer": ZERO["optimizer"], "fp16": {}}, {"dump_state": True}),
+        ({"opt": "adamw", "lr": 0.1}, {"model": "resnet50", "batch_size": 8, "hflip": 0.5}),
         ({"optim": "adam", "grad_clip": 5}, {"dataset_conf": {"batch_size": 8}}),
         ({"class_name": "Adam", "config": {}}, {"model": {"width": 8}}),
         (ADAM, {"kl_warmup_steps": 5, "noise_scheduler": "ddpm", "global_batch_size": 8}),
@@ -153,8 +161,7 @@ def test_a_tools_file_may_have_keys_that_do_not_bear_on_the_optimizer(config, ex
     assert loaded_quietly(config | extra) == load(config)
 
 
-def test_every_common_training_argument_is_known():
-    fields = [field.name for field in dataclasses.fields(TrainingArguments)]
-    prefixes = ("save_", "eval_", "logging_", "hub_", "dataloader_", "ddp_", "gradient_check")
-    for name in (name for name in fields if name.startswith(prefixes)):
-        assert loaded_quietly(TRAINER | {name: 1}) == load(TRAINER)
+def test_every_training_argument_is_known():
+    for field in dataclasses.fields(TrainingArguments):
+        value = None if field.default is dataclasses.MISSING else field.default
+        loaded_quietly({field.name: value} | TRAINER)

@@ -28,18 +28,31 @@ class _Relative(NamedTuple):
 _ANY_TOOLS = r"seed|(output|data)_dir|(num_)?workers|log_(level|interval)|resume|local_rank"
 _KEYS = {
     "huggingface": _Keys(
-        own=r"per_device_\w+|(eval|evaluation|save|logging|hub)_strategy|do_(train|eval|predict)|"
-        r"lr_scheduler_(type|kwargs)|report_to|overwrite_output_dir|model_name_or_path|"
-        r"remove_unused_columns|load_best_model_at_end|optim=\w+_(torch|apex|32bit)\w*",
-        shared=r"(eval|save|logging|log|hub|ddp|dataloader|fsdp|torch|trackio|include|use|label|"
-        r"bf16|fp16|lora|dataset|\w+_checkpointing)(_\w+)?|tf32|debug|project|run_name|data_seed|"
-        r"push_to_hub|disable_tqdm|metric_for_best_model|greater_is_better|group_by_length|"
-        r"resume_from_checkpoint|neftune_noise_alpha|auto_find_batch_size|max_(seq_)?length",
+        own=r"per_device_(train|eval)_batch_size|(eval|evaluation|save|logging|hub)_strategy|"
+        r"do_(train|eval|predict)|lr_scheduler_(type|kwargs)|report_to|overwrite_output_dir|"
+        r"model_name_or_path|remove_unused_columns|load_best_model_at_end|"
+        r"optim=\w+_(torch|apex|32bit)\w*",
+        shared=r"(eval|save|logging)_steps|save_(total_limit|only_model|on_each_node|safetensors)|"
+        r"eval_(delay|on_start|do_concat_batches|use_gather_object|accumulation_steps)|"
+        r"logging_(dir|first_step|nan_inf_filter)|log_(on_each_node|level_replica)|"
+        r"(hub|ddp|dataloader|fsdp|torch|trackio|include|bf16|fp16|\w+_checkpointing)(_\w+)?|"
+        r"use_(cache|cpu|liger_kernel|mps_device)|label_(names|smoothing_factor)|no_cuda|tf32|"
+        r"push_to_hub|disable_tqdm|metric_for_best_model|greater_is_better|group_by_length|debug|"
+        r"resume_from_checkpoint|neftune_noise_alpha|auto_find_batch_size|project|run_name|"
+        r"(accelerator|parallelism|liger_kernel)_config|prediction_loss_only|full_determinism|"
+        r"ignore_data_skip|skip_memory_metrics|length_column_name|batch_eval_metrics|data_seed|"
+        r"average_tokens_across_devices|restore_callback_states_from_checkpoint|"
+        r"enable_jit_checkpoint|train_sampling_strategy|"
+        # What the scripts around a Trainer add.
+        r"(model|task|config|tokenizer|dataset(_config)?)_name|(train|validation|test)_file|"
+        r"cache_dir|trust_remote_code|max_(seq_|source_|target_)?length|lora_\w+",
     ),
     "deepspeed": _Keys(
         own=r"zero_\w+|train_micro_batch_size_per_gpu|steps_per_print|wall_clock_breakdown|"
-        r"prescale_gradients|flops_profiler|comms_logger|csv_monitor",
-        shared=r"amp|tensorboard|wandb|activation_checkpointing|sparse_gradients|data_types",
+        r"prescale_gradients|flops_profiler|comms_logger|csv_monitor|dump_state|memory_breakdown|"
+        r"communication_data_type|gradient_predivide_factor|disable_allgather",
+        shared=r"amp|tensorboard|wandb|activation_checkpointing|sparse_gradients|data_types|aio|"
+        r"autotuning|elasticity|checkpoint|pipeline|compile|hybrid_engine|torch_autocast",
     ),
     "espnet1": _Keys(
         own="|".join([*signatures.ESPNET1, r"batchsize|[ed](layers|units)|adim|aheads|opt=noam"]),
@@ -53,7 +66,11 @@ _KEYS = {
         own=r"sched(_on_updates)?|opt_(eps|betas|kwargs)|lr_(base|cycle_\w+)|cooldown_epochs|"
         r"warmup_prefix|clip_mode|aa|reprob|remode|model_ema\w*",
         shared=r"model|pretrained|num_classes|(img|input|batch)_size|dataset|output|experiment|"
-        r"amp\w*|drop\w*|mixup\w*|cutmix\w*|smoothing|color_jitter|crop_pct|channels_last",
+        r"amp\w*|drop\w*|mixup\w*|cutmix\w*|smoothing|color_jitter|crop_pct|channels_last|"
+        r"[hv]flip|scale|ratio|mean|std|(train_)?interpolation|in_chans|gp|pin_mem|(sync|dist)_bn|"
+        r"(train|val)_split|validation_batch_size|(initial_|grad_)checkpoint(ing)?|checkpoint_hist|"
+        r"eval_metric|aug_(repeats|splits)|re(count|split)|(bce|jsd)_loss|log_wandb|no_prefetcher|"
+        r"torchcompile|device",
     ),
 }
 _RELATIVES = {
@@ -62,6 +79,8 @@ _RELATIVES = {
         _Relative("Axolotl", "base_model+datasets base_model+sequence_len"),
         _Relative("an Accelerate script", "with_tracking checkpointing_steps max_train_steps"),
         _Relative("a Diffusers script", "pretrained_model_name_or_path+train_batch_size"),
+        _Relative("Simple Transformers", "manual_seed reprocess_input_data"),
+        _Relative("MaxText", "per_device_batch_size+steps"),
         _Relative("a trainer with other batches", "micro_batch_size global_batch_size"),
         _Relative("TRL", "dataset_text_field num_generations loss_type packing", "learning_rate"),
         _Relative(
@@ -73,11 +92,11 @@ _RELATIVES = {
     "deepspeed": (_Relative("GPT-NeoX", "train_iters pipe_parallel_size"),),
     "espnet1": (_Relative("PaddleSpeech", "train_manifest n_epoch"),),
     "espnet2": (_Relative("WeNet or FunASR", "dataset_conf", "optim grad_clip"),),
-    "timm": (_Relative("DeiT", "unscale_lr distillation_type"),),
+    "timm": (_Relative("DeiT or BEiT", "unscale_lr distillation_type nb_classes"),),
     "lightning": (_Relative("LitGPT", "train+out_dir train+checkpoint_dir train+logger_name"),),
 }
 # A script may add sections to a tool's flat keys, but these suggest a layout of its own.
-_LAYOUT = re.compile(rf"model|net(work)?|data(set)?|{LOOP_SECTION.pattern}")
+_LAYOUT = re.compile(rf"model|net(work)?|data(set)?|env|agent|policy|{LOOP_SECTION.pattern}")
 
 
 def _has_own_key(data: Mapping[Any, Any], own: str) -> bool:

@@ -30,10 +30,11 @@ _SETTINGS = {
     "accumulation": r"((num_)?grad(ient)?_)?accum\w*|grad_acc(_steps)?|update_freq|iter_size",
     "whole batch": r"(global|effective|total)_(train_)?batch_size",
     "other optimizer": rf"\w+_{_OPTIMIZER}({_NAME}|{_ARGUMENTS})|optimi[sz]ers|optim_wrapper",
-    "other rate": r"\w+_(lr|learning_rate)(_(ratio|scale|mult))?|blr|learning_rate_\w+|lr_(m(in|ax)"
-    r"|init|start|end|final|base|backbone|head|mult|scale|factor|gamma|steps?|step_size|drop|[dg])",
+    "other rate": r"\w+_(lr|learning_rate)(_(ratio|scale|mult|factor|frac\w*))?|blr|"
+    r"learning_rate_\w+|lr_(m(in|ax)|init|start|end|final|base|backbone|head|mult|scale|factor|"
+    r"gamma|steps?|step_size|drop|[dg])",
     "other scheduler": rf"\w+_{_SCHEDULER}({_NAME}|{_ARGUMENTS})|(lr_)?milestones|"
-    r"(start_)?decay_(steps|epochs|rate)",
+    r"(start_)?decay_(steps|epochs|rate|style)|cooldown_(steps|iters|frac\w*)|anneal_lr",
     "other decay": r"\w+_weight_decay|weight_decay_\w+|no_decay\w*|layer_?(wise)?(_lr)?_decay\w*",
     "other groups": r"(param|lr)_groups|paramwise_cfg",
     "warm-up": r"(\w+_)?warm_?up(_\w+)?",

@@ -9,6 +9,8 @@ from optfactory.options import spelled
 from optfactory.recipe.dialects.config import LEFT_OUT, Config, keys_of, mappings, open_at
 from optfactory.recipe.dialects.settings import LOOP_SECTION, setting_of
 
+# These hold settings too, but the sections inside them may be a model's.
+_RUN_SECTION = re.compile(r"exp(eriment)?|run(ner)?|algo(rithms?)?|engine")
 _ELSEWHERE = re.compile(r"data|callback|logger|transform|^\d+$")
 _PART_OF_BATCH = re.compile(r"(micro|device|per_(device|gpu))_\w*batch_size")
 
@@ -18,7 +20,8 @@ def loop_sections(config: Config) -> list[Config]:
     found = [config]
     for keys, _ in mappings(config.data):
         is_loop = any(LOOP_SECTION.fullmatch(spelled(key)) for key in keys)
-        if is_loop and not any(map(_ELSEWHERE.search, keys)):
+        is_run = len(keys) == 1 and _RUN_SECTION.fullmatch(spelled(keys[0]))
+        if (is_loop or is_run) and not any(map(_ELSEWHERE.search, keys)):
             found.append(open_at(config, keys))
     return found
 
