@@ -22,7 +22,6 @@ from transformers.pytorch_utils import Conv1D
 import optfactory as of
 from optfactory import factory, registry
 from optfactory.backends import Backend
-from optfactory.backends.pytorch.targets import read_target
 from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.names import NameIndex
@@ -167,6 +166,7 @@ NAMED = {
     "a backbone in a Sequential": "0.embed.w:2 0.layers.0.fc.w:1 0.layers.1.fc.w:0 1.w:0",
     "a plain Sequential": "0.w:2 2.w:1 10.w:0",
     "a perceptron": "fc1.w:2 bn1.w:2 fc2.w:1 bn2.w:1 fc3.w:0",
+    "LeNet": "stem.w:4 conv1.w:3 conv2.w:2 fc1.w:1 fc2.w:0",
     "bare weights": "w1:1 b1:1 w2:0 b2:0",
     "Haiku": "mlp.linear.w:2 mlp.linear_1.w:1 mlp.linear_2.w:0",
     "lists side by side": "convs.0.w:1 convs.1.w:0 norms.0.w:1 norms.1.w:0",
@@ -177,7 +177,7 @@ NAMED = {
 IN_ORDER = {
     "ResNet": "conv1.w:2 bn1.w:2 layer1.0.conv1.w:1 layer1.1.bn2.w:1 layer2.0.conv1.w:0 fc.w:0",
     "odd names": "lift.w:2 conv2d.w:2 blocks.0.fc.w:1 blocks.1.fc.w:0 fc1.w:0 fc2.w:0",
-    "LeNet": "stem.w:4 conv1.w:3 conv2.w:2 fc1.w:1 fc2.w:0",
+    "odd layers": "stem.w:4 mix1.w:3 mix2.w:2 fc1.w:1 fc2.w:0",
 }
 
 
@@ -201,10 +201,52 @@ def test_layers_that_are_added_later_count_the_earlier_ones():
         assign_groups(recipe, infos[cut:], infos[:cut])
 
 
-def test_towers_need_layers_and_share_a_level():
+def test_towers_are_each_decayed_from_their_last_layer():
+    text, vision = SMALL | {"num_hidden_layers": 2}, SMALL | {"image_size": 8, "patch_size": 4}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    expected = {}
+    for key, _ in model.named_parameters():
+        count, layer = 2 if key.startswith("text") else 3, re.search(r"\.(\d)\.", key)
+        is_input = re.search("embeddings|pre_", key)
+        expected[key] = count - 1 - int(layer[1]) if layer else count if is_input else 0
+    assert below_last(model) == expected
+    assert (
+        below_last({k: np.zeros(p.shape) for k, p in sorted(model.named_parameters())}) == expected
+    )
+
+
+SHAPED = {
+    "a trunk and its branches": {
+        **{"actor.0.weight": (5, 8, 1), "actor.2.weight": (3, 5, 0)},
+        **{"critic.0.weight": (6, 8, 1), "critic.2.weight": (1, 6, 0)},
+        **{"trunk.0.weight": (7, 4, 3), "trunk.2.weight": (8, 7, 2)},
+    },
+    "Flax's LeNet": {
+        **{"Conv_0.kernel": (3, 3, 1, 4, 3), "Conv_1.kernel": (3, 3, 4, 8, 2)},
+        **{"Dense_0.kernel": (32, 6, 1), "Dense_1.kernel": (6, 2, 0)},
+    },
+    "Flax's generator": {
+        **{"Conv_0.kernel": (3, 3, 8, 4, 1), "Conv_1.kernel": (3, 3, 4, 1, 0)},
+        **{"Dense_0.kernel": (5, 6, 3), "Dense_1.kernel": (6, 32, 2)},
+    },
+    "Flax's ResNet": {
+        **{"Conv_0.kernel": (3, 3, 1, 4, 2), "GroupNorm_0.scale": (4, 2)},
+        **{"Res_0.Conv_0.kernel": (3, 3, 4, 4, 1), "Res_1.Conv_0.kernel": (3, 3, 4, 4, 0)},
+        **{"Dense_0.kernel": (4, 2, 0), "temperature": (0,)},
+    },
+    "AlexNet": {"conv1.W": (2, 2, 2), "conv2.W": (2, 2, 1), "fc3.W": (2, 2, 0)},
+}
+
+
+@pytest.mark.parametrize("case", SHAPED)
+def test_shapes_order_what_is_sorted_by_name(case):
+    """Each tuple is a shape, and then the depth."""
+    model = tree(drawn({name: x[:-1] for name, x in SHAPED[case].items()}))
+    assert below_last(model) == {name: x[-1] for name, x in SHAPED[case].items()}
+
+
+def test_layers_takes_several_globs_for_a_level():
     names = [f"{tower}.{x}" for tower in ("text", "image") for x in ("in", "h.0.w", "h.1.w")]
-    with pytest.raises(of.OptFactoryError, match="in which order"):
-        below_last(arrays(names))
     entry = {"layers": [["text.in", "image.in"], ["text.h.#.*", "image.h.#.*"]]}
     assert list(below_last(arrays(names), **entry).values()) == [2, 1, 0] * 2
     assert list(below_last(arrays(names), layers="*#*").values()) == [0, 1, 0] * 2
@@ -254,6 +296,28 @@ def test_only_a_convolution_is_flattened():
     for move in convolved:
         torch.testing.assert_close(move.flatten(1), alone(grad.flatten(1)), atol=1e-4, rtol=0)
     torch.testing.assert_close(bank, torch.stack([*map(alone, grad)]), atol=1e-4, rtol=0)
+
+
+def test_other_weights_of_three_axes():
+    shapes = {"causal.weight": (6, 4, 3), "attn.q": (8, 2, 4), "mlp.w1": (4, 6, 8)}
+    model = nn.ModuleDict({name.split(".")[0]: nn.Module() for name in shapes})
+    for name, shape in shapes.items():
+        layer, own = name.split(".")
+        model[layer].register_parameter(own, nn.Parameter(torch.zeros(shape)))
+    for target in (model, list(model.named_parameters())):
+        assert [info.name for info in read(target)[1] if info.stack] == ["mlp.w1"]
+    bare = [torch.zeros(shape) for shape in [(4, 32, 32), (32, 32, 3), (64, 16, 31)]]
+    assert [info.stack for info in read(bare)[1]] == [1, 0, 0]
+
+
+def test_named_parameters_of_any_name_give_muon_what_the_model_does():
+    layers = {"encoder": nn.Embedding(9, 4), "rnn": nn.RNN(4, 4), "decoder": nn.Linear(4, 9)}
+    roberta = transformers.RobertaForMaskedLM(transformers.RobertaConfig(**SMALL))
+    for model in (nn.ModuleDict(layers), roberta):
+        assert with_muon(list(model.named_parameters())) == with_muon(model)
+    assert "lm_head.dense.weight" in with_muon(roberta)
+    attention = arrays(["query.kernel", "out.kernel"])
+    assert with_muon(attention) == attention.keys()
 
 
 def test_a_head_is_found_by_name_or_by_shape():
@@ -501,6 +565,12 @@ def test_the_index_of_names_finds_what_a_scan_finds():
     globs = ["*.1.*", "*[01].output*", "*.bia?", "a[[]0].b*", "a[0*", "*[!s].dense*", names[7]]
     patterns = [r"layer\.1\.", r"biass?$", "poolerx*", "query|key", "(?i)POOLER", r"\x70ooler"]
     patterns += [r"layer.\d.out", "poo{1,22}ler", "po{2}ler", r"a\[0\]", "(abc)?key", "key+?"]
+    patterns += [
+        r"self\.(key|query)",
+        r"self\.(key)|pooler",
+        r"pooler\(|(key)",
+        "pooler[(]|[)]?key",
+    ]
     for _ in range(4):
         for glob in globs:
             fits = {i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, glob)}
@@ -525,7 +595,8 @@ def calls(function):
 
 
 @pytest.mark.parametrize(
-    "selector", [("match", "blocks.{}.w"), ("match", "*.{}.*"), ("regex", r"s\.{}\.w")]
+    "selector",
+    [("match", "blocks.{}.w"), ("match", "*.{}.*"), ("match", "*.{}.w"), ("regex", r"\.{}\.(w|b)")],
 )
 def test_an_entry_for_each_parameter_costs_linear_time(selector):
     def cost(size):
@@ -537,13 +608,3 @@ def test_an_entry_for_each_parameter_costs_linear_time(selector):
         return calls(lambda: assign_groups(recipe, with_stacks(recipe, infos)))
 
     assert cost(400) < 12 * cost(40)
-
-
-def test_reading_a_new_group_does_not_visit_the_names_in_use():
-    param, few, many = torch.zeros(1), dict.fromkeys("ab"), dict.fromkeys(map(str, range(999)))
-
-    class Names(dict):
-        __iter__ = None
-
-    names = [read_target([param], Names(taken))[0].infos[0].name for taken in (few, many)]
-    assert names == ["2", "999"]

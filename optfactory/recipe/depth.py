@@ -1,207 +1,125 @@
-"""How deep in a model each parameter lies, read from the names, for the default `layer_decay`.
+"""How deep in a model each parameter lies, for the default `layer_decay`.
 
-The names form a tree. Numbered siblings in it are a `_Series`, and the likeliest series are the
-model's layers. Every other parameter is placed before or after those, by its name or its position.
+Levels count up to 0, the last layer's. Series of layers follow each other if their names, order or
+shapes say so. Otherwise they are towers, and each ends at 0. Every other parameter is placed before
+or after the layers that are nearest to it in the tree of names.
 """
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations, pairwise, permutations
 
 from optfactory.errors import ArgumentError
-from optfactory.recipe.names import names_a_norm, names_layers, owner, words
-from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.roles import EMBEDDING_WORDS, TOKEN_WORDS
+from optfactory.recipe.names import TOKEN_WORDS, leaf, names_a_norm, owner, words
+from optfactory.recipe.parameters import ParameterInfo, norm_trait
+from optfactory.recipe.series import Series, end_named_by, find_layers, name_tree, stack_length
 
-_INPUT_WORDS = EMBEDDING_WORDS | {"stem", "patch", "in", "input", "inputs", "frontend", "extractor"}
-_OUTPUT_WORDS = frozenset(
-    "head heads classifier pooler logit logits final out output outputs score predictions "
-    "unembed unembedding relationship".split()
-)
 _STAGES = (
     {"encoder", "encoders", "enc", "down", "downs"},
     {"mid", "middle", "bottleneck"},
     {"decoder", "decoders", "dec", "up", "ups"},
 )
+_EARLY_WORDS = TOKEN_WORDS | set("init shared first pre latents queries prompt".split())
+# So few channels are an image's, which tells nothing of what a flattened image could feed.
+_IMAGE_CHANNELS = 3
 _ADVICE = "List the layers under 'layers'. With \"*#*\", each name's first number is its layer."
 
 
-@dataclass
-class _Node:
-    path: tuple[str, ...]
-    positions: list[int] = field(default_factory=list)
-    children: dict[str, "_Node"] = field(default_factory=dict)
-
-
-@dataclass
-class _Series:
-    """Numbered siblings: `blocks.0` and `blocks.1`, which are `indexed`, or `fc1` and `fc2`.
-
-    `path` ends in `blocks` or `fc`. `strength` counts the signs that these are the model's layers.
-    """
-
-    path: tuple[str, ...]
-    members: dict[int, list[int]]
-    indexed: bool
-    strength: int
-    scanned: bool = False
-
-    def starts(self) -> list[int]:
-        return [min(positions) for positions in self.members.values()]
-
-    def absorb(self, other: "_Series") -> None:
-        for number, positions in other.members.items():
-            self.members[number] = self.members[number] + positions
-
-
 def depths(infos: Sequence[ParameterInfo]) -> list[range]:
-    """Each parameter's level, or for a stack of layers, its levels. The inputs' level is 0."""
-    root = _Node(())
-    for position, info in enumerate(infos):
-        node = root
-        for part in info.name.split("."):
-            node.positions.append(position)
-            node = node.children.setdefault(part, _Node((*node.path, part)))
-        node.positions.append(position)
-    chain = _in_order(_likeliest(_find(root, infos), root), root, infos)
-    if not chain:
-        raise ArgumentError(
-            f"No layer found in names such as {infos[0].name!r}. List them under 'layers'."
-        )
-    levels: dict[int, range] = {}
-    level = 1
-    for series in chain:
-        for _, positions in sorted(series.members.items()):
-            length = _stack_length(positions, infos) or 1
-            levels |= dict.fromkeys(positions, range(level, level + length))
-            level += length
-    placer = _Placer(root, chain, infos, levels)
-    return [levels.get(position) or placer.place(position) for position in range(len(infos))]
+    """Each parameter's level, or for a stack of layers, its levels."""
+    model = _Model(infos)
+    return [model.levels.get(position) or model.place(position) for position in range(len(infos))]
 
 
-def _stack_length(positions: list[int], infos: Sequence[ParameterInfo]) -> int:
-    """The number of layers, if all these parameters are stacks of that many. Otherwise 0."""
-    lengths = {(infos[i].shape or (0,))[0] if infos[i].scanned else 0 for i in positions}
-    return lengths.pop() if len(lengths) == 1 else 0
-
-
-def _find(node: _Node, infos: Sequence[ParameterInfo]) -> list[_Series]:
-    """The outermost series under a node."""
-    numbered: dict[str, dict[int, list[_Node]]] = {}
-    plain = {}
-    for key, child in node.children.items():
-        key = re.sub(r"(?i)(conv|norm|lstm|transpose)[123]_?d(?![a-z])", r"\1", key)
-        if number := re.search(r"[0-9]+", key):
-            # Weights that bear the number themselves, as `w1` and `b1`, are one series.
-            stem = key[: number.start()] if child.children or key.isdigit() else "#"
-            numbered.setdefault(stem, {}).setdefault(int(number[0]), []).append(child)
-        else:
-            plain[child.path[-1]] = key, child
-    found = []
-    for key, child in plain.values():
-        if 1 in numbered.get(f"{key}_", ()) and 0 not in numbered[f"{key}_"]:
-            numbered[f"{key}_"][0] = [child]  # Keras and Haiku count `dense`, `dense_1`.
-        elif _stack_length(child.positions, infos):
-            found.append(_Series(child.path, {0: child.positions}, True, 2, scanned=True))
-        elif "experts" not in words(key):
-            found += _find(child, infos)
-    for stem, members in numbered.items():
-        found += _series(node, stem, members, infos)
-    return found
-
-
-def _series(
-    parent: _Node, stem: str, nodes: dict[int, list[_Node]], infos: Sequence[ParameterInfo]
-) -> list[_Series]:
-    """These siblings as a series or, if they only wrap the layers, the series inside."""
-    path = (*parent.path, stem) if stem else parent.path
-    members = {n: [i for node in own for i in node.positions] for n, own in nodes.items()}
-    if words(stem) & {"expert", "experts"}:
-        return []
-    if all(_stack_length(positions, infos) for positions in members.values()):
-        return [_Series(path, members, not stem, 2, scanned=True)]
-    named = bool(path) and names_layers(path[-1])
-    if not named:
-        inner = [[s for node in own for s in _find(node, infos)] for own in nodes.values()]
-        holders = [own for own in inner if any(map(_is_plainly_layers, own))]
-        if len(holders) == 1 or (len(inner) == 1 and inner[0]):
-            return (holders or inner)[0]
-    nested = any(x.children for own in nodes.values() for n in own for x in n.children.values())
-    strength = named + nested if named or len(members) > 1 else -1
-    return [_Series(path, members, not stem, strength)]
-
-
-def _is_plainly_layers(series: _Series) -> bool:
-    return series.scanned or (series.strength == 2 and len(series.members) > 1)
-
-
-def _likeliest(found: list[_Series], root: _Node) -> list[_Series]:
-    """The series that are the model's layers, and not a list inside its stem or its head."""
-    while len(root.children) == 1:
-        [root] = root.children.values()
-
-    def rank(series: _Series) -> tuple[bool, bool, int]:
-        inner = not _end(series.path[len(root.path) :])
-        return series.strength > 0, inner, series.strength
-
-    norms = [series for series in found if series.path and names_a_norm(series.path[-1])]
-    others = [series for series in found if not (series.path and names_a_norm(series.path[-1]))]
-    best = max(map(rank, others or norms), default=None)
-    chosen = [series for series in others or norms if rank(series) == best]
-    hosts = {series.path[:-1]: series for series in reversed(chosen)}
-    for norm in norms if others else ():
-        # As `bn1` and `bn2` go with `conv1` and `conv2`.
-        host = hosts.get(norm.path[:-1])
-        if host and host.indexed == norm.indexed and (host.indexed or host.strength < 2):
-            numbers = host.members.keys()
-            if norm.members.keys() <= numbers and len(norm.members) >= len(numbers) - 1:
-                host.absorb(norm)
-    return chosen
-
-
-def _in_order(found: list[_Series], root: _Node, infos: Sequence[ParameterInfo]) -> list[_Series]:
-    """The series from the first to the last. Those that lie side by side become one."""
-    if len(found) < 2:
-        return found
-    shared = min(_shared(found[0].path[:-1], series.path) for series in found)
-    stages = [_stage(series.path[shared:]) for series in found]
-    if None not in stages and len(set(stages)) == len(found):
-        return sorted(found, key=lambda series: _stage(series.path[shared:]) or 0)
-    first, *rest = found = sorted(found, key=lambda series: min(series.starts()))
-    siblings = all(series.path[:-1] == first.path[:-1] for series in rest)
-    flat = not any(s.indexed or s.scanned or (s.strength > 0 and not siblings) for s in found)
-    listed = flat and _is_listed_in_order(_descend(root, first.path[:shared]), infos)
-    if listed and all(max(a.starts()) < min(b.starts()) for a, b in pairwise(found)):
-        return found
-    alternate = listed and all(min(series.starts()) < max(first.starts()) for series in rest)
-    lengths = {_stack_length(own, infos) for series in found for own in series.members.values()}
-    one_stack = len(lengths) == 1 and lengths != {0}
-    if siblings and (alternate or one_stack):
-        if all(series.members.keys() <= first.members.keys() for series in rest):
-            for series in rest:
-                first.absorb(series)
-            return [first]
-    a, b = (infos[min(series.starts())].name for series in found[:2])
-    raise ArgumentError(f"Cannot tell in which order the layers of {a!r} and {b!r} run. {_ADVICE}")
-
-
-class _Placer:
-    """Places the parameters that are in no numbered layer. Each takes the level before it."""
-
-    def __init__(
-        self,
-        root: _Node,
-        chain: list[_Series],
-        infos: Sequence[ParameterInfo],
-        levels: dict[int, range],
-    ) -> None:
-        self._root, self._chain, self._infos, self._levels = root, chain, infos, levels
+class _Model:
+    def __init__(self, infos: Sequence[ParameterInfo]) -> None:
+        self._infos, self._root = infos, name_tree(infos)
+        self._series = self._merged(find_layers(self._root, infos))
+        if not self._series:
+            raise ArgumentError(
+                f"No layer found in names such as {infos[0].name!r}. List them under 'layers'."
+            )
         self._heads = {owner(info.name) for info in infos if info.role == "head"} - {""}
-        self._listed: dict[tuple[str, ...], bool] = {}
+        self._weights = {owner(info.name): info for info in infos if _has_known_layout(info)}
+        self._has_embedding = any("embedding" in (info.kind, info.role) for info in infos)
+        self.levels: dict[int, range] = {}
+        self._inputs: dict[Series, int] = {}
+        self._count_levels()
+
+    def _merged(self, found: list[Series]) -> list[Series]:
+        """Make one series of siblings that alternate, or that count on, as `conv2` and `fc3`."""
+        if len(found) < 2 or any(x.indexed or x.path[:-1] != found[0].path[:-1] for x in found):
+            return found
+        first, *rest = found = sorted(found, key=lambda series: min(series.starts()))
+        numbers = [number for series in found for number in series.members]
+        if len(set(numbers)) < len(numbers):
+            listed = self._root.descend(first.path[:-1]).listed
+            if not listed or all(max(a.starts()) < min(b.starts()) for a, b in pairwise(found)):
+                return found
+            if any(series.members.keys() - first.members.keys() for series in rest):
+                layers = {min(own): own for series in found for own in series.layers()}
+                return [Series(first.path, layers, False, first.strength)]
+        for series in rest:
+            first.absorb(series)
+        return [first]
+
+    def _count_levels(self) -> None:
+        later: dict[Series, list[Series]] = {series: [] for series in self._series}
+        for pair in combinations(self._series, 2):
+            if order := self._in_order(*pair):
+                later[order[0]].append(order[1])
+        try:
+            from_last = list(TopologicalSorter(later).static_order())
+        except CycleError as error:
+            raise self._unknown_order(*error.args[1][:2]) from None
+        for series in from_last:
+            level = min((self._inputs[other] for other in later[series]), default=0)
+            for positions in reversed(series.layers()):
+                length = stack_length(positions, self._infos) or 1
+                self.levels |= dict.fromkeys(positions, range(level - length + 1, level + 1))
+                level -= length
+            self._inputs[series] = level
+        # A decoder's embedding is as much an input as its encoder's.
+        for series in reversed(from_last):
+            for other in later[series]:
+                self._inputs[other] = min(self._inputs[other], self._inputs[series])
+
+    def _in_order(self, a: Series, b: Series) -> Sequence[Series]:
+        """The two series from the first to the last, or nothing if they lie side by side."""
+        shared = _shared(a.path[:-1], b.path)
+        stages = {series: _stage(series.path[shared:]) for series in (a, b)}
+        if stages[a] != stages[b] and (None not in stages.values() or 2 in stages.values()):
+            return sorted(stages, key=lambda series: stages[series] or 0)
+        # As `conv1` and `fc1`, which are no towers.
+        flat = a.path[:-1] == b.path[:-1] and not any(x.indexed or x.scanned for x in (a, b))
+        if flat and self._root.descend(a.path[:-1]).listed:
+            return sorted((a, b), key=lambda series: min(series.starts()))
+        fed = []
+        for x, y in permutations((a, b)):
+            last, first = self._shapes(x.layers()[-1]), self._shapes(y.layers()[0])
+            if len(last) == len(first) == 1 and _feeds(last, first):
+                fed.append((x, y))
+        if len(fed) == 1:
+            return fed[0]
+        if not flat or (a.nested and b.nested):
+            return ()
+        for x, y in permutations((a, b)):  # Lazy layers have no shapes yet.
+            if words(x.path[-1]) == {"conv"} and words(y.path[-1]) & {"fc", "dense", "linear"}:
+                return x, y
+        raise self._unknown_order(a, b)
+
+    def _unknown_order(self, *pair: Series) -> ArgumentError:
+        a, b = (self._infos[series.starts()[0]].name for series in pair)
+        return ArgumentError(f"Cannot tell in which order {a!r} and {b!r} run. {_ADVICE}")
+
+    def _shapes(self, positions: list[int]) -> list[tuple[int, ...]]:
+        weights = filter(_has_known_layout, (self._infos[position] for position in positions))
+        return [_outputs_first(info) for info in weights]
 
     def place(self, position: int) -> range:
-        level = self._level(position)
+        """The level of a parameter in no numbered layer: that of the layer before it."""
+        level = self._level(self._infos[position], position)
         if level is None:
             raise ArgumentError(
                 f"Cannot tell whether {self._infos[position].name!r} comes before or after the "
@@ -209,24 +127,24 @@ class _Placer:
             )
         return range(level, level + 1)
 
-    def _level(self, position: int) -> int | None:
-        info = self._infos[position]
+    def _level(self, info: ParameterInfo, position: int) -> int | None:
         parts = tuple(info.name.split("."))
-        shared = max(_shared(parts[:-1], series.path) for series in self._chain)
-        near = [series for series in self._chain if _shared(parts[:-1], series.path) == shared]
+        shared = max(_shared(parts[:-1], series.path) for series in self._series)
+        near = [series for series in self._series if _shared(parts[:-1], series.path) == shared]
         own, starts = parts[shared:], [start for series in near for start in series.starts()]
-        before = min(self._levels[start][0] for start in starts) - 1
-        after = max(self._levels[start][-1] for start in starts)
-        end = _end(own)
+        inputs = min(self._inputs[series] for series in near)
+        before = min(self.levels[start][0] for start in starts) - 1
+        after = max(self.levels[start][-1] for start in starts)
+        end = end_named_by(own)
         if "embedding" in (info.kind, info.role) and end != "output":
-            return 0
+            return inputs
         if end == "output" or info.role == "head" or owner(info.name) in self._heads:
             return after
         if end == "input":
-            return 0
+            return inputs
 
         def following(passed: list[int]) -> int:
-            return max((self._levels[start][-1] for start in passed), default=before)
+            return max((self.levels[start][-1] for start in passed), default=before)
 
         keys = [self._infos[start].name.split(".")[shared] for start in starts]
         if own[0].isdigit() and all(key.isdigit() for key in keys):
@@ -234,57 +152,69 @@ class _Placer:
         stage, stages = _stage(own[:1]), [_stage([key]) for key in keys]
         if stage is not None and None not in stages and stage not in stages:
             return following([s for s, k in zip(starts, stages, strict=True) if (k or 0) < stage])
-        node = _descend(self._root, parts[:shared])
-        if node.path not in self._listed:
-            self._listed[node.path] = _is_listed_in_order(node, self._infos)
         # A module lists its own parameters first, wherever it uses them.
-        if self._listed[node.path] and not (info.ordered and len(own) == 1):
+        if self._root.descend(parts[:shared]).listed and not (info.ordered and len(own) == 1):
             return following([start for start in starts if start < position])
-        if words(own[0]) & (TOKEN_WORDS | {"init", "shared"}):
-            return 0
+        first = min(near, key=lambda series: self.levels[series.starts()[0]][0]).layers()[0]
+        last = max(near, key=lambda series: self.levels[series.starts()[-1]][-1]).layers()[-1]
+        is_last = self._is_after(info, own, self._shapes(first), self._shapes(last))
+        return None if is_last is None else after if is_last else before
+
+    def _is_after(
+        self,
+        info: ParameterInfo,
+        own: tuple[str, ...],
+        first: list[tuple[int, ...]],
+        last: list[tuple[int, ...]],
+    ) -> bool | None:
+        """Where the order of definition is unknown: by the first and last layers' shapes."""
+        shape, is_norm = info.layer_shape or (), names_a_norm(own[0])
+        if words(own[0]) & _EARLY_WORDS:
+            return False
+        if len(own) == 1 and not is_norm:  # An array of no layer, such as a temperature.
+            return len(shape) < 2 or bool(words(own[0]) & {"proj", "projection"}) or None
+        weight = self._weights.get(owner(info.name))
+        sizes = [_outputs_first(weight)] if weight else [shape * 2] if is_norm and shape else []
+        if _feeds(last, sizes) != _feeds(sizes, first):
+            return _feeds(last, sizes)
+        if not is_norm:
+            # With an embedding to feed the layers, a dense layer is more likely to read them.
+            return own[0] == "fc" or (self._has_embedding and _feeds(last, sizes)) or None
+        if norm_trait(own[0]) in ("batch_norm", "group_norm"):  # It follows the stem's convolution.
+            return False
         # Of several numbered norms, any may be the last.
-        is_last_norm = names_a_norm(own[0]) and not any(
-            re.search(r"[1-9]", key) for key in node.children if names_a_norm(key)
-        )
-        return after if is_last_norm or own[0] == "fc" else None
+        siblings = self._root.descend(info.name.split(".")[: -len(own)]).children
+        return not any(re.search(r"[1-9]", key) for key in siblings if names_a_norm(key)) or None
 
 
-def _end(parts: Sequence[str]) -> str | None:
-    """Whether a name says "input" or "output". Its outermost part that says either decides."""
-    for part in parts:
-        found = words(part)
-        if found & {"blocks", "layers", "stages", "attention"}:
-            continue
-        if found & _OUTPUT_WORDS or (names_a_norm(part) and found & {"f", "post"}):
-            return "output"
-        if found & _INPUT_WORDS or (names_a_norm(part) and "pre" in found):
-            return "input"
-    return None
+def _has_known_layout(info: ParameterInfo) -> bool:
+    """Whether this is a weight of which it is known which axis counts its outputs."""
+    is_known = info.kind in ("linear", "conv") or info.axes or leaf(info.name) == "weight"
+    return bool(is_known) and len(info.layer_shape or ()) > 1
+
+
+def _outputs_first(info: ParameterInfo) -> tuple[int, ...]:
+    shape = info.layer_shape or ()
+    is_transposed = len(shape) > 2 and words(info.name) & {"transpose", "deconv"}
+    return (shape[1], shape[0], *shape[2:]) if is_transposed else shape
+
+
+def _feeds(earlier: list[tuple[int, ...]], later: list[tuple[int, ...]]) -> bool:
+    """Whether a later weight can take an earlier one's outputs, perhaps flattened or reshaped."""
+
+    def fits(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+        if (len(a) > 2) == (len(b) > 2):
+            return a[0] == b[1]
+        channels, features = (a[0], b[1]) if len(a) > 2 else (b[1], a[0])
+        return channels == features or (channels > _IMAGE_CHANNELS and features % channels == 0)
+
+    return any(fits(a, b) for a in earlier for b in later)
 
 
 def _stage(parts: Sequence[str]) -> int | None:
     """Where a name puts an encoder or a decoder among its like."""
     stages = (i for part in parts for i, names in enumerate(_STAGES) if words(part) & names)
     return next(stages, None)
-
-
-def _is_listed_in_order(node: _Node, infos: Sequence[ParameterInfo]) -> bool:
-    """Whether a node's children come as the model defined them, and not sorted or regrouped."""
-    spans = [(child.positions[0], child.positions[-1]) for child in node.children.values()]
-    if any(a[1] > b[0] for a, b in pairwise(spans)):
-        return False
-    if all(infos[position].ordered for position in node.positions):
-        return True
-    keys = list(node.children)
-    padded = [re.sub(r"[0-9]+", lambda number: number[0].zfill(12), key) for key in keys]
-    is_a_dict = not any(infos[i].kind or infos[i].ordered for i in node.positions)
-    return is_a_dict and keys != sorted(keys) and padded != sorted(padded)
-
-
-def _descend(node: _Node, path: Sequence[str]) -> _Node:
-    for part in path:
-        node = node.children[part]
-    return node
 
 
 def _shared(a: Sequence[str], b: Sequence[str]) -> int:

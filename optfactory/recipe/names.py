@@ -8,6 +8,11 @@ from functools import cached_property, lru_cache
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.patterns import check_finishes
 
+EMBEDDING_WORDS = frozenset(
+    "emb embd embed embeds embedder embedding embeddings posemb posembed wte wpe".split()
+)
+TOKEN_WORDS = frozenset("cls tok token tokens pos position positions positional".split())
+WEIGHTS = ("weight", "kernel", "w", "W")
 # Indexing the names costs about as much as scanning them this often.
 _SCANS_PER_INDEX = 32
 
@@ -67,7 +72,8 @@ class NameIndex:
         trigrams = [trigram for text in literals for trigram in _trigrams(text)]
         if self._scans <= _SCANS_PER_INDEX or not trigrams:
             return list(self._positions)
-        return min((self._by_trigram.get(trigram, []) for trigram in trigrams), key=len)
+        fewest, *others = sorted((self._by_trigram.get(x, set()) for x in trigrams), key=len)
+        return list(fewest.intersection(*others))
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
@@ -78,11 +84,11 @@ class NameIndex:
         return positions
 
     @cached_property
-    def _by_trigram(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
+    def _by_trigram(self) -> dict[str, set[str]]:
+        names: dict[str, set[str]] = {}
         for name in self._positions:
             for trigram in _trigrams(name):
-                names.setdefault(trigram, []).append(name)
+                names.setdefault(trigram, set()).add(name)
         return names
 
 
@@ -92,7 +98,7 @@ def _trigrams(text: str) -> set[str]:
 
 def _required_text(pattern: str) -> list[str]:
     """Texts that every match contains: the plain runs before any group, set or coded character."""
-    if "|" in pattern:
+    if "|" in re.sub(r"(?<!\\)\((\?:)?[\w|.]*\)", "", pattern):  # Choices outside a plain group.
         return []
     texts = [""]
     for token, repeat in re.findall(r"(\\.|.)([*+?{]*)", pattern, flags=re.S):

@@ -5,22 +5,27 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from optfactory.recipe.names import leaf, names_a_norm, names_layers, owner, words
+from optfactory.recipe.names import (
+    EMBEDDING_WORDS,
+    TOKEN_WORDS,
+    WEIGHTS,
+    leaf,
+    names_a_norm,
+    names_layers,
+    owner,
+    words,
+)
 from optfactory.recipe.parameters import ParameterInfo, norm_trait, revised
 
-EMBEDDING_WORDS = frozenset(
-    "emb embd embed embeds embedder embedding embeddings posemb posembed wte wpe".split()
-)
-TOKEN_WORDS = frozenset("cls token tokens pos position positions positional".split())
 _HEAD = re.compile(
     r"(\w+_)?(heads?|classifier|logits|unembed(ding)?)|score|predictions|seq_relationship"
     r"|embed_out|qa_outputs|vocab_projector|logits_dense|output_(layer|projection)"
 )
 # Inside a model, these are also the names of hidden layers.
-_TOP_LEVEL_HEADS = ("output", "out", "proj_out")
+_TOP_LEVEL_HEADS = ("output", "out", "proj_out", "fc_out", "output_proj", "readout")
 # As in `sa_head.query`, `pre_classifier` and `predictions.transform`.
 _HIDDEN_WORDS = frozenset("attention attn query key pre transform".split())
-_WEIGHTS = ("weight", "kernel", "w", "W")
+_TABLES = (TOKEN_WORDS - {"cls"}) | {"shared", "relative_attention_bias"}
 _BIASES = ("bias", "b")
 # What adapters put between a layer's name and its weight's.
 _ADAPTER = re.compile(r"\.(base_layer|original_module|(modules_to_save|lora_[AB])\.[^.]+)(?=\.)")
@@ -31,6 +36,8 @@ def with_roles(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     biased = {owner(info.name) for info in infos if leaf(info.name) in _BIASES}
     matrices = {i: x for i, x in enumerate(infos) if x.named and len(x.layer_shape or ()) > 1}
     roles = {i: _own_role(x, owner(x.name) in biased) for i, x in matrices.items()}
+    if (table := _unmarked_embedding(matrices, biased)) is not None:
+        roles[table] = roles[table] or "embedding"
     for position in _heads(matrices, roles):
         roles[position] = roles[position] or "head"
     # The kind of an embedding layer says it all.
@@ -44,7 +51,7 @@ def with_roles(infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
 
 def _own_role(info: ParameterInfo, has_bias: bool) -> str | None:
     *path, last = _ADAPTER.sub("", info.name).split(".")
-    shape, is_weight = info.layer_shape or (), last in _WEIGHTS
+    shape, is_weight = info.layer_shape or (), last in WEIGHTS
     if info.kind == "embedding":
         return "embedding"
     if info.kind == "norm" or last in ("weight_g", "original0", "A_log"):
@@ -54,7 +61,7 @@ def _own_role(info: ParameterInfo, has_bias: bool) -> str | None:
         layer = next((part for part in reversed(path) if not part.isdigit()), "")
         if is_weight:
             is_table = words(layer) & EMBEDDING_WORDS and not words(layer) & {"proj", "projection"}
-            is_table = is_table or layer in ("shared", "relative_attention_bias")
+            is_table = is_table or layer in _TABLES
             if is_table and len(shape) == 2 and not has_bias and not _HEAD.fullmatch(layer):
                 return "embedding"
         elif words(last) & (EMBEDDING_WORDS | TOKEN_WORDS) or layer.startswith("lora_embedding"):
@@ -65,11 +72,34 @@ def _own_role(info: ParameterInfo, has_bias: bool) -> str | None:
     return "gain" if "bias" in words(last) or is_padded_vector else None
 
 
+def _unmarked_embedding(matrices: dict[int, ParameterInfo], biased: set[str]) -> int | None:
+    """Without layers to go by: a model's first weight, if others read its columns and not its rows.
+
+    It has no bias. Unless other layers have one, or are blocks, it could be one of their like.
+    """
+    if not matrices:
+        return None
+    (position, first), *others = matrices.items()
+    shape, inputs = first.layer_shape or (), {(x.layer_shape or ())[1] for _, x in others}
+    if first.kind or not first.ordered or leaf(first.name) != "weight" or len(shape) != 2:
+        return None
+    if owner(first.name) in biased or _is_in_block(first.name) or words(first.name) & _HIDDEN_WORDS:
+        return None
+    stands_out = any(owner(x.name) in biased or _is_in_block(x.name) for _, x in others)
+    is_read = shape[1] in inputs and shape[0] not in inputs and shape[0] > shape[1]
+    return position if stands_out and is_read else None
+
+
 def _heads(matrices: dict[int, ParameterInfo], roles: dict[int, str | None]) -> list[int]:
     """The positions of the matrices that give the model's outputs."""
     has_blocks = any(_is_in_block(info.name) for info in matrices.values())
+    # In an attention layer that is optimized alone, `out` is a hidden matrix.
+    attends = any(info.name.startswith("query.") for info in matrices.values())
     heads: dict[str, list[int]] = {}
     for position, info in matrices.items():
+        # A transformer's head starts with a square `dense`. The tied rest may not be listed.
+        if attends or (info.name.endswith(".dense.weight") and len({*(info.shape or ())}) == 1):
+            continue
         for name in (info.name, *info.other_names):
             if head := _head_of(name, has_blocks):
                 heads.setdefault(head, []).append(position)
@@ -126,7 +156,7 @@ def _shaped_like_an_embedding(
 def likely_kinds(infos: Sequence[ParameterInfo]) -> list[tuple[set[str], set[str]]]:
     """For parameters without their layers: the kinds that each has, and those that it may have."""
     norms = {"norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
-    weights = {owner(info.name): info for info in infos if leaf(info.name) in _WEIGHTS}
+    weights = {owner(info.name): info for info in infos if leaf(info.name) in WEIGHTS}
     biased = {owner(info.name) for info in infos if leaf(info.name) in _BIASES}
 
     def kinds(info: ParameterInfo) -> tuple[set[str], set[str]]:
@@ -139,7 +169,7 @@ def likely_kinds(infos: Sequence[ParameterInfo]) -> list[tuple[set[str], set[str
             return {"norm", norm_trait(leaf(layer))}, set()
         if re.match(r"(weight|bias)_[ih]h", leaf(info.name)):
             return {"recurrent"}, set()
-        if leaf(weight.name) not in _WEIGHTS:
+        if leaf(weight.name) not in WEIGHTS:
             # Such are the parameters that a model's `no_weight_decay()` lists.
             return set(), {"no_decay_method"} if info.role else set()
         if weight.role == "embedding":

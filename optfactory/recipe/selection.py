@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -124,8 +124,7 @@ def layer_scales(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[Scal
             raise ArgumentError(_NO_NAMES)
         levels: Sequence[Sequence[Any]]
         if "layers" in entry.effects:
-            globs = _layer_globs(entry)
-            levels = [_levels(info, globs) for info in infos]
+            levels = _stated_levels(entry, infos)
         else:
             levels = depths(infos)
         order = sorted({level for own in levels for level in own}, reverse=True)
@@ -157,33 +156,51 @@ def added_layer_scales(
 
 def unused_layers(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[str]:
     """The globs of an entry's `layers` that fit none of these parameters."""
-    globs = _layer_globs(entry)
-    return [glob for _, glob in globs if not any(_levels(info, [(0, glob)]) for info in infos)]
+    return [glob for _, glob, fitting in _layer_globs(entry, infos) if not fitting]
 
 
-def _layer_globs(entry: GroupEntry) -> list[tuple[int, str]]:
-    """Each glob of `layers`, after the position of its level."""
-    return [
-        (position, glob)
-        for position, level in enumerate(entry.effects.get("layers", ()))
-        for glob in ([level] if isinstance(level, str) else level)
-    ]
+def _layer_globs(
+    entry: GroupEntry, infos: Sequence[ParameterInfo]
+) -> Iterator[tuple[int, str, set[int]]]:
+    """Each glob of `layers`, between its level's rank and the positions of what it may fit."""
+    names = NameIndex(infos)
+    for rank, level in enumerate(entry.effects.get("layers", ())):
+        for glob in [level] if isinstance(level, str) else level:
+            stacks = {i for i in names.glob(_digits(_unnumbered(glob))) if infos[i].scanned}
+            yield rank, glob, names.glob(_digits(glob)) | stacks
 
 
-def _levels(info: ParameterInfo, globs: Sequence[tuple[int, str]]) -> list[tuple[int, ...]]:
-    """Keys that sort layers: the first matching glob's position, then the numbers at its #s."""
-    for position, glob in globs:
-        if (numbers := _numbers(info.name, glob)) is not None:
-            return [(position, *numbers)]
-        # In a stack of layers, an index of the first axis takes the place of the last number.
-        unnumbered = re.sub(r"[._]#(?!.*#)", "", glob) if info.scanned else glob
-        if unnumbered != glob and (numbers := _numbers(info.name, unnumbered)) is not None:
-            return [(position, *numbers, index) for index in range((info.shape or (0,))[0])]
+def _stated_levels(
+    entry: GroupEntry, infos: Sequence[ParameterInfo]
+) -> list[list[tuple[int, ...]]]:
+    """Keys that sort layers: the first matching glob's rank, then the numbers at its #s."""
+    levels: list[list[tuple[int, ...]]] = [[] for _ in infos]
+    for rank, glob, fitting in _layer_globs(entry, infos):
+        for position in fitting:
+            keys = [(rank, *numbers) for numbers in _layer_numbers(infos[position], glob)]
+            levels[position] = levels[position] or keys
+    return levels
+
+
+def _layer_numbers(info: ParameterInfo, glob: str) -> list[list[int]]:
+    """In a stack of layers, each index of the first axis takes the place of the last number."""
+    if (numbers := _numbers(info.name, glob)) is not None:
+        return [numbers]
+    if info.scanned and (numbers := _numbers(info.name, _unnumbered(glob))) is not None:
+        return [[*numbers, index] for index in range((info.shape or (0,))[0])]
     return []
 
 
+def _unnumbered(glob: str) -> str:
+    return re.sub(r"[._]#(?!.*#)", "", glob)
+
+
+def _digits(glob: str) -> str:
+    return glob.replace("#", "[0-9]*")
+
+
 def _numbers(name: str, glob: str) -> list[int] | None:
-    if not fnmatch.fnmatchcase(name, glob.replace("#", "[0-9]*")):
+    if not fnmatch.fnmatchcase(name, _digits(glob)):
         return None
     # Digits that the glob spells out, as in `stage2.#`, are no layer's number.
     fixed = len(re.match(r"[^*?#[]*", glob)[0])  # type: ignore[index]

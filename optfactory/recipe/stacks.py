@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.names import leaf, owner, words
+from optfactory.recipe.names import WEIGHTS, leaf, owner, words
 from optfactory.recipe.parameters import ParameterInfo, restacked, revised
 from optfactory.recipe.roles import with_roles
 from optfactory.recipe.selection import Selector
 
+# A convolution with this many inputs and taps has more outputs than taps.
+_WIDE = 16
 _CONV1D = re.compile(r"\b(c_attn|c_fc|c_proj|q_attn)(\.base_layer)?\.weight$")
 
 
@@ -99,8 +101,18 @@ def _as_experts(info: ParameterInfo, by_name: dict[str, ParameterInfo]) -> Param
 def _is_no_convolution(info: ParameterInfo, bias: ParameterInfo | None) -> bool:
     if bias and bias.shape and bias.shape[:1] == (info.shape or ())[:1]:
         return bool(bias.stack)
-    is_named_so = "conv" in info.name.lower() or words(leaf(info.name)) & {"filter", "filters"}
-    return info.kind == "other" and not is_named_so
+    (first, rows, columns), own = info.shape or (), words(leaf(info.name))
+    if "conv" in info.name.lower() or own & {"filter", "filters"}:
+        return False
+    if first == rows * columns:  # One matrix, whose other side is split into attention heads.
+        return False
+    if columns >= max(first, _WIDE) and rows >= _WIDE:
+        return True
+    if leaf(info.name) in WEIGHTS or re.match(r"weight_(v|orig)$|original", leaf(info.name)):
+        # A convolution has few taps, where a stack has few matrices.
+        return "moe" in words(info.name) or (info.kind == "other" and columns >= first and rows > 1)
+    # Convolution layers give their weights no other names. A lone array could be anything.
+    return info.kind == "other" or "proj" in own or ("." in info.name and "kernel" not in own)
 
 
 def _stacked(info: ParameterInfo, stack: int, axes: tuple[int, ...] | None) -> ParameterInfo:

@@ -128,7 +128,9 @@ def _in_layer(info: ParameterInfo, layer: nn.Module) -> ParameterInfo:
     weight_ndim = len(_shape(weight) or ()) if weight is not None else 0
     if weight_ndim == 2 and re.search(r"(Router|Linear)$", own_name):
         return revised(info, kind="linear")
-    if weight_ndim > 2 and re.search(r"Conv(Transpose)?(\d[dD])?$", own_name):
+    if weight_ndim == ndim == 3 and re.search(r"Expert|Mo[Ee]", own_name):
+        return revised(info, kind="linear", stack=1)
+    if weight_ndim > 2 and re.search(r"Conv(olution)?(?![a-z])", own_name):
         return revised(info, kind="conv")
     return info
 
