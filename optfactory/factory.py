@@ -51,8 +51,9 @@ def build(
     backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
         opt = registry.find("backends", backend, Backend).build(recipe, target, engine)
-        if hyperparameters:
-            opt.optfactory_run.follow(hyperparameters)
+        section = spec.get("optimizer") if isinstance(spec, Mapping) else None
+        if given := {**(section if isinstance(section, Mapping) else {}), **hyperparameters}:
+            opt.optfactory_run.follow(given)
         return opt
     if engine != "auto":
         raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")

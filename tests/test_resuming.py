@@ -219,6 +219,48 @@ def test_another_schedule_applies_and_is_named():
     assert of.current_lr(opt) == pytest.approx(0.5)
 
 
+def test_without_the_saved_schedule_the_recipes_rate_applies():
+    params = weights(1)
+    saved = of.build({"optimizer": "sgd", "schedule": COSINE | {"total_steps": 1}}, params)
+    step(saved, params, 1)
+    with pytest.warns(of.OptFactoryWarning, match="unset here"):
+        (opt := of.build("sgd", params, lr=0.5)).load_state_dict(stored(saved))
+    assert opt.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("schedule", [None, COSINE])
+def test_a_dicts_scale_is_applied_once_after_resuming(carry, schedule):
+    a, b = weights(2)
+    groups = [{"params": [a], "lr_scale": 0.25}, {"params": [b]}]
+    opt, resumed = (of.build({"optimizer": "sgd", "schedule": schedule}, groups) for _ in "12")
+    step(opt, [a, b], 1, 1)
+    carry(opt, resumed)
+    step(resumed, [a, b], 1, 1)
+    assert 1 - a.item() == pytest.approx((1 - b.item()) / 4)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_nameless_parameters_pass_through_a_flat_distributed_checkpoint():
+    from torch.distributed.checkpoint import state_dict as api
+
+    model, options = nn.Linear(2, 1), api.StateDictOptions(flatten_optimizer_state_dict=True)
+    opt, resumed = (of.build("adam", model.parameters()) for _ in "12")
+    step(opt, list(model.parameters()), 1, 1)
+    saved = api.get_optimizer_state_dict(model, opt, options=options)
+    api.set_optimizer_state_dict(model, resumed, saved, options=options)
+    assert resumed.state[model.bias]["step"] == 1
+
+
+def test_a_chainer_override_stays_an_override(tmp_path):
+    link, other = (chainer.links.Linear(1, 1) for _ in "12")
+    opt, resumed = of.build("sgd", link), of.build("sgd", other)
+    link.W.update_rule.hyperparam.lr, other.b.update_rule.hyperparam.lr = 0.01, 7.0
+    of.save_state(opt, tmp_path / "state")
+    of.load_state(resumed, tmp_path / "state")
+    resumed.lr *= 0.5
+    assert [param.update_rule.hyperparam.lr for param in (other.W, other.b)] == [0.01, 0.5]
+
+
 def test_a_schedule_cannot_go_on_after_torchs_muon_has_had_the_run():
     params = weights(1, (2, 2))
     step(opt := of.build({"optimizer": "muon", "schedule": COSINE}, params), params, 1)

@@ -84,8 +84,10 @@ def scaling_loop(opt, timm):
     return adjust
 
 
-@pytest.mark.parametrize("scales", [[0.1], [0.1, 0.5, 1]])
-@pytest.mark.parametrize("scheduler", [timm_scheduler, scaling_loop])
+@pytest.mark.parametrize(
+    ("scheduler", "scales"),
+    [(timm_scheduler, [0.1]), (timm_scheduler, [0.1, 0.5, 1]), (scaling_loop, [0.1, 0.5])],
+)
 def test_a_scale_that_the_scheduler_applies_is_applied_once(scheduler, scales, timm):
     results = []
     for make in (torch.optim.SGD, lambda groups, lr: of.build("sgd", groups, lr=lr)):
@@ -102,6 +104,7 @@ def test_a_scale_that_the_scheduler_applies_is_applied_once(scheduler, scales, t
     [
         lambda opt: lr_scheduler.LambdaLR(opt, lambda step: step / 4),
         lambda opt: lr_scheduler.StepLR(opt, 2),
+        lambda opt: lr_scheduler.LambdaLR(opt, [lambda step: 0.9**step, lambda step: 1]),
         lambda opt: lr_scheduler.SequentialLR(
             opt, [lr_scheduler.LinearLR(opt), lr_scheduler.CosineAnnealingLR(opt, 9)], [3]
         ),
@@ -122,20 +125,60 @@ def test_a_scale_that_the_scheduler_ignores_is_applied(scheduler):
     assert results[1] == pytest.approx(results[0], rel=1e-12)
 
 
-def test_one_scale_for_all_that_a_scheduler_would_undo_is_refused():
+def test_one_scale_for_all_is_applied_unless_a_loop_may_have():
     opt = of.build("sgd", [{"params": (params := weights(1)), "lr_scale": 0.1}])
-    lr_scheduler.LambdaLR(opt, lambda step: 1)
+    assert train(opt, params) == [-0.1]
+    opt.param_groups[0]["lr"] = 0.5
     with pytest.raises(of.OptFactoryError, match="same lr_scale"):
         train(opt, params)
+    lr_scheduler.LambdaLR(opt, lambda step: 2)
+    assert train(opt, params) == [-0.2]
 
 
-@pytest.mark.parametrize("entry", [{"lr_scale": 0.1}, {"lr": 0.1}])
-def test_a_loop_that_gives_all_groups_one_rate_keeps_their_proportions(entry):
+@pytest.mark.parametrize("schedule", [None, "constant"])
+def test_a_scale_that_a_dicts_rate_already_holds_is_not_applied_again(schedule):
+    params = weights(2)
+    groups = [{"params": params[:1], "lr": 0.1, "lr_scale": 0.1}, {"params": params[1:]}]
+    assert train(of.build({"optimizer": "sgd", "schedule": schedule}, groups), params) == [-0.1, -1]
+
+
+@pytest.mark.parametrize("schedule", [None, {"name": "linear", "total_steps": 4}])
+def test_a_group_that_is_added_again_is_not_scaled_again(schedule):
+    results = []
+    for again in (False, True):
+        a, b = weights(2)
+        entries = [{"match": "b", "lr_scale": 0.5}]
+        recipe = {"optimizer": "sgd", "groups": entries, "schedule": schedule}
+        train(opt := of.build(recipe, {"a": a, "b": b}), [a, b], 2)
+        if again:
+            opt.add_param_group(opt.param_groups.pop())
+        results.append(train(opt, [a, b], 2))
+    assert results[0] == results[1]
+
+
+def test_a_group_that_comes_back_brings_no_gradient_of_a_closed_window():
+    a, b = weights(2)
+    opt = of.build({"optimizer": "sgd", "accumulate": 2}, [{"params": [a]}, {"params": [b]}])
+    train(opt, [a, b])
+    group = opt.param_groups.pop()
+    train(opt, [a])
+    opt.add_param_group(group)
+    assert train(opt, [a, b], 2) == [-2.5, -1.5]
+
+
+@pytest.mark.parametrize("saving", [False, True])
+def test_a_loop_that_gives_all_groups_one_rate_keeps_their_proportions(saving, tmp_path):
+    entry = {"lr_scale": 0.1}
     a, b = weights(2)
     opt = of.build({"optimizer": "sgd", "groups": [{"match": "b", **entry}]}, {"a": a, "b": b})
     for rate in (2.0, 2.0, 1.0):
         for group in opt.param_groups:
             group["lr"] = rate
+        if saving:
+            of.save_state(opt, tmp_path / "state")
+            opt.load_state_dict(opt.state_dict())
+            of.load_state(opt, tmp_path / "state")
+            assert [group["lr"] for group in opt.param_groups] == [rate, rate]
         found = train(opt, [a, b])
     assert found == pytest.approx([-5, -0.5])
 
@@ -193,6 +236,16 @@ def test_two_optimizers_each_train_their_half(native):
     assert (model.a[0, 0], model.b[0, 0]) == (-1, -2)
 
 
+def test_a_frozen_gradient_is_cleared_until_another_optimizer_needs_it():
+    model = nn.ParameterDict(dict(zip("ab", weights(2), strict=True)))
+    opt = of.build(halves("b"), model)
+    for trained in (False, False, True):
+        second = torch.optim.SGD([model.b]) if trained else None
+        (model.a + model.b).sum().backward()
+        opt.zero_grad()
+        assert (model.b.grad is None) == (second is None)
+
+
 def test_two_chainer_optimizers_each_train_their_half():
     link = chainer.links.Linear(1, 1, initialW=0)
     opts = of.build(halves("b"), link), of.build(halves("W"), link)
@@ -246,3 +299,10 @@ def test_a_layer_that_is_added_later_gets_its_depths_rate():
     opt = of.build({"optimizer": "sgd", "groups": [{"layer_decay": 0.5}]}, named[1:])
     opt.add_param_group({"params": named[:1]})
     assert [group["lr"] for group in opt.param_groups] == [0.5, 1, 0.25]
+
+
+def test_a_scale_of_all_groups_that_one_cycle_would_undo_is_refused():
+    opt = of.build({"optimizer": "sgd", "groups": [{"lr_scale": 0.1}]}, params := weights(1))
+    lr_scheduler.OneCycleLR(opt, 1.0, 10)
+    with pytest.raises(of.OptFactoryError, match="undoes its lr_scale"):
+        train(opt, params)

@@ -117,7 +117,7 @@ class Run(ABC):
         return state
 
     def follow(self, hyperparameters: Mapping[str, Any]) -> None:  # noqa: B027
-        """Follow those of `build`'s keywords that are arrays, where native optimizers do."""
+        """Follow the given hyperparameters that are arrays, where native optimizers do."""
 
     def add_observer(self, observer: Observer) -> None:
         """Attach an observer, or raise if this backend cannot serve it."""

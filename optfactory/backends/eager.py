@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -89,6 +90,10 @@ class EagerRun(Run):
         `scheduled` holds the schedules' values at the moment of saving.
         """
         return lambda: None
+
+    def idle_states(self) -> list[dict[str, Array]]:
+        """The states of parameters that have left the groups, and may come back."""
+        return []
 
     def whole_powers(self, powers: NDArray[np.float64], works: Sequence[Work], p: float) -> Any:
         """Each whole gradient's powers, from this process's share. Sharding overrides this."""
@@ -175,7 +180,8 @@ class EagerRun(Run):
         finally:
             if not self.progress["micro_batches"]:
                 self.window_overflowed = False
-                counters = [state.get(ACCUMULATION.counter) for w in works for state in w.states]
+                states = chain(self.idle_states(), *(work.states for work in works))
+                counters = [state.get(ACCUMULATION.counter) for state in states]
                 self.library.assign([counter for counter in counters if counter is not None], 0.0)
 
     def _update(self, works: Sequence[Work], scale: float, started: float) -> None:

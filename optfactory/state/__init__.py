@@ -52,7 +52,7 @@ def load_state(
         recipe, saved, intact = file.read(path)
         (check_same_optimizer if new_recipe else check_same_recipe)(recipe, run.recipe)
         if saved.framework != run.framework:
-            saved.extras, saved.shared_extras = {}, None
+            saved.extras, saved.shared_extras, saved.groups = {}, None, []
         before = running = run.snapshot(state)
         if rename is None and not globs:
             rename = by_place_in_groups(saved, running)

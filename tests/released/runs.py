@@ -96,16 +96,40 @@ class PyTorch(Run):
     def save_native(self, path):
         import torch
 
+        if path.suffix == ".dcp":
+            dcp, api = distributed_checkpoints()
+            saved = api.get_optimizer_state_dict(self.model, self.opt)
+            return dcp.save(saved, checkpoint_id=os.path.relpath(path))
         pickled = path.suffix == ".pickle"
-        torch.save((self.model, self.opt) if pickled else self.opt.state_dict(), path)
+        return torch.save((self.model, self.opt) if pickled else self.opt.state_dict(), path)
 
     def load_native(self, path):
         import torch
 
         if path.suffix == ".pickle":
             self.model, self.opt = torch.load(path, weights_only=False)
+        elif path.suffix == ".dcp":
+            dcp, api = distributed_checkpoints()
+            if "muon" in path.parent.name:  # The upgrade step.
+                of.backends.pytorch.use_former_groups(self.opt)
+            dcp.load(
+                saved := api.get_optimizer_state_dict(self.model, self.opt), checkpoint_id=path
+            )
+            api.set_optimizer_state_dict(self.model, self.opt, saved)
         else:
             self.opt.load_state_dict(torch.load(path, weights_only=True))
+
+
+def distributed_checkpoints():
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    return checkpoint, state_dict
+
+
+def frozen_by_a_label(model):
+    first, *rest = model.parameters()
+    return [{"params": [first], "frozen": True}, {"params": rest}]
 
 
 def two_nameless_groups(model):
@@ -289,8 +313,9 @@ TORCH, JAX = [".pt", ".safetensors"], [".msgpack", ".pickle", ".safetensors"]
 KERAS, NPZ = [".keras", ".weights.h5", ".safetensors"], [".npz", ".safetensors"]
 
 RUNS = {
-    "pytorch-window": (lambda: PyTorch(WINDOW), [*TORCH, ".pickle"]),
+    "pytorch-window": (lambda: PyTorch(WINDOW), [*TORCH, ".pickle", ".dcp"]),
     "pytorch-nameless": (lambda: PyTorch(PLAIN, target=two_nameless_groups), [*TORCH, ".pickle"]),
+    "pytorch-labels": (lambda: PyTorch(PLAIN, target=frozen_by_a_label), [*TORCH, ".pickle"]),
     "pytorch-bfloat16-int8": (lambda: PyTorch(INT8, "bfloat16"), TORCH),
     "pytorch-bfloat16": (lambda: PyTorch(WINDOW, "bfloat16"), TORCH),
     "pytorch-float16-bfloat16": (lambda: PyTorch(BFLOAT16, "float16"), TORCH),
@@ -299,7 +324,7 @@ RUNS = {
     "pytorch-centered-int8": (lambda: PyTorch(CENTERED | {"state_dtype": "int8"}), TORCH),
     "pytorch-layer-decay": (lambda: PyTorch(DECAYED), TORCH),
     "pytorch-scheduled-layer-decay": (lambda: PyTorch(SCHEDULED_DECAY), TORCH),
-    "pytorch-muon-head": (lambda: PyTorch(MUON), TORCH),
+    "pytorch-muon-head": (lambda: PyTorch(MUON), [*TORCH, ".dcp"]),
     "pytorch-muon-named": (lambda: PyTorch(MUON, target=named), TORCH),
     "pytorch-muon-layouts": (lambda: PyTorch(MUON, unusual=True), TORCH),
     "pytorch-adafactor-layouts": (lambda: PyTorch({"optimizer": "adafactor"}, unusual=True), TORCH),

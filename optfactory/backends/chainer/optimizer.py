@@ -131,7 +131,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
         run = self.optfactory_run
         if not isinstance(serializer, chainer.Deserializer):
-            super().serialize(serializer)
+            self._serialize_rules(serializer)
             marks = {"former": run.former, "overflowed": run.window_overflowed}
             for key, value in (run.progress | marks).items():
                 serializer(f"optfactory_{key}", np.array(float(value)))
@@ -144,21 +144,20 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
 
         if stored("micro_batches", 0) >= run.recipe.accumulate:
             raise StateError("The snapshot was saved inside a longer accumulation window.")
-        rules = [(path, param.update_rule) for path, param in self.target.namedparams()]
         was_former = run.former
         try:
             run.regroup(stored("former", stored("updates", -1) >= 0), None)
             run.check_snapshot(
                 {
                     rule.name: rule.read(serializer[path])
-                    for path, rule in rules
+                    for path, rule in self._rules_by_path()
                     if getattr(rule, "run", None) is run
                 }
             )
         except BaseException:
             run.regroup(was_former, None)
             raise
-        super().serialize(serializer)
+        self._serialize_rules(serializer)
         # Chainer's own snapshots count updates, and nothing else.
         fresh = initial_progress(run.recipe) | {"updates": int(self.t)}
         progress = {key: stored(key, value) for key, value in fresh.items()}
@@ -166,6 +165,19 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         run.refresh()
         if run.former:
             warn_of_former_reading()
+
+    def _rules_by_path(self) -> list[tuple[str, Any]]:
+        """A frozen parameter may carry another optimizer's rule, whose state is not this one's."""
+        run = self.optfactory_run
+        own = {id(run.params[position]): run.rules[position] for position in run.frozen}
+        rules = ((path, own.get(id(p), p.update_rule)) for path, p in self.target.namedparams())
+        return [(path, rule) for path, rule in rules if rule is not None]
+
+    def _serialize_rules(self, serializer: Any) -> None:
+        self.t = serializer("t", self.t)
+        self.epoch: int = serializer("epoch", self.epoch)
+        for path, rule in self._rules_by_path():
+            rule.serialize(serializer[path])
 
 
 def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:

@@ -150,10 +150,14 @@ class ChainerRun(GroupedRun):
             works.append(Work(settings, names, arrays, grads, states, work.layouts))
         return works
 
+    def snapshot(self, state: Any) -> Snapshot:
+        overridden = [([rule.name], [*rule.hyperparam.overrides]) for rule in self.rules]
+        return replace(super().snapshot(state), groups=overridden, shared_extras=self.calls)
+
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         super().restore(snapshot, state)
-        self.calls = self.progress["updates"] * self.recipe.accumulate
-        self.calls += self.progress["micro_batches"]
+        counted = self.progress["updates"] * self.recipe.accumulate + self.progress["micro_batches"]
+        self.calls = int(snapshot.shared_extras or counted)
         self.refresh()
 
     def regroup(self, former: bool, state: Any) -> None:
@@ -164,18 +168,23 @@ class ChainerRun(GroupedRun):
     def staged_options(
         self, snapshot: Snapshot, scheduled: Mapping[str, float]
     ) -> Callable[[], None]:
-        # A value that a parameter overrides here too says nothing about its group's.
+        # A value that a parameter overrode says nothing about its group's. Where the file does not
+        # list those, they are taken to be the ones that it overrides here.
+        listed = {name: own for names, own in snapshot.groups for name in names}
         options = {name: dict(own) for name, own in snapshot.options.items()}
-        overridden = {}
-        for position, rule in enumerate(self.rules):
-            saved = options.get(rule.name, {})
-            if names := rule.hyperparam.overrides.keys() & saved.keys():
-                overridden[position] = {name: saved.pop(name) for name in names}
+        overrides = []
+        for rule in self.rules:
+            saved, own = options.get(rule.name, {}), rule.hyperparam.overrides
+            names = listed.get(rule.name, own)
+            kept = {name: value for name, value in own.items() if name not in saved}
+            overrides.append(kept | {name: saved.pop(name) for name in names if name in saved})
         set_options = super().staged_options(replace(snapshot, options=options), scheduled)
 
         def commit() -> None:
+            for rule, own in zip(self.rules, overrides, strict=True):
+                rule.hyperparam.overrides.clear()
+                rule.hyperparam.overrides.update(own)
             set_options()
-            self._override(overridden)
 
         return commit
 

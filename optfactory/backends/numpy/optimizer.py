@@ -1,10 +1,13 @@
 """The optimizer for plain NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from optfactory.backends.declaration import Snapshot
+from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
 from optfactory.engines.work import Work
@@ -63,6 +66,17 @@ class NumpyRun(GroupedRun):
         self.names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
         for info in self.infos():
             self.state.setdefault(info.name, {})
+
+    def snapshot(self, state: Any) -> Snapshot:
+        others = {key: value for key, value in self.state.items() if key not in self.known}
+        return replace(super().snapshot(state), shared_extras=packed(self.library, others))
+
+    def restore(self, snapshot: Snapshot, state: Any) -> None:
+        others = unpacked(self.library, snapshot.shared_extras, None) or {}
+        super().restore(snapshot, state)
+        for key in self.state.keys() - self.known:
+            del self.state[key]
+        self.state.update(others)
 
     def works(self, grads: Mapping[str, Any] | None = None) -> list[Work]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__

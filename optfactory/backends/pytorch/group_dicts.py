@@ -30,6 +30,12 @@ def all_optional(recipe: Recipe) -> Recipe:
     return replace(recipe, groups=tuple(entries))
 
 
+def without_choices(keys: dict[Any, Any]) -> dict[Any, Any]:
+    """A dict less the keys that choose its groups: the dict itself if it has none."""
+    rest = split_keys(keys, *ONLY_WHEN_ADDED, "use_muon", "use_fallback")[1]
+    return keys if len(rest) == len(keys) else rest
+
+
 def make_groups(
     recipe: Recipe,
     defaults: Mapping[Any, Any],
@@ -120,21 +126,19 @@ def _make_group(
     own = {name: value for name, value in defaults.items() if name in group.follows} | stated
     base_lr = recipe.optimizer.options["lr"]
     options = group.options({}, base_lr) | own
-    # `scale` is the part of the rate that a scheduler of absolute rates would undo.
-    scale: float = group.lr_scale
-    if "lr" in own:
-        options["lr"] *= scale
-    elif "lr" not in group.follows and base_lr:
-        scale = options["lr"] / base_lr
+    follows, scale = group.follows - own.keys(), group.lr_scale
+    if earlier := extras.pop(OURS, None):  # The dict is an optimizer's group, and already scaled.
+        follows = frozenset(earlier["scheduled"]) & group.follows
+        ratio = scale / (earlier.get("scale") or scale or 1)
+        options["lr"] *= ratio
+        inherited = earlier["lr_factor"] * ratio
+    else:
+        options["lr"] *= scale if "lr" in own else 1
+        inherited = scale
+    factor = inherited if "lr" in follows else options["lr"] / base_lr if base_lr else None
     marks, extras = split_keys(extras, "lr_scale")
-    if marks:
-        # timm's schedulers, and loops like them, multiply `initial_lr` by this key themselves.
+    if marks.get("lr_scale") is not None:
         extras["lr_scale"] = EFFECTS["lr_scale"].check(marks["lr_scale"])
-        extras.setdefault("initial_lr", options["lr"])
-        options["lr"] *= extras["lr_scale"]
-        scale *= extras["lr_scale"]
-    follows = group.follows - own.keys()
-    factor = scale if "lr" in follows else options["lr"] / base_lr if base_lr else None
     ours = {
         "optimizer": group.optimizer.name,
         "convention": group.optimizer.convention,

@@ -65,7 +65,8 @@ class GroupReader:
         self._get = itemgetter(*self.keys)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
-        self._settings = Settings(self.rule, spec.options, recipe)
+        self._settings = self._scaled = Settings(self.rule, spec.options, recipe)
+        self.is_scaled = False
 
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
@@ -92,6 +93,16 @@ class GroupReader:
         self._settings = self._settings.revised(values)
         return self._settings
 
+    def at_rate(self, rate: float) -> Settings:
+        """The settings that were last read, with another rate."""
+        self._scaled = self._scaled.revised([*(self._settings.options | {"lr": rate}).values()])
+        return self._scaled
+
+    def show(self, group: dict[str, Any], scheduled: Mapping[str, float]) -> None:
+        """Write the schedules' values into the group."""
+        for name in self.ours["scheduled"]:
+            write(self.rule, group, name, scheduled_value(self.ours, name, scheduled))
+
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):
             if lost := set(self.keys) - group.keys():
@@ -107,3 +118,4 @@ class GroupReader:
                         f"Writing {key!r} has no effect. Give it when the group is added."
                     )
         self._size = len(group)
+        self.is_scaled = "lr_scale" in group or self.ours.get("scale", 1) != 1

@@ -4,16 +4,24 @@ import copy
 import math
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 
 from optfactory.backends.extras import is_slot
-from optfactory.backends.pytorch.groups import ONLY_WHEN_ADDED, OURS, GroupReader
+from optfactory.backends.pytorch.groups import (
+    ONLY_WHEN_ADDED,
+    OURS,
+    GroupReader,
+    scheduled_value,
+    write,
+)
 from optfactory.backends.pytorch.pairing import Group, Match, pair
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import loop_settings, read_notes
+from optfactory.backends.pytorch.scales import next_floor
 from optfactory.backends.pytorch.sharding import is_distributed
 from optfactory.backends.pytorch.takeover import (
     check_formula,
@@ -46,6 +54,7 @@ class Staged(NamedTuple):
     state: dict[Any, Any]
     progress: dict[str, Any]
     overflowed: bool
+    floor: float
 
 
 @torch.inference_mode(False)
@@ -73,21 +82,24 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     for reader, (group, _) in zip(readers, matches, strict=True):
         if group is not None:
             check_formula(reader.rule, reader.ours, group)
-    groups = list(map(_group, readers, run.param_groups, matches))
+    groups = list(map(partial(_group, run), readers, run.param_groups, matches))
     settings = list(map(GroupReader.read, readers, groups))
     for name in run.recipe.schedules:
         keep_differences(run, name, groups, matches)
-    for own, group, match in zip(settings, run.param_groups, matches, strict=True):
-        for name, key in zip(group["param_names"], match.keys, strict=True):
-            for count in _COUNTS & saved["state"].get(key, {}).keys():
-                _check_slot(own.rule, name, count, saved["state"][key][count])
+    for own, names, match in zip(settings, run.names, matches, strict=True):
+        for name, key in zip(names, match.keys, strict=True):
+            for count in _COUNTS:
+                if (value := saved["state"].get(key, {}).get(count)) is not None:
+                    _check_slot(own.rule, name, count, value)
     live = _has_moved_on(run, saved)
     taken_over = not live and torch_may_have_trained(saved, notes)
     stale = _ONLY_OURS if taken_over else ()
     keys = {key for group in saved["param_groups"] for key in group["params"]}
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
-    for own, group, match in zip(settings, run.param_groups, matches, strict=True):
-        for name, param, key in zip(group["param_names"], group["params"], match.keys, strict=True):
+    for own, group, names, match in zip(
+        settings, run.param_groups, run.names, matches, strict=True
+    ):
+        for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
             slots = {k: x for k, x in held.items() if is_slot(own.rule, k)}
             others = _others(name, param, held, slots, OURS in (match.group or ()))
@@ -102,28 +114,33 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         sums = (x["grad_sum"] for x in map(states.get, run.state) if x and x.get("micro_batches"))
         overflowed = any(bool(total.isnan().any()) for total in sums)
     _warn_of_differences(run, saved, notes, live)
-    return Staged(groups, states, progress, overflowed)
+    # Another's rates are taken as they are, even if they are level.
+    floor = notes.get("floor", next_floor(groups, [own.options["lr"] for own in settings]))
+    return Staged(groups, states, progress, overflowed, floor)
 
 
-def _group(reader: GroupReader, old: Group, match: Match) -> dict[str, Any]:
+def _group(run: TorchRun, reader: GroupReader, old: Group, match: Match) -> dict[str, Any]:
     """As in torch.optim, the saved keys replace the group's. Options that it lacks stay."""
     saved = old if match.group is None else match.group
-    left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED)
-    ours = dict(reader.ours)
-    ours["lr_factor"] = saved.get(OURS, ours)["lr_factor"]
-    return (
-        {key: old[key] for key in reader.keys}
+    left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED, "param_names")
+    theirs = saved.get(OURS, reader.ours)
+    ours = reader.ours | {"lr_factor": theirs["lr_factor"]}
+    group = (
+        {key: old[key] for key in (*reader.keys, "param_names") if key in old}
         | {key: value for key, value in saved.items() if key not in left_out}
-        | {"params": range(len(match.keys)), "param_names": old["param_names"], OURS: ours}
+        | {"params": range(len(match.keys)), OURS: ours}
     )
+    # What a schedule of the saved run had reached is no setting of this one.
+    for name in {*theirs["scheduled"]} & {*reader.rule.numbers} - run.recipe.schedules.keys():
+        write(reader.rule, group, name, scheduled_value(ours, name, run.recipe.optimizer.options))
+    return group
 
 
 def _has_moved_on(run: TorchRun, saved: Mapping[str, Any]) -> bool:
     """Whether this `state_dict` shares the optimizer's own state, which has changed since."""
     progress = saved["param_groups"][0].get(OURS, {}).get("progress")
     own = set(map(id, run.state.values()))
-    shared = any(id(x) in own for x in saved["state"].values() if isinstance(x, dict))
-    return shared and progress != run.progress
+    return progress != run.progress and not own.isdisjoint(map(id, of_parameters(saved)))
 
 
 def _warn_of_differences(
@@ -173,10 +190,8 @@ def _state(
     run: TorchRun, settings: Settings, name: str, param: torch.Tensor, held: Mapping[str, Any]
 ) -> dict[str, Any]:
     own = run.state.get(param, {})
-    if (
-        "step" in own and not is_distributed() and _kinds(held) == _kinds(own)
-    ):  # Nothing to convert.
-        return {key: value.clone() for key, value in held.items()}
+    if "step" in own and not is_distributed() and _kinds(held) == _kinds(own):
+        return {key: value.clone() for key, value in held.items()}  # There is nothing to convert.
     for key, value in held.items():
         _check_slot(settings.rule, name, key, value)
     state = {key: value.clone() if torch.is_tensor(value) else value for key, value in held.items()}

@@ -7,9 +7,12 @@ from torch import Tensor
 
 
 def follow_names(
-    groups: Sequence[dict[str, Any]], known: Mapping[Tensor, str], kept: Container[Tensor]
+    groups: Sequence[dict[str, Any]],
+    listed: Sequence[Sequence[str]],
+    known: Mapping[Tensor, str],
+    kept: Container[Tensor],
 ) -> dict[Tensor, str]:
-    """Write each group's `param_names`, and return the names by parameter.
+    """Return the names by parameter, given those last `listed` for each group.
 
     A parameter keeps its name wherever it goes. One that replaces another takes its name. One that
     has left the groups is forgotten, unless it is `kept`.
@@ -17,13 +20,13 @@ def follow_names(
     names = {p: known[p] for group in groups for p in group["params"] if p in known}
     taken = set(names.values())
     for index, group in enumerate(groups):
-        params, old = group["params"], group.get("param_names", ())
+        params = group["params"]
+        old = group.get("param_names", listed[index] if index < len(listed) else ())
         for position, param in enumerate(params):
             if param not in names:
                 name = old[position] if len(old) == len(params) else f"{index}.{position}"
                 names[param] = name = unused(name, taken)
                 taken.add(name)
-        group["param_names"] = [names[param] for param in params]
     return names | {p: name for p, name in known.items() if name not in taken and p in kept}
 
 

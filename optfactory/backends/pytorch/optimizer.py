@@ -8,11 +8,13 @@ from torch.optim import optimizer as base
 
 from optfactory.backends.pytorch.groups import OURS, native_values
 from optfactory.backends.pytorch.loading import Staged, stage
+from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import finish
 from optfactory.backends.pytorch.targets import read_target
 from optfactory.backends.pytorch.trainers import check_owners, report_overflow
-from optfactory.errors import TargetError
+from optfactory.control import run_of
+from optfactory.errors import StateError, TargetError
 from optfactory.recipe.model import Recipe
 
 
@@ -40,6 +42,7 @@ class Optimizer(torch.optim.Optimizer):
     def optfactory_run(self) -> TorchRun:
         run = self._run
         run.param_groups, run.state, run.defaults = self.param_groups, self.state, self.defaults
+        run.has_torch_scheduler |= "step" in self.__dict__  # Its schedulers wrap the method.
         return run
 
     @property
@@ -59,8 +62,9 @@ class Optimizer(torch.optim.Optimizer):
             self.optfactory_run.add_groups(read_target([param_group]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for param in group["params"]:
+        frozen = self._run.frozen and self._run.orphans.among(self._run.frozen)
+        for params in (frozen, *[group["params"] for group in self.param_groups]):
+            for param in params:
                 if set_to_none:
                     param.grad = None
                 elif param.grad is not None:
@@ -109,7 +113,8 @@ class Optimizer(torch.optim.Optimizer):
             run.state.update(staged[0].state)
             for group, uncopied in zip(self.param_groups, staged[0].param_groups, strict=True):
                 group[OURS] = uncopied[OURS]
-            run.rates.followers.clear()
+            run.followers.clear()
+            run.floor = staged[0].floor
             run.resume_at(staged[0].progress, staged[0].overflowed)
 
         with (
@@ -120,6 +125,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_run": self.optfactory_run}
+
+
+def use_former_groups(opt: Any) -> None:
+    """Give a fresh optimizer the groups and rules that release 0.1.0 gave its model.
+
+    Call it before loading a distributed checkpoint of that release, or making a scheduler whose
+    saved state is of those groups. `load_state_dict` and `load_state` do it themselves.
+    """
+    run = run_of(opt)
+    if not isinstance(run, TorchRun) or not all(map(is_untouched, run.parameter_states())):
+        raise StateError("use_former_groups needs a PyTorch optimizer that has not stepped yet.")
+    run.regroup(True, None)
+    for state in run.parameter_states():
+        state.clear()
+    run.settle_state()
 
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -140,7 +160,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     recording = torch.is_grad_enabled()
     torch._C._set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
-        works = run.works()
+        works = run.works(stepping=True)
         run.step(works, scale, None if found_inf is None else bool(found_inf))
         if scale != 1:  # As GradScaler leaves them, for whoever logs them.
             if grads := [grad for work in works for grad in work.grads if grad is not None]:

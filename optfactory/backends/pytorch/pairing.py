@@ -39,7 +39,7 @@ def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
     """None unless both sides have the same names. Parameters without one go by their order."""
     keys = [key for group in theirs for key in group["params"]]
     names = [name for group in theirs for name in group.get("param_names", ())]
-    ours = [group["param_names"] for group in run.param_groups]
+    ours = run.names
     real = {name for own in ours for name in own if run.is_named(name)}
     # Distributed checkpoints use names as keys, and have put them in our order already.
     if not real or len(names) != len(keys) or any(isinstance(key, str) for key in keys):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from optfactory.backends.pytorch.groups import OURS
-from optfactory.backends.pytorch.run import TorchRun, is_untouched
+from optfactory.backends.pytorch.membership import is_untouched
+from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed
 from optfactory.engines.formula import is_range
 from optfactory.recipe.model import Recipe
@@ -27,10 +28,10 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     notes = {
         "former": run.former,
         "overflowed": run.window_overflowed,
+        "floor": run.floor,
         "recipe": loop_settings(run.recipe),
         "muon": muon_sample(saved),
     }
-    has_names = any(info.named for info in run.described.values())
     for group in saved["param_groups"]:
         ours = group[OURS] = {key: group[OURS][key] for key in _SAVED}
         ours["progress"] = dict(run.progress)
@@ -38,8 +39,6 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         ours["scheduled"] = [*ours["scheduled"], json.dumps(notes)]
         if group.get("dampening") and not is_distributed():
             _drop_unstarted_buffers(saved["state"], group["params"])
-        if not has_names:
-            del group["param_names"]
     if run.recipe.state_dtype != "float32":
         _bar_from_torch_optim(saved)
 

@@ -9,6 +9,7 @@ from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import cannot_hold
 from optfactory.backends.extras import is_plain, packed, unpacked
 from optfactory.backends.pytorch.groups import OURS, read, scheduled_value, write
+from optfactory.backends.pytorch.scales import next_floor
 
 if TYPE_CHECKING:
     from optfactory.backends.pytorch.run import TorchRun
@@ -17,47 +18,65 @@ if TYPE_CHECKING:
 def completed(run: "TorchRun", snapshot: Snapshot) -> Snapshot:
     """Add the groups, and the state that belongs to no parameter."""
     snapshot.ordered = True
-    for reader, group in zip(run.readers(), run.param_groups, strict=True):
+    for reader, group, names in zip(run.readers(), run.param_groups, run.names, strict=True):
         # Any other object, such as a function, was given when building and will be again.
         keys = {key: value for key, value in reader.others(group).items() if is_plain(value)}
-        keys[OURS] = {key: reader.ours[key] for key in ("scheduled", "lr_factor")}
-        snapshot.groups.append((list(group["param_names"]), packed(run.library, keys)))
-    if others := {key: value for key, value in run.state.items() if not torch.is_tensor(key)}:
-        snapshot.shared_extras = packed(run.library, others)
+        ours = {key: reader.ours[key] for key in ("scheduled", "lr_factor")}
+        # The parameters' own rate holds any scale that the group's does not yet.
+        saved = {"keys": keys, "ours": ours, "lr": float(group["lr"]), "floor": run.floor}
+        snapshot.groups.append((list(names), packed(run.library, saved)))
+    snapshot.shared_extras = packed(run.library, _others(run))
     return snapshot
+
+
+def _others(run: "TorchRun") -> dict[Any, Any]:
+    return {key: value for key, value in run.state.items() if not torch.is_tensor(key)}
 
 
 def staged_groups(
     run: "TorchRun", snapshot: Snapshot, scheduled: Mapping[str, float]
 ) -> Callable[[], None]:
     """As `EagerRun.staged_options`."""
-    saved_keys = {name: keys for names, keys in snapshot.groups for name in names}
-    staged: list[tuple[dict[str, Any], dict[Any, Any]]] = []
-    for reader, group in zip(run.readers(), run.param_groups, strict=True):
-        names, new = group["param_names"], dict(group)
-        if found := next(filter(None, map(saved_keys.get, names)), None):
-            keys = unpacked(run.library, found, None)
+    run.follow_names()
+    by_name = {name: saved for names, saved in snapshot.groups for name in names}
+    staged, floor = [], None
+    for reader, group, names in zip(run.readers(), run.param_groups, run.names, strict=True):
+        new, options = dict(group), {name: snapshot.options.get(name, {}) for name in names}
+        rates = [own["lr"] for own in options.values() if "lr" in own]
+        if found := next(filter(None, map(by_name.get, names)), None):
+            saved = unpacked(run.library, found, None)
             outdated = {key for key, value in reader.others(group).items() if is_plain(value)}
-            new = {key: value for key, value in group.items() if key not in outdated} | keys
-            new[OURS] = reader.ours | keys[OURS]
-        saved = [(name, snapshot.options[name]) for name in names if snapshot.options.get(name)]
+            new = {key: x for key, x in group.items() if key not in outdated} | saved["keys"]
+            new[OURS], floor = reader.ours | saved["ours"], saved["floor"]
+            scale = rates[0] / saved["lr"] if rates and saved["lr"] else 1.0
+        else:  # Release 0.1.0 saved the rate without the key.
+            scale = 1.0 if snapshot.framework == run.framework else group.get("lr_scale", 1.0)
         for option in reader.rule.numbers:
-            values = [(name, own[option]) for name, own in saved if option in own]
+            unit = (scale or 1.0) if option == "lr" else 1.0
+            values = {name: own[option] for name, own in options.items() if option in own}
             if option in new[OURS]["scheduled"]:
                 write(reader.rule, new, option, scheduled_value(new[OURS], option, scheduled))
-            elif values and values[0][1] != read(reader.rule, new, option):
-                write(reader.rule, new, option, values[0][1])
-            for name, value in values:
-                if not run.is_same(option, value, float(read(reader.rule, new, option))):
+            elif option == "lr" and found:
+                new["lr"] = saved["lr"]
+            elif values:
+                write(reader.rule, new, option, next(iter(values.values())) / unit)
+            for name, value in values.items():
+                held = float(read(reader.rule, new, option))
+                if not run.is_same(option, value, held * (scale if option == "lr" else 1.0)):
                     raise cannot_hold(name, {option: value})
-        staged.append((group, new))
+        staged.append(new)
     others = unpacked(run.library, snapshot.shared_extras, None) or {}
 
     def commit() -> None:
-        for group, new in staged:
+        for reader, group, new in zip(run.readers(), run.param_groups, staged, strict=True):
+            for option in reader.rule.numbers:  # Its owner may go on changing a tensor in place.
+                if torch.is_tensor(tensor := read(reader.rule, group, option)):
+                    write(reader.rule, new, option, tensor.fill_(read(reader.rule, new, option)))
             group.clear()
             group.update(new)
-        for key in [key for key in run.state if not torch.is_tensor(key)]:
+        rates = [float(group["lr"]) for group in run.param_groups]
+        run.floor = next_floor(run.param_groups, rates) if floor is None else floor
+        for key in _others(run):
             del run.state[key]
         run.state.update(others)
 

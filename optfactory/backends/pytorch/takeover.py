@@ -1,6 +1,7 @@
 """Go on from a `state_dict` that torch.optim, or another recipe, may have written."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from optfactory.backends.pytorch.groups import OURS, native_key, read
 from optfactory.backends.pytorch.pairing import Group, Match
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
-from optfactory.errors import StateError
+from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.pipeline import initial_progress
 from optfactory.rules.declaration import Rule
 
@@ -34,8 +35,8 @@ def check_formula(rule: Rule, ours: Mapping[str, Any], saved: Group) -> None:
     declared = lookup.find_rule(name)
     if declared and "torch" in declared.conventions:
         native = declared.under("torch")
-        for key in sorted({native_key(native, own) for own in native.numbers} - saved.keys()):
-            raise StateError(f"The saved groups have no {key!r}, so they are not {name}'s.")
+        if absent := {native_key(native, own) for own in native.numbers} - saved.keys():
+            raise StateError(f"The saved groups have no {min(absent)!r}, so they are not {name}'s.")
         # RAdam's state has the same slots as Adam's.
         is_adams = "amsgrad" in saved
         is_radams = "decoupled_weight_decay" in saved and not is_adams
@@ -57,25 +58,38 @@ def keep_differences(
         for reader, group, match in zip(run.readers(), groups, matches, strict=True)
         if match.group is not None and name in reader.rule.numbers
     ]
-    follows = [name in saved.get(OURS, {}).get("scheduled", ()) for _, _, saved in rows]
-    if not any(follows):  # That run had no such schedule. The value nearest to ours is its base.
-        rows = [row for row in rows if name in row[1]["scheduled"]]
+    if any(name in saved.get(OURS, {}).get("scheduled", ()) for _, _, saved in rows):
+        for _, ours, saved in rows:
+            _set_scheduled(ours, name, name in saved.get(OURS, ours)["scheduled"])
+        return
+    # That run had no such schedule, so its groups' values tell how they differed.
+    rows = [row for row in rows if name in row[1]["scheduled"]]
+    wanted = run.recipe.optimizer.options[name]
+    if name != "lr":
         values = [float(read(reader.rule, saved, name)) for reader, _, saved in rows]
-        if name == "lr" and all("initial_lr" in saved for _, _, saved in rows):
-            values = [float(saved["initial_lr"]) * saved.get("lr_scale", 1) for _, _, saved in rows]
-        factors = [reader.ours["lr_factor"] if name == "lr" else 1.0 for reader, _, _ in rows]
-        wanted = run.recipe.optimizer.options[name]
-        pairs = zip(values, factors, strict=True)
-        bases = [value / factor for value, factor in pairs if factor and (value or name != "lr")]
-        base = min(bases, key=lambda x: abs(x - wanted) / (x + wanted or 1), default=None)
-        follows = [name == "lr" or value == base for value in values]
-        for (_, ours, _), value, factor in zip(rows, values, factors, strict=True):
-            if name == "lr":
-                kept = base is None or math.isclose(value / base, factor)
-                ours["lr_factor"] = factor if kept or base is None else value / base
-    for (_, ours, _), follow in zip(rows, follows, strict=True):
-        others = set(ours["scheduled"]) - {name}
-        ours["scheduled"] = sorted(others | {name} if follow else others)
+        base = wanted if wanted in values else max(values, default=wanted)
+        for (_, ours, _), value in zip(rows, values, strict=True):
+            _set_scheduled(ours, name, value == base)
+        return
+    key = "initial_lr" if all("initial_lr" in saved for _, _, saved in rows) else "lr"
+    rates = [float(saved[key]) for _, _, saved in rows]
+    factors = [reader.ours["lr_factor"] for reader, _, _ in rows]
+    bases = [rate / factor for rate, factor in zip(rates, factors, strict=True) if rate and factor]
+    base = next((x for x in bases if math.isclose(x, wanted)), max(bases, default=0.0))
+    for (_, ours, _), rate, factor in zip(rows, rates, factors, strict=True):
+        ours["lr_factor"] = (
+            rate / base if base and not math.isclose(rate, factor * base) else factor
+        )
+    if base and not math.isclose(base, wanted):
+        message = (
+            f"The state's base rate is {base:g}. The recipe's schedule applies, from {wanted:g}."
+        )
+        warnings.warn(message, OptFactoryWarning, stacklevel=8)
+
+
+def _set_scheduled(ours: dict[str, Any], name: str, follows: bool) -> None:
+    others = set(ours["scheduled"]) - {name}
+    ours["scheduled"] = sorted(others | {name} if follows else others)
 
 
 def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
@@ -85,7 +99,7 @@ def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
 
 
 def _steps(saved: Mapping[str, Any]) -> list[int]:
-    return [int(state["step"]) for state in of_parameters(saved) if "step" in state]
+    return [int(x["step"]) for x in of_parameters(saved) if x.get("step") is not None]
 
 
 def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:

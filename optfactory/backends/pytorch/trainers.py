@@ -44,13 +44,6 @@ def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
         for job, theirs, remedy in _trainers_jobs(optimizer)
         if ours[job]
     ]
-    scales = {group.get("lr_scale", 1) for group in optimizer.param_groups}
-    # Its schedulers start from `initial_lr`. With two scales, `Rates` sees that and applies them.
-    if len(scales) == 1 and scales != {1} and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-        faults.append(
-            "Every group has the same lr_scale, which a torch.optim scheduler would undo. "
-            "Multiply lr by it, and remove the key."
-        )
     if faults:
         raise ArgumentError(" ".join(faults))
 

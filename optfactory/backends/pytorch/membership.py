@@ -1,0 +1,313 @@
+"""Which parameters a PyTorch optimizer has, in which groups and under which names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from optfactory.backends.eager import EagerRun, check_one_rate_each
+from optfactory.backends.pytorch import fragments
+from optfactory.backends.pytorch.frozen import Orphans
+from optfactory.backends.pytorch.group_dicts import all_optional, make_groups, without_choices
+from optfactory.backends.pytorch.groups import (
+    ONLY_WHEN_ADDED,
+    OURS,
+    GroupReader,
+    write,
+)
+from optfactory.backends.pytorch.names import follow_names, unused
+from optfactory.backends.pytorch.sharding import (
+    is_distributed,
+)
+from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, linked
+from optfactory.backends.pytorch.targets import GivenGroup
+from optfactory.engines.planning import check_dtype
+from optfactory.engines.work import Settings
+from optfactory.errors import StateError, TargetError
+from optfactory.recipe import pipeline
+from optfactory.recipe.former import former_reading
+from optfactory.recipe.groups import Group, assign_groups
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.stacks import with_stacks
+from optfactory.rules import Rule
+
+
+class _Reading(NamedTuple):
+    """The first groups of an optimizer, under one reading of the model."""
+
+    groups: list[dict[str, Any]]
+    described: dict[str, ParameterInfo]
+
+
+class _Target(NamedTuple):
+    """What the optimizer was built on: each dict's keys and size, and what the recipe made."""
+
+    dicts: list[tuple[dict[Any, Any], int]]
+    infos: list[ParameterInfo]
+    assigned: list[Group | None]
+    group_count: int
+
+
+class Membership(EagerRun):
+    """`param_groups`, `state` and `defaults` are the optimizer's own objects. Loading replaces
+    them, so the optimizer hands them over again before each use.
+
+    `names` holds each group's names, as of the last `follow_names`.
+    """
+
+    transient = (*EagerRun.transient, "_readers", "_left_reading", "orphans")
+    param_groups: list[dict[str, Any]]
+    state: dict[Any, Any]
+    defaults: dict[str, Any]
+    _target: _Target | None = None
+
+    def __init__(self, recipe: Recipe, engine: str) -> None:
+        super().__init__(recipe, engine)
+        self.progress = pipeline.initial_progress(recipe)
+        self.frozen: list[torch.Tensor] = []
+        self.described: dict[str, ParameterInfo] = {}
+        self.names: list[list[str]] = []
+        self._names: dict[torch.Tensor, str] = {}
+        self.followers: list[Follower] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"names": [], "followers": []} | state)
+        for group in self.param_groups if self.former else ():  # To 0.1.0 these were labels.
+            for key in ONLY_WHEN_ADDED:
+                group.pop(key, None)
+
+    def _start_engines(self) -> None:
+        super()._start_engines()
+        self._readers: list[GroupReader] = []
+        self._left_reading: _Reading | None = None
+        self.orphans = Orphans()
+
+    def add_groups(self, given: Sequence[GivenGroup]) -> None:
+        """Split the user's groups by the recipe's, and add them. On an error, none is added."""
+        params = [param for group in given for param in group.params]
+        infos = [info for group in given for info in group.infos]
+        self._check_new(params, infos)
+        first = not self.described
+        recipe = self.recipe if first else all_optional(self.recipe)
+        infos = with_stacks(recipe, infos if first else self._named_among_others(params, infos))
+        names = dict(zip(params, (info.name for info in infos), strict=True))
+        dicts = [(group.keys, len(group.params)) for group in given]
+        assigned = assign_groups(recipe, infos, self.described.values())
+        made = self._made(dicts, params, infos, assigned)
+        frozen = set(params).difference(*(group["params"] for group in made))
+        if frozen and not frozen.isdisjoint(self.frozen):
+            raise TargetError(
+                "The recipe freezes these parameters. To train them from now on, add them with "
+                "'frozen': False."
+            )
+        states: dict[torch.Tensor, dict[str, Any]] = {}
+        readers = [self._reader(group) for group in made]
+        for reader, group in zip(readers, made, strict=True):
+            reader.show(group, self.scheduled())
+            settings = reader.read(group)
+            for param in group["params"]:
+                if is_distributed():
+                    fragments.check_parameter(self.recipe, settings.formula, names[param], param)
+                if needs_state(param, self.state.get(param, {})):
+                    states[param] = dict(self.state.get(param, {}))
+                    self.allocate(settings, names[param], param, states[param])
+        if first:
+            self._target = _Target(dicts, infos, assigned, len(made))
+        listed = [[names[param] for param in group["params"]] for group in made]
+        had_names = any("param_names" in group for group in self.param_groups[:1])
+        self.param_groups += made
+        self._readers += readers
+        self.names += listed
+        self.state.update(states)
+        self.frozen += [param for param in params if param in frozen]
+        self.described.update({info.name: info for info in infos})
+        self._names.update(names)
+        if had_names:
+            for group, own in zip(made, listed, strict=True):
+                group["param_names"] = own
+        elif any(info.named for info in infos):
+            self.follow_names()
+
+    def _made(
+        self,
+        dicts: Sequence[tuple[dict[Any, Any], int]],
+        params: Sequence[torch.Tensor],
+        infos: Sequence[ParameterInfo],
+        assigned: Sequence[Group | None],
+    ) -> list[dict[str, Any]]:
+        check_one_rate_each(assigned)
+        groups = []
+        parts = make_groups(self.recipe, self.defaults, dicts, infos, assigned)
+        for keys, rule, rows, made in parts:
+            made[OURS]["progress"] = self.progress
+            made["params"] = [params[row] for row in rows]
+            self._link(rule, made, keys)
+            groups.append(made)
+        return groups
+
+    def _link(self, rule: Rule, group: dict[str, Any], keys: Mapping[Any, Any]) -> None:
+        defaults = given_tensors(self.recipe.optimizer.rule, self.defaults)
+        inherited = {k: x for k, x in defaults.items() if k in group[OURS]["from_defaults"]}
+        self.followers += linked(rule, group, inherited | given_tensors(rule, keys))
+
+    def follow(self, hyperparameters: Mapping[str, Any]) -> None:
+        rule = self.recipe.optimizer.rule
+        if tensors := given_tensors(rule, hyperparameters):
+            for name, tensor in tensors.items():
+                write(rule, self.defaults, name, tensor)
+            for reader, group in zip(self.readers(), self.param_groups, strict=True):
+                self._link(reader.rule, group, {})
+
+    def _named_among_others(
+        self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]
+    ) -> list[ParameterInfo]:
+        """One that comes back keeps its name, and a new one may take a name that has left."""
+        in_use: Any = self.described
+        if any(info.name in in_use for info in infos if info.named):
+            self.follow_names()
+            in_use = set(self._names.values())
+        named = []
+        for position, (param, info) in enumerate(zip(params, infos, strict=True), len(in_use)):
+            if (name := self._names.get(param)) is not None:
+                info = self.described.get(name) or replace(info, name=name)
+            elif not info.named or info.name in in_use:
+                name = f"{info.name}#{position}" if info.named else str(position)
+                info = replace(info, name=unused(name, self.described))
+            named.append(info)
+        return named
+
+    def regroup(self, former: bool, state: Any) -> None:
+        if former == self.former or (target := self._target) is None:
+            return
+        if reading := self._left_reading or self._reading(target, former):
+            count = target.group_count
+            self._left_reading = _Reading(self.param_groups[:count], self.described)
+            self.param_groups[:count], self.described = reading
+            self._target, self.former = target._replace(group_count=len(reading.groups)), former
+            self.follow_names()
+            self.show(self.scheduled())
+
+    def _reading(self, target: _Target, former: bool) -> _Reading | None:
+        """None if release 0.1.0 is asked for, and made the same groups."""
+        dicts, infos, assigned = target.dicts, target.infos, target.assigned
+        if former:
+            dicts = [(without_choices(keys), size) for keys, size in dicts]
+            changed = former_reading(self.recipe, infos, assigned)
+            if not changed and all(a[0] is b[0] for a, b in zip(dicts, target.dicts, strict=True)):
+                return None
+            infos, assigned = changed or (infos, assigned)
+        self.follow_names()
+        by_name = {name: param for param, name in self._names.items()}
+        if not all(info.name in by_name for info in infos):
+            raise StateError("The state is of a run that has other groups.")
+        groups = self._made(dicts, [by_name[info.name] for info in infos], infos, assigned)
+        return _Reading(groups, self.described | {info.name: info for info in infos})
+
+    def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
+        super().resume_at(progress, overflowed)
+        self._left_reading = None
+
+    def parameter_states(self) -> list[dict[str, Any]]:
+        """The states, less what others keep in `state` under keys of their own."""
+        return [state for key, state in self.state.items() if torch.is_tensor(key)]
+
+    def is_named(self, name: str) -> bool:
+        """Whether this is a name that the user gave, and not a position."""
+        return name in self.described and self.described[name].named
+
+    def follow_names(self) -> None:
+        """Bring the names up to date, and drop the unused state of parameters that have left."""
+        held = {param for group in self.param_groups for param in group["params"]}
+        for key in self.state.keys() - held:
+            if torch.is_tensor(key) and is_untouched(self.state[key]):
+                del self.state[key]
+        kept = {*self.state, *self.frozen}
+        self._names = follow_names(self.param_groups, self.names, self._names, kept)
+        self.names = [[self._names[p] for p in group["params"]] for group in self.param_groups]
+        # As in torch.optim, all groups show names or none does.
+        shown = any(info.named for info in self.described.values())
+        for group, names in zip(self.param_groups, self.names, strict=True):
+            if shown:
+                group["param_names"] = names
+            else:
+                group.pop("param_names", None)
+
+    def allocate(self, settings: Settings, name: str, param: Any, state: dict[str, Any]) -> None:
+        # Saving may happen in inference mode, whose tensors no later step could change.
+        with torch.inference_mode(False), torch.no_grad():
+            super().allocate(settings, name, param, state)
+
+    def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
+        seen = {id(param) for group in self.param_groups for param in group["params"]}
+        by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
+        if is_distributed():
+            fragments.check_model_is_whole(self.recipe, params)
+            fragments.check_shapes_are_whole(params if by_shape else ())
+        for param, info in zip(params, infos, strict=True):
+            if id(param) in seen:
+                raise TargetError(f"The parameter {info.name!r} is in more than one group.")
+            seen.add(id(param))
+            if param.requires_grad:
+                check_dtype(info.name, self.library.dtype(param))
+            if info.shape is None and (by_shape or self.recipe.optimizer.rule.fallback):
+                raise TargetError(
+                    f"The lazy parameter {info.name!r} has no shape yet, and this recipe goes by "
+                    "shape. Run one forward pass before building the optimizer."
+                )
+
+    def readers(self) -> list[GroupReader]:
+        """One reader per group."""
+        readers, groups = self._readers, self.param_groups
+        if len(readers) != len(groups) or not all(map(GroupReader.is_for, readers, groups)):
+            known = {id(reader.ours): reader for reader in readers}
+            readers = self._readers = [
+                known.get(id(group.get(OURS))) or self._reader(group) for group in groups
+            ]
+        return readers
+
+    def _reader(self, group: dict[str, Any]) -> GroupReader:
+        ours = group.get(OURS, {})
+        if ours.get("progress", self.progress) is not self.progress:
+            # ZeroRedundancyOptimizer loads a state by copying the saved groups' keys into ours.
+            self.progress.update(ours["progress"])
+            ours["progress"] = self.progress
+            ours["scheduled"] = [
+                name for name in ours["scheduled"] if name in self.recipe.schedules
+            ]
+        return GroupReader(self.recipe, group)
+
+    def show(self, scheduled: Mapping[str, float]) -> None:
+        if scheduled:
+            for reader, group in zip(self.readers(), self.param_groups, strict=True):
+                reader.show(group, scheduled)
+
+    def infos(self) -> list[ParameterInfo]:
+        def info(name: str, param: torch.Tensor) -> ParameterInfo:
+            known = self.described.get(name, ParameterInfo(name, None, named=False))
+            lazy = torch.nn.parameter.is_lazy(param)
+            return replace(known, shape=None if lazy else tuple(param.shape))
+
+        self.follow_names()
+        infos = [
+            info(name, param)
+            for group, names in zip(self.param_groups, self.names, strict=True)
+            for name, param in zip(names, group["params"], strict=True)
+        ]
+        order = {name: position for position, name in enumerate(self.described)}
+        return sorted(infos, key=lambda info: order.get(info.name, len(order)))
+
+    def given_infos(self) -> Sequence[ParameterInfo]:
+        return list(self.described.values())
+
+
+def is_untouched(state: Mapping[Any, Any]) -> bool:
+    """Whether a parameter's state has seen no gradient, and so is still as it was made."""
+    return not (float(state.get("step", 0)) or float(state.get("micro_batches", 0)))
+
+
+def needs_state(param: torch.Tensor, state: Mapping[Any, Any]) -> bool:
+    """Whether a parameter lacks the state that its next update will need."""
+    will_train = param.requires_grad or "micro_batches" in state
+    return "step" not in state and will_train and not torch.nn.parameter.is_lazy(param)

@@ -1,0 +1,102 @@
+"""Apply each group's scale on the rate exactly once, whoever writes the rates.
+
+A recipe's `lr_scale` is part of a group's `lr`, which a scheduler of absolute rates would undo. A
+group dict's `lr_scale` stays a key beside `lr`: timm's schedulers multiply by it, and torch.optim's
+do not.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optfactory.backends.pytorch.groups import OURS
+from optfactory.errors import ArgumentError, at
+from optfactory.recipe.entries import EFFECTS
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def lost_scales(groups: Groups, rates: Sequence[float], base: float, floor: float) -> list[float]:
+    """The recipe's scales if every group was given one rate, and else ones.
+
+    `base` is the recipe's rate. Rates that come down to one value at or below `floor` have met a
+    scheduler's least rate.
+    """
+    scales = _column(groups, "scale")
+    if len(set(scales)) == 1 and scales[0] != 1 and groups[0].get("max_lr") == base:
+        raise ArgumentError(
+            "The scheduler's max_lr is the recipe's base rate, which undoes its lr_scale. Give it "
+            "the groups' own rates: max_lr=[g['lr'] for g in opt.param_groups]."
+        )
+    if min(rates) == max(rates) and len(set(scales)) > 1 and len(set(_column(groups))) > 1:
+        starts = {float(group.get("initial_lr", math.nan)) for group in groups}
+        if rates[0] > floor or (len(starts) == 1 and "initial_lr" in groups[0]):
+            return scales
+    return [1.0] * len(groups)
+
+
+def next_floor(groups: Groups, rates: Sequence[float]) -> float:
+    """The `floor` after a step at these rates. There is one only once they drift together."""
+    in_step = _proportional(rates, _column(groups)) or _proportional(
+        rates, _column(groups, "scale")
+    )
+    return -1.0 if in_step else max(rates)
+
+
+def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: bool) -> list[float]:
+    """Each group's `lr_scale` key, or 1 where its rate already holds that.
+
+    `base` is the recipe's rate. `blind` says that the rates' owner knows nothing of the key.
+    """
+    with at("param_groups", "lr_scale"):
+        given = (group.get("lr_scale") for group in groups)
+        keys = [1.0 if key is None else EFFECTS["lr_scale"].check(key) for key in given]
+    ones, factors = [1.0] * len(groups), _column(groups)
+    if keys == ones:
+        return ones
+    differ = len(set(keys)) > 1
+    if differ and min(rates) == max(rates):
+        return keys
+    if not blind and all("initial_lr" in group for group in groups):
+        starts = [float(group["initial_lr"]) for group in groups]
+        if not (differ and _proportional(rates, starts)):
+            return ones  # timm's scheduler is at work.
+    if all(map(math.isclose, factors, keys)):  # The dicts came with their rates multiplied.
+        return ones
+    if not differ:
+        if not (
+            blind or all(math.isclose(r, base * f) for r, f in zip(rates, factors, strict=True))
+        ):
+            raise ArgumentError(
+                "Every group has the same lr_scale, so nothing shows whether the code that set "
+                "their rates has applied it. Multiply lr by it, and remove the key."
+            )
+        return keys
+    if _proportional(rates, factors):
+        return keys
+    # A loop has applied a key if the rate stands to the largest key's rate as the two keys do.
+    top = keys.index(max(keys))
+    applied = [
+        key != keys[top]
+        and any(
+            math.isclose(rate * keys[top] * theirs, rates[top] * key * own, rel_tol=1e-6)
+            for own, theirs in [(1, 1), (factor or 1, factors[top] or 1)]
+        )
+        for rate, key, factor in zip(rates, keys, factors, strict=True)
+    ]
+    return [
+        1.0 if done or (key == keys[top] and any(applied)) else key
+        for key, done in zip(keys, applied, strict=True)
+    ]
+
+
+def _column(groups: Groups, key: str = "lr_factor") -> list[float]:
+    return [group[OURS].get(key, 1.0) for group in groups]
+
+
+def _proportional(rates: Sequence[float], weights: Sequence[float]) -> bool:
+    most, its_rate = max(zip(weights, rates, strict=True))
+    for rate, weight in zip(rates, weights, strict=True):
+        if not math.isclose(rate * most, its_rate * weight, rel_tol=1e-6):
+            return False
+    return most > 0
