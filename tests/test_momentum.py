@@ -67,6 +67,7 @@ def test_scheduled_and_resumed_after_every_update(backend, name, tmp_path, monke
     monkeypatch.setattr(registry, "_registered", {})
     of.register("listed", Schedule(value=_listed, options={}))
     optimizer = {"name": name.lower(), "momentum": 0.9, **OPTIONS[name]}
+    optimizer["convention"] = "torch" if name == "RMSprop" else None  # SGD's dampening suffices.
     recipe = {"optimizer": optimizer, "schedules": {"momentum": {"name": "listed"}}}
     driver = backend(recipe, {"w": np.zeros(3, "float32")})
     for grad, expected in zip(GRADS, with_torch(name), strict=True):

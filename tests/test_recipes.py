@@ -516,3 +516,15 @@ if os.environ["KERAS_BACKEND"] == "jax":
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         environment = os.environ | {"KERAS_BACKEND": "torch"}
         subprocess.run([*command, "-k", "keras"], env=environment, check=True)
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_a_tiny_eps_does_not_magnify_a_square_that_underflows(backend, name):
+    recipe = {"optimizer": {"name": name, "lr": 0.1, "eps": 1e-30}}
+    driver = backend(recipe, {"w": np.zeros(2, "float32")})
+    driver.step({"w": np.float32([1e-18, 1e-3])})
+    small, ordinary = driver.weights()["w"]
+    assert ordinary == pytest.approx(-0.1 if name == "adam" else -1, rel=1e-5)
+    flushes = backend.name in ("jax", "keras")
+    assert 0.29 < small / ordinary < 1.01 if flushes else small == pytest.approx(ordinary, rel=1e-3)

@@ -83,3 +83,4 @@ FUNCTIONS = ArrayFunctions(
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
     take=lambda x, indices: jnp.take(x, indices, mode="clip"),
 )
+FUNCTIONS.flushes_denormals = True

@@ -74,8 +74,7 @@ class Formula:
     state_dtype: str = "float32"
     slow: tuple[str, ...] = ()
     """The slots that are slow averages, if the state is int8."""
-    may_be_zero: tuple[str, ...] = ()
-    """The options whose slots exist even while they are zero, because they are scheduled."""
+    pausing: bool = False
 
     counter = "step"
 
@@ -89,13 +88,8 @@ class Formula:
 
     @cached_property
     def _statics(self) -> dict[str, Any]:
-        given = {"stack": 0, "state_error": STATE_ERRORS[self.state_dtype]}
-        return {
-            **given,
-            "may_be_zero": self.may_be_zero,
-            **self.rule.constants,
-            **dict(self.switches),
-        }
+        given = {"stack": 0, "state_error": STATE_ERRORS[self.state_dtype], "pausing": self.pausing}
+        return {**given, **self.rule.constants, **dict(self.switches)}
 
     @property
     def numbers(self) -> tuple[str, ...]:
@@ -240,10 +234,10 @@ def formula_for(
         for name, slot in rule.state.items()
         if state_dtype == "int8" and slot.decay and usual[slot.decay] > SLOW_DECAY
     )
-    may_be_zero = tuple(
-        slot.when for slot in rule.state.values() if slot.when and slot.when in scheduled
+    pausing = any(
+        slot.when in scheduled and any(map(values.get, slot.pauses)) for slot in rule.state.values()
     )
-    return _interned(rule, switches, present, clips_values, state_dtype, slow, may_be_zero)
+    return _interned(rule, switches, present, clips_values, state_dtype, slow, pausing)
 
 
 _interned = cache(Formula)

@@ -6,6 +6,8 @@ from optfactory.options import Number, Option, Switch
 from optfactory.rules.declaration import Formula, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
+PAUSES = "A momentum that is scheduled to zero leaves the buffer as it is."
+
 
 def learning_rate(default: float, *aliases: str) -> Number:
     """The option `lr`."""
@@ -66,12 +68,12 @@ def with_pauses(
 ) -> tuple[Array, Array]:
     """The momentum buffer to store, and the one to follow, which is `plain` at a momentum of zero.
 
-    With the constant `pauses`, the stored one then stays as it was. Without a schedule, a formula
-    has no buffer at that momentum.
+    The stored one then stays as it was, if its slot `pauses`. Without a schedule, a formula has no
+    buffer at that momentum.
     """
-    if "momentum" not in h.may_be_zero:
+    if not h.pausing:
         return new, new
-    stored = xp.where(h.momentum == 0, old if h.pauses else plain, new)
+    stored = xp.where(h.momentum == 0, old, new)
     # XLA would copy the buffer if the step read the old one too.
     return stored, xp.where(h.momentum == 0, plain, stored)
 

@@ -36,7 +36,8 @@ class Slot:
     otherwise. A `scalar` slot is one number that depends on `h` alone. In a matrix rule, `shape`
     maps the parameter's shape to the slot's, or to None for no slot. For an average of signed
     values, `decay` names the option that it is multiplied by, so that int8 state can keep a slow
-    one from drifting.
+    one from drifting. If `when` is scheduled and one of the options in `pauses` is on, `h.pausing`
+    tells the rule to leave the slot alone while `when` is zero.
     """
 
     initial: float | str | Callable[[Mapping[str, Any]], float] = 0.0
@@ -44,6 +45,7 @@ class Slot:
     scalar: bool = False
     shape: Callable[[Shape], Shape | None] | None = None
     decay: str | None = None
+    pauses: tuple[str, ...] = ()
 
 
 class MeanSquare(Slot):

@@ -3,6 +3,7 @@
 from optfactory.options import Number, Switch
 from optfactory.rules.adam import NESTEROV
 from optfactory.rules.common import (
+    PAUSES,
     bias_correction,
     decay_options,
     epsilon,
@@ -64,7 +65,7 @@ rmsprop = Rule(
     },
     state={
         "square_avg": MeanSquare(initial="initial_scale"),
-        "momentum_buffer": Slot(when="momentum", decay="momentum"),
+        "momentum_buffer": Slot(when="momentum", decay="momentum", pauses=("pauses",)),
         "grad_avg": Slot(when="centered", decay="rho"),
     },
     native_names={"pytorch": {"rho": "alpha"}, "chainer": {"rho": "alpha"}},
@@ -72,20 +73,20 @@ rmsprop = Rule(
         "eps_in_sqrt": False,
         "lr_in_momentum": False,
         "nesterov": False,
-        "pauses": True,
+        "pauses": False,
         "bias_correction": False,
         "initial_scale": 0.0,
     },
     conventions={
-        "torch": Convention(),
+        "torch": Convention(constants={"pauses": True}, note=PAUSES),
         "chainer": Convention(
-            constants={"lr_in_momentum": True, "pauses": False},
+            constants={"lr_in_momentum": True},
             options={"eps_in_sqrt": _EPS_IN_SQRT},
             note="With centered, momentum and eps_inside_sqrt, this is RMSpropGraves.",
         ),
         "optax": Convention(
             {"rho": 0.9, "eps_in_sqrt": True},
-            {"lr_in_momentum": True, "pauses": False},
+            {"lr_in_momentum": True},
             {
                 "eps_in_sqrt": _EPS_IN_SQRT,
                 "nesterov": NESTEROV,
@@ -96,7 +97,7 @@ rmsprop = Rule(
         ),
         "keras": Convention(
             {"lr": 1e-3, "rho": 0.9, "eps": 1e-7, "decoupled_weight_decay": True},
-            {"eps_in_sqrt": True, "lr_in_momentum": True, "pauses": False},
+            {"eps_in_sqrt": True, "lr_in_momentum": True},
             note=_INSIDE,
         ),
         "mlx": Convention(),

@@ -5,6 +5,7 @@ from typing import Any
 
 from optfactory.options import Number, Switch
 from optfactory.rules.common import (
+    PAUSES,
     decay_options,
     is_zero,
     learning_rate,
@@ -69,23 +70,33 @@ sgd = Rule(
         "nesterov": Switch(False, "Use Nesterov momentum."),
         **decay_options(),
     },
-    state={"momentum_buffer": Slot(_first_buffer, when="momentum", decay="momentum")},
-    constants={"lr_in_momentum": False, "dampen_first": False, "look_twice": False, "pauses": True},
+    state={
+        "momentum_buffer": Slot(
+            _first_buffer, when="momentum", decay="momentum", pauses=("pauses", "dampening")
+        )
+    },
+    constants={
+        "lr_in_momentum": False,
+        "dampen_first": False,
+        "look_twice": False,
+        "pauses": False,
+    },
     conventions={
-        "torch": Convention({"lr": 1e-3}),
+        "torch": Convention({"lr": 1e-3}, {"pauses": True}, note=PAUSES),
         "chainer": Convention(
             {"lr": 0.01},
-            {"lr_in_momentum": True, "look_twice": True, "pauses": False},
+            {"lr_in_momentum": True, "look_twice": True},
             note="MomentumSGD keeps lr inside the buffer; nesterov gives NesterovAG's recurrence.",
         ),
-        "optax": Convention(constants={"pauses": False}),
+        "optax": Convention(),
         "keras": Convention(
             {"lr": 0.01, "decoupled_weight_decay": True},
-            {"lr_in_momentum": True, "pauses": False},
+            {"lr_in_momentum": True},
             note="lr is inside the momentum buffer.",
         ),
         "mlx": Convention(
-            constants={"dampen_first": True}, note="Dampening applies from the first update."
+            constants={"dampen_first": True, "pauses": True},
+            note=f"Dampening applies from the first update. {PAUSES}",
         ),
     },
 )

@@ -17,6 +17,7 @@ _OPS = ArrayFunctions(
     astype=keras.ops.cast,
     permute_dims=keras.ops.transpose,
 )
+_OPS.flushes_denormals = True
 
 
 @dataclass(frozen=True)

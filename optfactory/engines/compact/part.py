@@ -24,7 +24,7 @@ class CompactArrayPart(ArrayPart):
         }
         increment, changed = codes.apply(
             self.formula,
-            library.xp,
+            self.xp,
             blocks.bits,
             self.dtype,
             blocks.join([self._grads[row] for row in rows]),

@@ -1,28 +1,12 @@
 """Evaluate a program's scalar symbols on the host, where the counters live, in double."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from optfactory.engines.table import on_host
 from optfactory.engines.trace import Program, Symbol
-
-_RENAMED = {
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "pow": "power",
-    "neg": "negative",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "eq": "equal",
-    "ne": "not_equal",
-    "and": "logical_and",
-    "or": "logical_or",
-    "narrow": "asarray",  # The upload narrows.
-}
 
 
 def uploaded(program: Program) -> list[Symbol]:
@@ -45,6 +29,5 @@ def evaluate(program: Program, sources: Mapping[tuple[str, int], Any]) -> dict[s
             elif not isinstance(symbol.args[0], Symbol):
                 values[symbol.name] = sources[symbol.op, symbol.args[0]]
             else:
-                function: Callable[..., Any] = getattr(np, _RENAMED.get(symbol.op, symbol.op))
-                values[symbol.name] = function(*(values[arg.name] for arg in symbol.args))
+                values[symbol.name] = on_host(symbol.op)(*(values[arg.name] for arg in symbol.args))
     return values

@@ -35,6 +35,8 @@ class ArrayFunctions:
     conditions and indices.
     """
 
+    flushes_denormals = False
+
     def __init__(self, module: Any, **overrides: Callable[..., Any]) -> None:
         self._module = module
         self.__dict__.update(overrides)
@@ -144,7 +146,10 @@ class Trace:
     """One traced update: makes operands, and remembers the arithmetic done on numbers.
 
     `working` is the dtype of a tensor that is made from comparisons and numbers alone.
+    `least_square` is a floor under each tensor whose root is taken.
     """
+
+    least_square = 0.0
 
     def __init__(self, functions: ArrayFunctions, wide: str) -> None:
         self.functions, self.wide, self.working = functions, wide, wide
@@ -155,6 +160,10 @@ class Trace:
     def __getattr__(self, name: str) -> Callable[..., Operand]:
         getattr(self.functions, name)
         return partial(self.call, name)
+
+    def sqrt(self, x: Operand) -> Operand:
+        floored = self.least_square and x.pick and x.ndim
+        return self.call("sqrt", self.call("maximum", x, self.least_square) if floored else x)
 
     def norm(self, x: Operand) -> Array:
         return self.xp.sqrt(Operand(self, self.functions.sum((x * x).array), x.pick))
