@@ -191,7 +191,7 @@ def test_a_generated_plugin_installs_and_passes(sites, tmp_path, flags, monkeypa
     assert done.returncode == 0, done.stdout
     if not flags:
         done = python([site], "-m", "optfactory", "check", "my-own")
-        assert "5 passed, 0 failed" in done.stdout and "Not checked on jax" in done.stderr
+        assert "6 passed, 0 failed" in done.stdout and "Not checked on jax" in done.stderr
 
 
 @pytest.mark.parametrize(

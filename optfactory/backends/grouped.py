@@ -7,7 +7,7 @@ from typing import Any
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun, cannot_hold, check_one_rate_each
-from optfactory.engines.work import Settings, checked_value
+from optfactory.engines.work import Settings
 from optfactory.errors import OptFactoryError, unknown
 from optfactory.recipe import pipeline
 from optfactory.recipe.former import former_reading
@@ -83,12 +83,14 @@ class GroupedRun(EagerRun):
         for name, expected in self.scheduled().items():
             self.check_owner(name, self.options[name], expected)
         if self._settled[0] != self.options:
-            for name in self.recipe.schedules:  # One does not know the range of what it drives.
-                checked_value(self.recipe.optimizer.rule, name, self.options[name])
             base_lr = self.recipe.optimizer.options["lr"]
-            settings = [
-                Settings(group.optimizer.rule, group.options(self.options, base_lr), self.recipe)
+            earlier = self._settled[1] or [
+                Settings(group.optimizer.rule, group.optimizer.options, self.recipe)
                 for group in self.groups
+            ]
+            settings = [
+                own.revised([*group.options(self.options, base_lr).values()])
+                for own, group in zip(earlier, self.groups, strict=True)
             ]
             self._settled = dict(self.options), settings
         return self._settled[1]

@@ -36,8 +36,8 @@ class ArrayPart(Part):
         # A rule on whole tensors takes several at once if they are plain, and of one shape.
         self._kinds = [
             self.formula.elementwise
-            or (row if self.library.obstacle(p) else (tuple(p.shape), self._layouts[row]))
-            for row, p in enumerate(self.params)
+            or (row if self.library.obstacle(p) else (tuple(p.shape), layout.axes, layout.stack))
+            for row, (p, layout) in enumerate(zip(self.params, self._layouts, strict=True))
         ]
         self._sizes = [math.prod(param.shape) for param in self.params]
 

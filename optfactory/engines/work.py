@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.engines.formula import Formula, formula_for
-from optfactory.errors import at
+from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array, Rule
@@ -21,8 +21,11 @@ def checked_value(rule: Rule, name: str, value: Any) -> Any:
     """Check a value that has changed between steps."""
     # A scheduler can round to just below zero at its end.
     rounded = isinstance(value, float) and -1e-12 < value < 0
-    with at(name):
+    try:
         return rule.options[name].check(0.0 if rounded else value)
+    except ArgumentError:
+        with at(name):  # Entering it costs more than the check.
+            raise
 
 
 class Settings:

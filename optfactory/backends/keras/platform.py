@@ -16,6 +16,7 @@ _OPS = ArrayFunctions(
     asarray=keras.ops.convert_to_tensor,
     astype=keras.ops.cast,
     permute_dims=keras.ops.transpose,
+    only_if=lambda condition, compute, usual: keras.ops.cond(condition, compute, lambda: usual),
 )
 _OPS.flushes_denormals = True
 

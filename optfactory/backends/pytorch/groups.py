@@ -66,7 +66,7 @@ class GroupReader:
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
         self._settings = self._scaled = Settings(self.rule, spec.options, recipe)
-        self.is_scaled = False
+        self.is_scaled = self.is_keyed = False
 
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
@@ -118,4 +118,5 @@ class GroupReader:
                         f"Writing {key!r} has no effect. Give it when the group is added."
                     )
         self._size = len(group)
-        self.is_scaled = "lr_scale" in group or self.ours.get("scale", 1) != 1
+        self.is_keyed = "lr_scale" in group
+        self.is_scaled = self.is_keyed or self.ours.get("scale", 1) != 1

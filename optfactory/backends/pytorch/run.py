@@ -25,12 +25,12 @@ from optfactory.engines.work import Settings, Work
 from optfactory.errors import EngineError, StateError
 from optfactory.recipe.model import Recipe
 
-_GRAD, _IS_SCALED = attrgetter("grad"), attrgetter("is_scaled")
+_GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed"))
 
 
 class TorchRun(Membership):
     library, runner = ShardableTensors(), ShardRunner
-    transient = (*Membership.transient, "_looked_up", "_outside")
+    transient = (*Membership.transient, "_looked_up", "_outside", "_plain_rates")
     floor = -1.0
     """As `scales.lost_scales` takes it."""
     has_torch_scheduler = False
@@ -44,6 +44,7 @@ class TorchRun(Membership):
         super()._start_engines()
         self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
         self._outside: list[dict[str, Any]] = []
+        self._plain_rates: list[float] = []
 
     def works(self, stepping: bool = False) -> list[Work]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -65,7 +66,8 @@ class TorchRun(Membership):
     def _settings(self, stepping: bool) -> list[Settings]:
         """What each group's next update would use. Only a step writes scaled rates back."""
         readers, groups = self.readers(), self.param_groups
-        self._follow_tensors()
+        if self.followers:
+            self._follow_tensors()
         settings = [*map(GroupReader.read, readers, groups)]
         if scheduled := self.scheduled():
             for own, group in zip(settings, groups, strict=True):
@@ -75,27 +77,28 @@ class TorchRun(Membership):
                     )
         if not any(map(_IS_SCALED, readers)):
             return settings
-        base = self.recipe.optimizer.options["lr"]
+        base, keyed = self.recipe.optimizer.options["lr"], any(map(_IS_KEYED, readers))
         rates = given = [own.options["lr"] for own in settings]
+        if not keyed and given == self._plain_rates:
+            return settings
         if "lr" not in scheduled:
             rates = [*map(mul, given, lost_scales(groups, given, base, self.floor))]
             if stepping:
-                self.floor = next_floor(groups, rates)
+                self.floor, self._plain_rates = next_floor(groups, rates), rates
                 for group, old, new in zip(groups, given, rates, strict=True):
                     if new != old:
                         group["lr"] = new
-        if any("lr_scale" in group for group in groups):
+        if keyed:
             blind = self.has_torch_scheduler or "lr" in scheduled
             keys = pending_keys(groups, rates, base, blind)
             rates = [*map(mul, rates, keys)]
         return settings if rates == given else [*map(GroupReader.at_rate, readers, rates)]
 
     def _follow_tensors(self) -> None:
-        if self.followers:
-            rules = {id(reader.ours): reader.rule for reader in self.readers()}
-            for follower in self.followers:
-                if rule := rules.get(id(follower.group[OURS])):
-                    follower.follow(rule)
+        rules = {id(reader.ours): reader.rule for reader in self.readers()}
+        for follower in self.followers:
+            if rule := rules.get(id(follower.group[OURS])):
+                follower.follow(rule)
 
     def _states(self) -> list[list[dict[str, Any]]]:
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
@@ -109,6 +112,10 @@ class TorchRun(Membership):
             self._outside = [x for x in self.parameter_states() if id(x) not in inside]
             self._looked_up = self._state_objects(), states
         return states
+
+    def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
+        super().resume_at(progress, overflowed)
+        self._plain_rates = []
 
     def idle_states(self) -> list[dict[str, Any]]:
         return self._outside

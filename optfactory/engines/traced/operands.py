@@ -96,21 +96,18 @@ class Operand:
     a formula, so they are put off until a reshape or a matrix product needs them.
     """
 
-    __slots__ = ("array", "axes", "pick", "trace")
+    __slots__ = ("array", "axes", "dtype", "pick", "trace")
 
     def __init__(
         self, trace: "Trace", array: Array, pick: Pick | None = None, axes: Axes = None
     ) -> None:
         self.trace, self.array, self.pick, self.axes = trace, array, pick, axes
+        self.dtype = _bare_name(array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = tuple(self.array.shape)
         return tuple(shape[axis] for axis in self.axes) if self.axes else shape
-
-    @property
-    def dtype(self) -> str:
-        return dtype_name(self.array)
 
     @property
     def ndim(self) -> int:
@@ -140,6 +137,10 @@ class Operand:
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__ = _operator(operator.neg), _operator(operator.pos)
     __abs__, __invert__ = _operator(operator.abs), _operator(operator.invert)
+
+
+def _is_number(x: Array) -> bool:
+    return type(x) is float or (type(x) is Operand and x.dtype != "bool")
 
 
 class Trace:
@@ -201,8 +202,8 @@ class Trace:
 
     def call(self, function: Any, *operands: Array) -> Operand:
         """Apply an operator, or the framework's elementwise function of this name."""
-        conditions = _CONDITIONS.get(function, 0)
-        operands = tuple(self._typed(x, index < conditions) for index, x in enumerate(operands))
+        if (conditions := _CONDITIONS.get(function, 0)) or not all(map(_is_number, operands)):
+            operands = tuple(self._typed(x, index < conditions) for index, x in enumerate(operands))
         tensors = [x for x in operands if isinstance(x, Operand) and x.pick]
         if tensors:
             pick, axes = tensors[0].pick, None

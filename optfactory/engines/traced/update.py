@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,12 +196,16 @@ class _Pass:
 
         Holding the slots back as well would make XLA copy each of them, on every update.
         """
-        numbers = {}
+        numbers, tests = {}, [self.usable]
         for name in names:
             base = self.recipe.optimizer.options[name]
             valid = in_range(pipeline.option_of(self.recipe, name), main[name], base)
             numbers[name] = self.xp.where(valid, main[name], base)
-            self.usable = _both(self.usable, valid)
+            tests.append(valid)
+        if names:
+            # XLA repeats cheap arithmetic in each tensor's kernel, but no exponential.
+            failed = self.xp.where(reduce(_both, tests), 0.0, 1.0)
+            self.usable = self.xp.exp(failed) < 2
         return numbers
 
     def counted(self, applied: Array) -> dict[str, Array]:
@@ -361,7 +365,7 @@ class _Pass:
             increment, changed = formula.apply(
                 self.rule_xp, batch.dtype, grad, param, {**state, **scalars}, numbers, scale
             )
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, ValueError) as error:
             if params is None:
                 raise TargetError(
                     "This update reads the parameters (weight decay does), so pass them too."

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
-from optfactory.backends.declaration import Snapshot
+from optfactory.backends import Snapshot
 from optfactory.backends.traced import LACKS as TRACED_LACKS
 from optfactory.backends.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
 from optfactory.errors import ArgumentError, StateError, TargetError
@@ -31,6 +31,8 @@ _FUNCTIONS = ArrayFunctions(
     mx,
     asarray=lambda values, dtype: mx.array(values, dtype_named(dtype)),
     astype=lambda x, dtype: x.astype(dtype_named(dtype)),
+    # MLX cannot branch, and measuring the norm twice would slow every clipped step by a fifth.
+    only_if=lambda condition, compute, usual: usual,
 )
 
 
