@@ -1,7 +1,7 @@
 """Declare the options of a rule, schedule or recipe section, and check values against them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
@@ -180,6 +180,16 @@ class Frozen(Mapping[str, Value]):
 
     def __len__(self) -> int:
         return len(self._items)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+    def items(self) -> ItemsView[str, Value]:
+        return self._items.items()
+
+    def copy(self) -> dict[str, Value]:
+        """As `dict(self)`, which takes ten times as long."""
+        return self._items.copy()
 
     def __hash__(self) -> int:
         return hash(frozenset(self._items.items()))

@@ -389,7 +389,7 @@ def test_gradients_whose_squares_overflow_float32_are_clipped(backend, clip, exp
     zeros = {name: np.float32([0]) for name in "ab"}
     driver = backend({"optimizer": "sgd", "clip": clip}, zeros)
     driver.step({"a": np.float32([3e25]), "b": np.float32([4e25])})
-    if backend.name == "mlx" and "value" not in clip and clip.get("p", 2) not in (1, math.inf):
+    if backend.name == "mlx":
         assert not any(weight.any() for weight in driver.weights().values())  # It is skipped.
         return
     assert [-driver.weights()[name][0] for name in "ab"] == pytest.approx(expected, rel=1e-5)

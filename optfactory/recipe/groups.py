@@ -39,7 +39,7 @@ class Group:
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
         """Return every option's value, given the main optimizer's now and its first rate."""
-        values = dict(self.optimizer.options)
+        values = self.optimizer.options.copy()
         values.update({name: main[name] for name in self.follows if name in main})
         if "lr" not in self.follows and base_lr:
             values["lr"] = values["lr"] * (main.get("lr", base_lr) / base_lr)

@@ -55,10 +55,10 @@ class TorchRun(Membership):
         works: list[Work] = []
         states, groups = self._states(), self.param_groups
         settings = self._settings(stepping)
-        for own, group, names in zip(settings, groups, self.names, strict=True):
-            params = group["params"]
+        for index, own in enumerate(settings):
+            params = groups[index]["params"]
             grads = [*map(_GRAD, params)]
-            works.append(Work(own, names, params, grads, states[len(works)], self.described))
+            works.append(Work(own, self.names[index], params, grads, states[index], self.described))
         if is_distributed():
             self._check_sharding(works)
         return works
@@ -70,8 +70,8 @@ class TorchRun(Membership):
             self._follow_tensors()
         settings = [*map(GroupReader.read, readers, groups)]
         if scheduled := self.scheduled():
-            for own, group in zip(settings, groups, strict=True):
-                for name in (ours := group[OURS])["scheduled"]:
+            for index, own in enumerate(settings):
+                for name in (ours := groups[index][OURS])["scheduled"]:
                     self.check_owner(
                         name, own.options[name], scheduled_value(ours, name, scheduled)
                     )
