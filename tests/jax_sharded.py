@@ -89,5 +89,6 @@ for place, other in [(old.sharded, jax.device_put), (jax.device_put, old.sharded
         state = restore_checkpoint(tx, tree, state=tx.init(params))
         assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
         assert_resumes(tx, params, state)
-    tx, state = pickle.loads((old.FOLDER / "saved.pickle").read_bytes())
-    assert_resumes(tx, params, state)
+    if jax.__version_info__ >= (0, 10):  # An older JAX cannot unpickle the one that wrote it.
+        tx, state = pickle.loads((old.FOLDER / "saved.pickle").read_bytes())
+        assert_resumes(tx, params, state)

@@ -608,3 +608,11 @@ def test_an_entry_for_each_parameter_costs_linear_time(selector):
         return calls(lambda: assign_groups(recipe, with_stacks(recipe, infos)))
 
     assert cost(400) < 12 * cost(40)
+
+
+@pytest.mark.parametrize("scope", ["blocks", "layers"])
+def test_convolutions_without_biases_are_no_stack_whatever_their_scope_is_called(scope):
+    from optfactory.backends.jax import backend
+
+    kernels = {name: {"kernel": np.zeros((3, 3, 4, 8))} for name in ("down", "up")}
+    assert {info.canonical_shape for info in backend.describe({scope: kernels})} == {(8, 4, 3, 3)}

@@ -85,3 +85,26 @@ def test_torch_optim_takes_over_before_the_first_update():
         opt.load_state_dict(saved)
         opt.step()
     assert weight.item() == -2
+
+
+def test_written_into_a_jax_state():
+    import jax.numpy as jnp
+
+    driver = ENGINES["jax"]("sgd", {"w": np.zeros(3, "float32")}, momentum=0.9, **OPTIONS["SGD"])
+    for momentum, grad, expected in zip(MOMENTA, GRADS, with_torch("SGD"), strict=True):
+        driver.state.hyperparams["momentum"] = jnp.float32(momentum)
+        driver.step({"w": grad})
+        np.testing.assert_allclose(driver.weights()["w"], expected, 1e-5)
+
+
+@on(ENGINES, "pytorch-array", "jax")
+def test_dampening_that_is_scheduled_from_zero_too(backend):
+    rising = {"name": "linear", "total_steps": 1}
+    schedules = {
+        "momentum": rising | {"final_value": 0.9},
+        "dampening": rising | {"final_value": 0.5},
+    }
+    driver = backend({"optimizer": "sgd", "schedules": schedules}, {"w": np.zeros(1, "float32")})
+    for expected in (-1, -2, -3.4):
+        driver.step({"w": np.ones(1, "float32")})
+        assert driver.weights()["w"][0] == pytest.approx(expected)

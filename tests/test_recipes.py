@@ -346,7 +346,7 @@ def test_a_schedule_that_will_leave_its_range_is_refused_when_built(backend, sch
 @pytest.mark.parametrize(
     "schedule",
     [
-        {"name": "linear", "final_value": 1.0, "total_steps": 1},
+        {"name": "cyclic", "peak": 1.0, "up_steps": 1},
         {"name": "cyclic", "peak": 1.5, "up_steps": 1},
     ],
 )
@@ -531,3 +531,20 @@ def test_a_tiny_eps_does_not_magnify_a_square_that_underflows(backend, name):
     assert ordinary == pytest.approx(-0.1 if name == "adam" else -1, rel=1e-5)
     flushes = backend.name in ("jax", "keras")
     assert 0.29 < small / ordinary < 1.01 if flushes else small == pytest.approx(ordinary, rel=1e-3)
+
+
+@every_backend
+def test_a_schedule_that_ends_on_an_open_bound_is_refused(backend):
+    schedules = {"beta2": {"name": "linear", "final_value": 1.0, "total_steps": 4}}
+    with pytest.raises(of.OptFactoryError, match="got 1 at update 4"):
+        backend({"optimizer": "adam", "schedules": schedules}, {"w": backend.array(1)})
+
+
+@on(BACKENDS, "keras", "mlx")
+@pytest.mark.parametrize("rate", [-1.0, math.nan])
+def test_a_written_rate_that_is_out_of_range_is_refused(backend, rate):
+    driver = backend("sgd", {"w": backend.array(1)})
+    if backend.name == "mlx":
+        rate = sys.modules["mlx.core"].array(rate)
+    with pytest.raises(of.OptFactoryError, match="Expected a number >= 0"):
+        driver.opt.learning_rate = rate

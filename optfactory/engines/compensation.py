@@ -22,9 +22,6 @@ def widened(xp: Namespace, dtype: str, param: Array, remainder: Array) -> tuple[
     moved = xp.abs(param + _FINER[dtype] * remainder - param)
     # Near zero, float16's spacing stops shrinking.
     slack = 2.0**-25 * _FINER[dtype] if dtype == "float16" else 0.0
-    if hasattr(remainder, "tensors"):  # On a batch, `where` would cost two calls for each tensor.
-        stale = xp.sign(xp.maximum(moved - slack, 0.0) if slack else moved)
-        return param, param + (remainder - stale * remainder)
     return param, xp.where(moved <= slack, param + remainder, param)
 
 

@@ -213,8 +213,12 @@ def formula_for(
     scheduled: Iterable[str] = (),
     clips_values: bool = False,
     state_dtype: str = "float32",
+    fixed: bool = False,
 ) -> Formula:
-    """Return the formula for these option values. A scheduled option counts as not zero."""
+    """Return the formula for these option values. A scheduled option counts as not zero.
+
+    A `fixed` formula is kept, as in a trace, even if a number is written that needs another.
+    """
     if state_dtype != "float32" and not rule.elementwise:
         raise ArgumentError(
             f"state_dtype={state_dtype!r} is for elementwise rules, such as adamw, and this "
@@ -234,8 +238,12 @@ def formula_for(
         for name, slot in rule.state.items()
         if state_dtype == "int8" and slot.decay and usual[slot.decay] > SLOW_DECAY
     )
+    # Pausing costs a pass over memory, so a write alone calls for it only where a number asks.
     pausing = any(
-        slot.when in scheduled and any(map(values.get, slot.pauses)) for slot in rule.state.values()
+        (slot.when in scheduled or (fixed and option in rule.numbers))
+        and (values.get(option) or option in scheduled)
+        for slot in map(rule.state.__getitem__, present)
+        for option in slot.pauses
     )
     return _interned(rule, switches, present, clips_values, state_dtype, slow, pausing)
 

@@ -57,7 +57,8 @@ def _dampened(xp: Namespace, old: Array, grad: Array, h: Values) -> Array:
 
 
 def _first_buffer(options: Mapping[str, Any]) -> float:
-    return UNSTARTED if options["dampening"] and not options["dampen_first"] else 0.0
+    dampens = options["dampening"] or (options["pausing"] and not options["pauses"])
+    return UNSTARTED if dampens and not options["dampen_first"] else 0.0
 
 
 sgd = Rule(

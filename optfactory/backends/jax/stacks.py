@@ -66,7 +66,7 @@ def _is_stack(leaves: list[_Leaf], scope: list[str], children: Iterable[str]) ->
     if any(re.fullmatch(r"(Dense|linear)_?\d*", leaf(name)) for name in weights):
         return True
     # What is left could be a list of convolutions without biases.
-    if any(map(_is_convolution, weights.values())):
+    if any(map(_is_convolution, weights.values())) or all(map(_has_a_window, weights.values())):
         return False
     if any(part.isdigit() for part in [*scope, *children]):
         return False
@@ -75,6 +75,11 @@ def _is_stack(leaves: list[_Leaf], scope: list[str], children: Iterable[str]) ->
 
 def _is_convolution(x: _Leaf) -> bool:
     return re.search(r"(?i)conv|^stem$", leaf(owner(x.name))) is not None
+
+
+def _has_a_window(x: _Leaf) -> bool:
+    """Whether a kernel is shaped as an image's convolutions are."""
+    return len(x.shape) > 3 and x.shape[0] == x.shape[1] <= 11
 
 
 def _is_vector(x: _Leaf) -> bool:

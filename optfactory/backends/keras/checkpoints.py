@@ -37,7 +37,7 @@ def load(run: KerasRun, store: Any) -> int:
     A weights file also serves to start another run, so state that does not fit is no error.
     """
     keys = set(store.keys())
-    record = json.loads(store[RECORD].tobytes()) if RECORD in keys else {}
+    record = json.loads(np.asarray(store[RECORD]).tobytes()) if RECORD in keys else {}
     values = [store[str(index)] for index in range(len(keys - {RECORD}))]
     recipe = run.recipe.to_dict()
     changed = "; ".join(map(str, differences(record.get("recipe", recipe), recipe)[:5]))

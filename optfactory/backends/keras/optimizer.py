@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import keras
@@ -225,6 +226,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             run.fetch()
             if callable(value) and value is not self._learning_rate:
                 run.recompile()
+            elif isinstance(value, Real):
+                value = spec.rule.options["lr"].check(0.0 if -1e-12 < value < 0 else float(value))
             super().__setattr__("learning_rate", value)
         elif given.keys() <= run.numbers.keys():
             run.set_numbers({name: spec.rule.options[name].check(x) for name, x in given.items()})

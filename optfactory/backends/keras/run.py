@@ -183,6 +183,10 @@ class KerasRun(TracedRun):
                 self._assign(windows.without_discarded(self.update, arrays))
             self._show(self._in_place.scheduled().get("lr"))
             return
+        if self.update.guarded and not (
+            PLATFORM.is_traced(arrays["updates"]) or in_stateless_scope()
+        ):
+            self.check_ranges(None)
         step = self.update(grads, params, arrays, numbers, measure=self.measures, flush=flush)
         astype = PLATFORM.functions.astype
         for variable, param, change in zip(self.variables, params, step.increments, strict=True):

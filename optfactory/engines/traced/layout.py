@@ -166,7 +166,7 @@ def make_batches(
         scheduled = group.follows & recipe.schedules.keys()
         spec = group.optimizer
         formula = formula_for(
-            spec.rule, spec.options, scheduled, kind == "value", recipe.state_dtype
+            spec.rule, spec.options, scheduled, kind == "value", recipe.state_dtype, fixed=True
         )
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(batches)}"

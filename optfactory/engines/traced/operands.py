@@ -147,10 +147,10 @@ class Trace:
     """One traced update: makes operands, and remembers the arithmetic done on numbers.
 
     `working` is the dtype of a tensor that is made from comparisons and numbers alone.
-    `least_square` is a floor under each tensor whose root is taken.
+    `least_square` stands in for zeros in a tensor whose root is taken.
     """
 
-    least_square = 0.0
+    least_square: Array = 0.0
 
     def __init__(self, functions: ArrayFunctions, wide: str) -> None:
         self.functions, self.wide, self.working = functions, wide, wide
@@ -163,8 +163,10 @@ class Trace:
         return partial(self.call, name)
 
     def sqrt(self, x: Operand) -> Operand:
-        floored = self.least_square and x.pick and x.ndim
-        return self.call("sqrt", self.call("maximum", x, self.least_square) if floored else x)
+        least = self.least_square
+        if x.pick and x.ndim and (isinstance(least, Operand) or least):
+            x = self.call("where", x == 0.0, least, x)
+        return self.call("sqrt", x)
 
     def norm(self, x: Operand) -> Array:
         return self.xp.sqrt(Operand(self, self.functions.sum((x * x).array), x.pick))

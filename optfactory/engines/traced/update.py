@@ -289,9 +289,10 @@ class _Pass:
         changes: dict[str, dict[str, Array]] = {}
         self.trace.working = working_dtype(batch.dtype)
         # A second moment that was flushed to zero would leave so small an eps as the whole divisor.
-        eps = batch.group.optimizer.options.get("eps")
-        floors = self.functions.flushes_denormals and isinstance(eps, float) and eps < 1e-16
-        self.trace.least_square = float(np.finfo(self.trace.working).tiny) if floors else 0.0
+        self.trace.least_square = 0.0
+        if self.functions.flushes_denormals and "eps" in numbers:
+            least = float(np.finfo(self.trace.working).tiny)
+            self.trace.least_square = self.xp.where(numbers["eps"] < 1e-16, least, 0.0)
         for block in batch.blocks:
             if block.key in self.grads:
                 increment, changes[block.key] = self.apply_block(

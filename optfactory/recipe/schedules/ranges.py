@@ -39,7 +39,7 @@ def may_leave_range(option: Number, spec: ScheduleSpec) -> bool:
 def check_schedule(name: str, option: Number, spec: ScheduleSpec, base: float) -> None:
     """Refuse a schedule that is seen to leave the range within its stated length."""
     if may_leave_range(option, spec):
-        last = _length(spec) - 1
+        last = _length(spec)  # A checkpoint of the finished run holds this update's value.
         with at("schedules", name):
             for t in sorted({last * index // SAMPLES for index in range(SAMPLES + 1)}):
                 check_range(option, spec.at(NUMBERS, t, base), base, f" at update {t}")
@@ -50,7 +50,7 @@ def _phases(spec: ScheduleSpec) -> Any:
 
 
 def _length(spec: ScheduleSpec) -> int:
-    """In updates. With no stated length, only the first update is sure to be taken."""
+    """In updates. With no stated length, none is sure to be taken."""
     o = spec.options
     steps = o.get("total_steps") or sum(p.steps or _length(p.schedule) for p in _phases(spec))
-    return int(max((steps - o["offset"]) // o["stride"] * o["step_length"], 1)) if steps else 1
+    return int(max((steps - o["offset"]) // o["stride"] * o["step_length"], 0)) if steps else 0

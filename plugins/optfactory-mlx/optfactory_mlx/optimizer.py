@@ -11,7 +11,7 @@ from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import assign
 from optfactory_mlx.run import Described, MlxRun
-from optfactory_mlx.state import TWO_OWNERS
+from optfactory_mlx.state import TWO_OWNERS, evaluate
 
 
 class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
@@ -74,6 +74,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         optimizer = run.recipe.optimizer
         # An array may be traced, and then its value cannot be checked.
         is_array = isinstance(value, mx.array) and not value.ndim and name != "betas"
+        is_array = is_array and not evaluate(value)
         given = (
             {optimizer.rule.spellings[name]: value}
             if is_array

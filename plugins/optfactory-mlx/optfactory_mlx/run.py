@@ -123,6 +123,8 @@ class MlxRun(TracedRun):
         self.state.check_schedules()
         if self.state.is_traced():
             self.forget_compiled = self.state.forget_compiled
+        elif self.update.guarded:
+            self.check_ranges(None)
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
         checked = self.recipe.nonfinite == "skip" or bool(self.update.guarded)
