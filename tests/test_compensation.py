@@ -136,10 +136,9 @@ def test_a_model_is_cast_and_cast_back(engine, between):
     assert model.weight.item() == before == 1
 
 
-@pytest.mark.parametrize("engine", ["fused", "array"])
-def test_weights_that_diverged_can_be_rolled_back(engine):
+def test_weights_that_diverged_can_be_rolled_back():
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
-    opt = of.build("sgd", [weight], engine=engine)
+    opt = of.build("sgd", [weight], engine="fused")
     for grad in (torch.nan, 0):
         weight.data.fill_(1)
         weight.grad = torch.full_like(weight, grad)

@@ -22,7 +22,7 @@ def widened(xp: Namespace, dtype: str, param: Array, remainder: Array) -> tuple[
     moved = xp.abs(param + _FINER[dtype] * remainder - param)
     # Near zero, float16's spacing stops shrinking.
     slack = 2.0**-25 * _FINER[dtype] if dtype == "float16" else 0.0
-    return param, xp.where(moved <= slack, param + remainder, param)
+    return param, xp.add_unless(param, remainder, moved, slack)
 
 
 def rounded(xp: Namespace, dtype: str, param: Array, exact: Array) -> tuple[Array, Array]:

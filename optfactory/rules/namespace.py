@@ -120,6 +120,12 @@ class Namespace:
         """Cast to the dtype of this name. Engines use it; rules get arrays already widened."""
         return self._function("astype")(x, dtype)
 
+    def add_unless(self, x: Array, addend: Array, excess: Array, slack: float) -> Array:
+        """`x + addend`, or `x` where `excess` passes `slack` or is NaN. Engines use it."""
+        if "add_unless" in self._overrides:
+            return self._function("add_unless")(x, addend, excess, slack)
+        return self.where(excess <= slack, x + addend, x)
+
     # The rest need a whole tensor, so only a rule with `elementwise=False` may call them.
 
     def norm(self, x: Array) -> Array:

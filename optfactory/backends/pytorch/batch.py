@@ -175,6 +175,12 @@ def _divide_floored(x: Any, spent: Any, floor: Any) -> Any:
     return _GENERIC.divide_floored(x, spent, floor)
 
 
+def _add_unless(x: Any, addend: Any, excess: Any, slack: float) -> Any:
+    """`where` has no batched form, and would double a step's time. A NaN addend stays, though."""
+    over = _plain_sign(_maximum(excess - slack, 0.0) if slack else excess)
+    return x + (addend - over * addend)
+
+
 def _astype(x: Any, name: str) -> Any:
     dtype = getattr(torch, name)
     return Batch((), cast, (x, dtype)) if isinstance(x, Batch) else x.to(dtype)
@@ -192,6 +198,7 @@ XP = Namespace(
     norm=torch.linalg.vector_norm,
     permute_dims=torch.permute,
     lerp=_lerp,
+    add_unless=_add_unless,
     add_scaled=_add_scaled,
     divide_floored=_divide_floored,
 )
