@@ -26,7 +26,7 @@ from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.names import NameIndex
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 pytestmark = pytest.mark.filterwarnings("error::optfactory.OptFactoryWarning")
@@ -62,8 +62,8 @@ def read(target, *entries, optimizer="sgd"):
     """The recipe, and each parameter's description and group."""
     recipe = of.load_recipe({"optimizer": optimizer, "groups": list(entries)})
     backend = registry.find("backends", factory.infer_backend(target), Backend)
-    infos = with_stacks(recipe, backend.describe(target))
-    assert with_stacks(recipe, infos) == infos
+    infos = with_structure(recipe, backend.describe(target))
+    assert with_structure(recipe, infos) == infos
     return recipe, infos, assign_groups(recipe, infos)
 
 
@@ -605,7 +605,7 @@ def test_an_entry_for_each_parameter_costs_linear_time(selector):
         recipe = of.load_recipe({"optimizer": "sgd", "groups": entries})
         infos = [ParameterInfo(f"blocks.{i}.w", (2, 2)) for i in range(size)]
         re.purge()
-        return calls(lambda: assign_groups(recipe, with_stacks(recipe, infos)))
+        return calls(lambda: assign_groups(recipe, with_structure(recipe, infos)))
 
     assert cost(400) < 12 * cost(40)
 

@@ -4,8 +4,8 @@ import math
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from time import perf_counter
 from typing import Any
@@ -14,21 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.backends.declaration import Run, Snapshot
-from optfactory.backends.extras import is_slot, packed, unpacked
-from optfactory.engines.compact.state import expanded
+from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
 from optfactory.engines.formula import ACCUMULATION, is_range
 from optfactory.engines.library import Library
 from optfactory.engines.planning import fitted_state
 from optfactory.engines.runner import Runner
-from optfactory.engines.traced.operands import NUMPY
 from optfactory.engines.work import Scale, Settings, Work
-from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, StateError, shown
+from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe import pipeline
+from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array, Rule
+from optfactory.rules import Array
 from optfactory.rules.namespace import NUMBERS
 
 
@@ -271,30 +270,12 @@ class EagerRun(Run):
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
 
     def snapshot(self, state: Any) -> Snapshot:
-        library, works = self.library, self.works()
+        works = self.works()
         snapshot = Snapshot(dict(self.progress), self.infos(), {}, {}, ordered=None)
         snapshot.former, snapshot.overflowed = self.former, self.window_overflowed
-        for work in works:
-            rule = work.settings.rule
-            numbers = {name: work.settings.options[name] for name in rule.numbers}
-            for name, param, held in zip(work.names, work.params, work.states, strict=True):
-                library.check_state(name, held)
-                own = {key: value for key, value in held.items() if is_slot(rule, key)}
-                if others := {key: value for key, value in held.items() if key not in own}:
-                    snapshot.extras[name] = packed(library, others)
-                if self.recipe.state_dtype != "float32":
-                    own = expanded(library, name, param, own)
-                arrays = {key: library.to_numpy(array) for key, array in own.items()}
-                snapshot.slots[name] = _turned(arrays, work, name, ParameterInfo.to_canonical)
-                snapshot.options[name] = numbers
-                snapshot.switches[name] = dict(work.settings.formula.switches)
+        add_states(snapshot, self.library, works)
         given = enumerate(self.given_infos())
         snapshot.frozen = {i: info for i, info in given if info.name not in snapshot.slots}
-        as_stored = {name for w in works if not turns(w.settings.rule) for name in w.names}
-        snapshot.infos = [
-            replace(info, axes=None) if info.axes and info.name in as_stored else info
-            for info in snapshot.infos
-        ]
         return snapshot
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
@@ -308,21 +289,31 @@ class EagerRun(Run):
         lazy = {info.name for info in self.infos() if info.shape is None}
         for work in self.works():
             for name, param, held in zip(work.names, work.params, work.states, strict=True):
-                saved = _turned(snapshot.slots.get(name, {}), work, name, ParameterInfo.to_stored)
-                new = {key: library.from_numpy(values, param) for key, values in saved.items()}
+                new = saved_slots(snapshot, library, work, name, param)
                 if (new or held) and name not in lazy:
                     options = work.settings.options | snapshot.options.get(name, {})
                     settings = work.settings.revised([options[k] for k in work.settings.options])
                     self.allocate(settings, name, param, new)
-                if name in snapshot.extras:
-                    like = None if name in lazy else param
-                    new = unpacked(library, snapshot.extras[name], like) | new
-                restored.append((held, new))
+                extras = saved_extras(snapshot, library, name, None if name in lazy else param)
+                restored.append((held, extras | new))
         for held, new in restored:
             held.clear()
             held.update(new)
         set_options()
         self.resume_at(progress, snapshot.overflowed)
+
+    @contextmanager
+    def reading(self, former: bool) -> Iterator[None]:
+        """Regroup for a framework's own checkpoint, and undo that if it does not load."""
+        was_former = self.former
+        try:
+            self.regroup(former, None)
+            yield
+            if self.former:
+                warn_of_former_reading()
+        except BaseException:
+            self.regroup(was_former, None)
+            raise
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
         """Take over the counters of a run whose state has just been loaded."""
@@ -330,29 +321,6 @@ class EagerRun(Run):
         self.window_overflowed = overflowed and progress["micro_batches"] > 0
         self._loss_scaled, self._norm = False, None
         self.show(self.scheduled())
-
-
-def turns(rule: Rule) -> bool:
-    """Whether state is saved in PyTorch's layout. Slots of other shapes cannot be transposed."""
-    return not any(slot.shape for slot in rule.state.values())
-
-
-def _turned(
-    arrays: dict[str, Any], work: Work, name: str, turn: Callable[..., Any]
-) -> dict[str, Any]:
-    """A transposed parameter's slots, on their way to or from PyTorch's layout."""
-    info = work.layouts.get(name)
-    if info is None or not info.axes or not turns(work.settings.rule):
-        return arrays
-    return {key: turn(info, NUMPY, x) if x.ndim else x for key, x in arrays.items()}
-
-
-def cannot_hold(name: str, values: Mapping[str, float]) -> StateError:
-    """The error for saved hyperparameters that would not be those of the resumed run."""
-    return StateError(
-        f"{name!r} was saved with {dict(values)}, which its group here cannot hold. Build the "
-        "optimizer on the same groups or, to go on with this one's values, pass new_recipe=True."
-    )
 
 
 def check_one_rate_each(groups: Iterable[Group | None]) -> None:

@@ -6,7 +6,8 @@ from statistics import mode
 from typing import Any
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.eager import EagerRun, cannot_hold, check_one_rate_each
+from optfactory.backends.eager import EagerRun, check_one_rate_each
+from optfactory.backends.eager_snapshots import cannot_hold
 from optfactory.engines.work import Settings
 from optfactory.errors import OptFactoryError, unknown
 from optfactory.recipe import pipeline
@@ -14,7 +15,7 @@ from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 
 
 class NoSuchOption(OptFactoryError, AttributeError):
@@ -40,7 +41,7 @@ class GroupedRun(EagerRun):
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         """Sort these parameters into the recipe's groups."""
-        self._described = infos = with_stacks(self.recipe, infos)
+        self._described = infos = with_structure(self.recipe, infos)
         groups = assign_groups(self.recipe, infos)
         reading = former_reading(self.recipe, infos, groups) if self.former else None
         infos, groups = reading or (infos, groups)

@@ -15,7 +15,7 @@ from optfactory.errors import ArgumentError
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 from optfactory.testing import MODELS, Architecture
 
 _BYTES = {"int8": 1, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -63,7 +63,7 @@ def _import_model(reference: str) -> Any:
 
 def group_facts(recipe: Recipe, infos: Sequence[ParameterInfo], dtype: str) -> dict[str, Any]:
     """Each group's parameters and settings, and the bytes of state for weights of this dtype."""
-    infos = with_stacks(recipe, infos)
+    infos = with_structure(recipe, infos)
     groups = assign_groups(recipe, infos)
     base = recipe.optimizer.options
     listed = []

@@ -240,7 +240,7 @@ def formula_for(
     )
     # Pausing costs a pass over memory, so a write alone calls for it only where a number asks.
     pausing = any(
-        (slot.when in scheduled or (fixed and option in rule.numbers))
+        (str(slot.when) in scheduled or (fixed and option in rule.numbers))
         and (values.get(option) or option in scheduled)
         for slot in map(rule.state.__getitem__, present)
         for option in slot.pauses

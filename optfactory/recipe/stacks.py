@@ -15,7 +15,7 @@ _WIDE = 16
 _CONV1D = re.compile(r"\b(c_attn|c_fc|c_proj|q_attn)(\.base_layer)?\.weight$")
 
 
-def with_stacks(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+def with_structure(recipe: Recipe, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """The descriptions that a recipe's groups and rules go by.
 
     They are the backend's, with what names and shapes tell and what the recipe's `stack` says.

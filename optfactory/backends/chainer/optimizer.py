@@ -10,7 +10,6 @@ import numpy as np
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
 from optfactory.errors import StateError
-from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.pipeline import initial_progress
 
@@ -144,9 +143,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
 
         if stored("micro_batches", 0) >= run.recipe.accumulate:
             raise StateError("The snapshot was saved inside a longer accumulation window.")
-        was_former = run.former
-        try:
-            run.regroup(stored("former", stored("updates", -1) >= 0), None)
+        with run.reading(stored("former", stored("updates", -1) >= 0)):
             run.check_snapshot(
                 {
                     rule.name: rule.read(serializer[path])
@@ -154,17 +151,12 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                     if getattr(rule, "run", None) is run
                 }
             )
-        except BaseException:
-            run.regroup(was_former, None)
-            raise
         self._serialize_rules(serializer)
         # Chainer's own snapshots count updates, and nothing else.
         fresh = initial_progress(run.recipe) | {"updates": int(self.t)}
         progress = {key: stored(key, value) for key, value in fresh.items()}
         run.resume_at(progress, stored("overflowed", False))
         run.refresh()
-        if run.former:
-            warn_of_former_reading()
 
     def _rules_by_path(self) -> list[tuple[str, Any]]:
         """A frozen parameter may carry another optimizer's rule, whose state is not this one's."""

@@ -16,7 +16,7 @@ from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 
 Reading = tuple[Sequence[ParameterInfo], Sequence[Group | None]]
 
@@ -76,7 +76,7 @@ class Binding:
             former = whole.former and _part(whole.former, positions)
             self.former = former if former and _differ(former, self.current) else None
         else:
-            infos = with_stacks(recipe, infos)
+            infos = with_structure(recipe, infos)
             self.current = infos, assign_groups(recipe, infos)
             self.former = former_reading(recipe, *self.current)
 

@@ -14,6 +14,7 @@ from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.run import LACKS, KerasRun
 from optfactory.backends.traced import as_float, check_traceable
 from optfactory.engines.formula import SIXTEEN_BIT
+from optfactory.engines.work import checked_value
 from optfactory.errors import ArgumentError, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
@@ -227,7 +228,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             if callable(value) and value is not self._learning_rate:
                 run.recompile()
             elif isinstance(value, Real):
-                value = spec.rule.options["lr"].check(0.0 if -1e-12 < value < 0 else float(value))
+                value = checked_value(spec.rule, "lr", float(value))
             super().__setattr__("learning_rate", value)
         elif given.keys() <= run.numbers.keys():
             run.set_numbers({name: spec.rule.options[name].check(x) for name, x in given.items()})

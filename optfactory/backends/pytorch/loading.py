@@ -34,7 +34,6 @@ from optfactory.engines.formula import is_range
 from optfactory.engines.work import Settings
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences
-from optfactory.recipe.former import warn_of_former_reading
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
 
 _COUNTS = {"step", "micro_batches"}
@@ -63,18 +62,11 @@ def stage(run: TorchRun, saved: Mapping[str, Any]) -> Staged:
     """Return the groups, state and counters that `saved` stands for, as copies."""
     _check_outline(saved)
     run.follow_names()
-    notes, was_former = read_notes(saved), run.former
+    notes, groups = read_notes(saved), saved["param_groups"]
     # A distributed checkpoint has already been fitted to the groups as they are.
-    if not any(isinstance(key, str) for group in saved["param_groups"] for key in group["params"]):
-        run.regroup(notes.get("former", False), None)
-    try:
-        staged = _staged(run, saved, notes)
-        if run.former:
-            warn_of_former_reading()
-    except BaseException:
-        run.regroup(was_former, None)
-        raise
-    return staged
+    fitted = any(isinstance(key, str) for group in groups for key in group["params"])
+    with run.reading(run.former if fitted else notes.get("former", False)):
+        return _staged(run, saved, notes)
 
 
 def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> Staged:

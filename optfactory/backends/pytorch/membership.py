@@ -30,7 +30,7 @@ from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 from optfactory.rules import Rule
 
 
@@ -91,7 +91,7 @@ class Membership(EagerRun):
         self._check_new(params, infos)
         first = not self.described
         recipe = self.recipe if first else all_optional(self.recipe)
-        infos = with_stacks(recipe, infos if first else self._named_among_others(params, infos))
+        infos = with_structure(recipe, infos if first else self._named_among_others(params, infos))
         names = dict(zip(params, (info.name for info in infos), strict=True))
         dicts = [(group.keys, len(group.params)) for group in given]
         assigned = assign_groups(recipe, infos, self.described.values())

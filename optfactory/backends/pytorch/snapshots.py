@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.eager import cannot_hold
+from optfactory.backends.eager_snapshots import cannot_hold
 from optfactory.backends.extras import is_plain, packed, unpacked
 from optfactory.backends.pytorch.groups import OURS, read, scheduled_value, write
 from optfactory.backends.pytorch.scales import next_floor

@@ -25,7 +25,7 @@ from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.schedules.ranges import in_range, may_leave_range
-from optfactory.recipe.stacks import with_stacks
+from optfactory.recipe.stacks import with_structure
 from optfactory.rules import Array
 from optfactory.rules.ieee import ieee
 
@@ -72,7 +72,7 @@ class TracedUpdate:
         groups: Sequence[Group | None] | None = None,
         apart: Collection[int] = (),
     ) -> None:
-        infos = with_stacks(recipe, infos) if groups is None else infos
+        infos = with_structure(recipe, infos) if groups is None else infos
         self.recipe, self.infos, self.functions = recipe, list(infos), functions
         self.groups = list(assign_groups(recipe, infos) if groups is None else groups)
         for info, dtype, group in zip(infos, dtypes, self.groups, strict=True):
