@@ -135,6 +135,28 @@ def test_one_scale_for_all_is_applied_unless_a_loop_may_have():
     assert train(opt, params) == [-0.2]
 
 
+def test_a_scale_is_applied_under_a_scheduler_of_accelerates_wrapper():
+    from accelerate import Accelerator
+
+    opt = of.build("sgd", [{"params": (params := weights(1)), "lr_scale": 0.1}])
+    lr_scheduler.LambdaLR(opt := Accelerator(cpu=True).prepare(opt), lambda step: 0.5)
+    assert train(opt, params) == [-0.05]
+
+
+def test_scales_outlast_a_group_that_joins_a_loop_of_level_rates():
+    a, b, c = weights(3)
+    opt = of.build(
+        {"optimizer": "sgd", "groups": [{"match": "b", "lr_scale": 0.1}]}, {"a": a, "b": b}
+    )
+    for rate in (0.5, 0.25, 0.125):
+        for group in opt.param_groups:
+            group["lr"] = rate
+        if rate == 0.25:
+            opt.add_param_group({"params": [("c", c)]})
+        found = train(opt, [a, b])
+    assert found == pytest.approx([-0.875, -0.0875])
+
+
 @pytest.mark.parametrize("schedule", [None, "constant"])
 def test_a_scale_that_a_dicts_rate_already_holds_is_not_applied_again(schedule):
     params = weights(2)
@@ -246,6 +268,13 @@ def test_a_frozen_gradient_is_cleared_until_another_optimizer_needs_it():
         assert (model.b.grad is None) == (second is None)
 
 
+def test_an_earlier_stages_optimizer_does_not_keep_a_frozen_gradient():
+    model = nn.ParameterDict(dict(zip("ab", weights(2), strict=True)))
+    train(earlier := of.build("sgd", model), [model.a, model.b])
+    of.build(halves("b"), model).zero_grad()
+    assert model.b.grad is None and earlier.state
+
+
 def test_two_chainer_optimizers_each_train_their_half():
     link = chainer.links.Linear(1, 1, initialW=0)
     opts = of.build(halves("b"), link), of.build(halves("W"), link)
@@ -303,6 +332,6 @@ def test_a_layer_that_is_added_later_gets_its_depths_rate():
 
 def test_a_scale_of_all_groups_that_one_cycle_would_undo_is_refused():
     opt = of.build({"optimizer": "sgd", "groups": [{"lr_scale": 0.1}]}, params := weights(1))
-    lr_scheduler.OneCycleLR(opt, 1.0, 10)
+    lr_scheduler.OneCycleLR(opt, 0.3, 10)
     with pytest.raises(of.OptFactoryError, match="undoes its lr_scale"):
         train(opt, params)

@@ -132,6 +132,11 @@ def frozen_by_a_label(model):
     return [{"params": [first], "frozen": True}, {"params": rest}]
 
 
+def scaled_by_a_label(model):
+    first, *rest = model.parameters()
+    return [{"params": [first], "lr_scale": 0.1}, {"params": rest}]
+
+
 def two_nameless_groups(model):
     params = list(model.parameters())
     return [{"params": params[:3]}, {"params": params[3:], "lr": 0.01}]
@@ -316,6 +321,7 @@ RUNS = {
     "pytorch-window": (lambda: PyTorch(WINDOW), [*TORCH, ".pickle", ".dcp"]),
     "pytorch-nameless": (lambda: PyTorch(PLAIN, target=two_nameless_groups), [*TORCH, ".pickle"]),
     "pytorch-labels": (lambda: PyTorch(PLAIN, target=frozen_by_a_label), [*TORCH, ".pickle"]),
+    "pytorch-scale": (lambda: PyTorch(PLAIN, target=scaled_by_a_label), [*TORCH, ".pickle"]),
     "pytorch-bfloat16-int8": (lambda: PyTorch(INT8, "bfloat16"), TORCH),
     "pytorch-bfloat16": (lambda: PyTorch(WINDOW, "bfloat16"), TORCH),
     "pytorch-float16-bfloat16": (lambda: PyTorch(BFLOAT16, "float16"), TORCH),

@@ -6,19 +6,25 @@ optimizers, so the garbage collector is asked, and again whenever a parameter ha
 """
 
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
 
 import torch
+
+OPTIMIZERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+"""The optimizers that have been built or found. `gc.freeze` would hide them from a search."""
 
 
 class Orphans:
     """The frozen parameters that no optimizer trains."""
 
     def __init__(self) -> None:
+        self._built, self.stepped = perf_counter(), math.inf
         self._counts: set[int] = set()
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def among(self, frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Those of these parameters that have a gradient, and are in no optimizer's groups."""
@@ -29,7 +35,16 @@ class Orphans:
         if count not in self._counts:
             self._counts.add(count)
             found = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
-            self._optimizers = weakref.WeakSet(found)
-        groups = (group for x in self._optimizers for group in vars(x).get("param_groups", ()))
+            OPTIMIZERS.update(found)
+        groups = (group for x in OPTIMIZERS if self._is_in_use(x) for group in _groups(x))
         trained = {id(param) for group in groups for param in group["params"]}
         return [param for param in waiting if id(param) not in trained]
+
+    def _is_in_use(self, optimizer: torch.optim.Optimizer) -> bool:
+        """One of ours that last stepped before this one was built belongs to an earlier stage."""
+        run = vars(optimizer).get("_run")
+        return bool(getattr(run, "orphans", self).stepped > self._built)
+
+
+def _groups(optimizer: torch.optim.Optimizer) -> Any:
+    return vars(optimizer).get("param_groups", ())

@@ -40,8 +40,8 @@ _COUNTS = {"step", "micro_batches"}
 _ONLY_OURS = set(RESERVED_SLOTS) - {"step"}
 """The slots that torch.optim carries along, and does not keep up."""
 _TORCH_SLOTS = set(
-    "acc_delta ax col_var exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer "
-    "mu_product prev row_var square_avg step_size sum variance".split()
+    "acc_delta col_var exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer "
+    "mu_product row_var square_avg".split()
 )
 """One of these that a rule lacks shows another optimizer. Any other key is a user's."""
 

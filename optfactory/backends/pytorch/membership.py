@@ -195,7 +195,8 @@ class Membership(EagerRun):
         if former:
             dicts = [(without_choices(keys), size) for keys, size in dicts]
             changed = former_reading(self.recipe, infos, assigned)
-            if not changed and all(a[0] is b[0] for a, b in zip(dicts, target.dicts, strict=True)):
+            pairs = zip(dicts, target.dicts, strict=True)
+            if not changed and all(a[0] is b[0] and "lr_scale" not in a[0] for a, b in pairs):
                 return None
             infos, assigned = changed or (infos, assigned)
         self.follow_names()

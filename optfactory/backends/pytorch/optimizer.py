@@ -1,18 +1,20 @@
 """The `torch.optim.Optimizer` that every portable rule gets."""
 
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch.optim import optimizer as base
 
+from optfactory.backends.pytorch.frozen import OPTIMIZERS
 from optfactory.backends.pytorch.groups import OURS, native_values
 from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import finish
 from optfactory.backends.pytorch.targets import read_target
-from optfactory.backends.pytorch.trainers import check_owners, report_overflow
+from optfactory.backends.pytorch.trainers import check_owners, has_torch_scheduler, report_overflow
 from optfactory.control import run_of
 from optfactory.errors import StateError, TargetError
 from optfactory.recipe.model import Recipe
@@ -30,6 +32,7 @@ class Optimizer(torch.optim.Optimizer):
         if not any(group.params for group in groups):
             raise TargetError("The target holds no parameters. Was its generator already used up?")
         self._run = TorchRun(recipe, engine)
+        OPTIMIZERS.add(self)
         super().__init__(
             [{"params": []}], native_values(recipe.optimizer.rule, recipe.optimizer.options)
         )
@@ -42,7 +45,8 @@ class Optimizer(torch.optim.Optimizer):
     def optfactory_run(self) -> TorchRun:
         run = self._run
         run.param_groups, run.state, run.defaults = self.param_groups, self.state, self.defaults
-        run.has_torch_scheduler |= "step" in self.__dict__  # Its schedulers wrap the method.
+        if not run.has_torch_scheduler and run.may_be_keyed:
+            run.has_torch_scheduler = has_torch_scheduler(self)
         return run
 
     @property
@@ -151,6 +155,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
         with torch.enable_grad():
             loss = closure()
     run = optimizer.optfactory_run
+    run.orphans.stepped = perf_counter()
     # GradScaler sets these two for the length of a step.
     found_inf, grad_scale = (
         getattr(optimizer, "found_inf", None),

@@ -32,8 +32,11 @@ class TorchRun(Membership):
     library, runner = ShardableTensors(), ShardRunner
     transient = (*Membership.transient, "_looked_up", "_outside", "_plain_rates")
     floor = -1.0
+    stepped_groups = 0
     """As `scales.lost_scales` takes it."""
     has_torch_scheduler = False
+    may_be_keyed = True
+    """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
@@ -76,14 +79,19 @@ class TorchRun(Membership):
                         name, own.options[name], scheduled_value(ours, name, scheduled)
                     )
         if not any(map(_IS_SCALED, readers)):
+            self.may_be_keyed &= not stepping
             return settings
-        base, keyed = self.recipe.optimizer.options["lr"], any(map(_IS_KEYED, readers))
+        base = self.recipe.optimizer.options["lr"]
+        # To release 0.1.0 the key was a label.
+        keyed = self.may_be_keyed = not self.former and any(map(_IS_KEYED, readers))
         rates = given = [own.options["lr"] for own in settings]
         if not keyed and given == self._plain_rates:
             return settings
         if "lr" not in scheduled:
-            rates = [*map(mul, given, lost_scales(groups, given, base, self.floor))]
+            lost = lost_scales(groups, given, base, self.floor, self.stepped_groups)
+            rates = [*map(mul, given, lost)]
             if stepping:
+                self.stepped_groups = len(groups)
                 self.floor, self._plain_rates = next_floor(groups, rates), rates
                 for group, old, new in zip(groups, given, rates, strict=True):
                     if new != old:

@@ -16,22 +16,32 @@ from optfactory.recipe.entries import EFFECTS
 Groups = Sequence[Mapping[str, Any]]
 
 
-def lost_scales(groups: Groups, rates: Sequence[float], base: float, floor: float) -> list[float]:
+def lost_scales(
+    groups: Groups, rates: Sequence[float], base: float, floor: float, stepped: int
+) -> list[float]:
     """The recipe's scales if every group was given one rate, and else ones.
 
     `base` is the recipe's rate. Rates that come down to one value at or below `floor` have met a
-    scheduler's least rate.
+    scheduler's least rate. All but the first `stepped` groups may have joined after the writing.
     """
     scales = _column(groups, "scale")
-    if len(set(scales)) == 1 and scales[0] != 1 and groups[0].get("max_lr") == base:
+    own = base * groups[0][OURS]["lr_factor"]
+    if (
+        len(set(scales)) == 1
+        and scales[0] != 1
+        and not math.isclose(groups[0].get("max_lr", own), own)
+    ):
         raise ArgumentError(
-            "The scheduler's max_lr is the recipe's base rate, which undoes its lr_scale. Give it "
-            "the groups' own rates: max_lr=[g['lr'] for g in opt.param_groups]."
+            "The recipe scales every group alike, and the scheduler's max_lr undoes its lr_scale. "
+            "Remove the scale, or pass max_lr=[g['lr'] for g in opt.param_groups]."
         )
     if min(rates) == max(rates) and len(set(scales)) > 1 and len(set(_column(groups))) > 1:
         starts = {float(group.get("initial_lr", math.nan)) for group in groups}
         if rates[0] > floor or (len(starts) == 1 and "initial_lr" in groups[0]):
             return scales
+    if 1 < stepped < len(groups) and len(set(scales[:stepped])) > 1:
+        earlier = lost_scales(groups[:stepped], rates[:stepped], base, floor, stepped)
+        return earlier + [1.0] * (len(groups) - stepped)
     return [1.0] * len(groups)
 
 
@@ -40,7 +50,8 @@ def next_floor(groups: Groups, rates: Sequence[float]) -> float:
     in_step = _proportional(rates, _column(groups)) or _proportional(
         rates, _column(groups, "scale")
     )
-    return -1.0 if in_step else max(rates)
+    # Under a scheduler, a rate that began below its least one climbs to that.
+    return -1.0 if in_step else max(rates) if "initial_lr" in groups[0] else min(rates)
 
 
 def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: bool) -> list[float]:
@@ -61,8 +72,12 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
         starts = [float(group["initial_lr"]) for group in groups]
         if not (differ and _proportional(rates, starts)):
             return ones  # timm's scheduler is at work.
-    if all(map(math.isclose, factors, keys)):  # The dicts came with their rates multiplied.
-        return ones
+    stated = all(
+        key == 1 or "lr" not in group[OURS].get("from_defaults", ())
+        for group, key in zip(groups, keys, strict=True)
+    )
+    if stated and (_proportional(factors, keys) if differ else math.isclose(factors[0], keys[0])):
+        return ones  # The dicts came with their rates multiplied.
     if not differ:
         if not (
             blind or all(math.isclose(r, base * f) for r, f in zip(rates, factors, strict=True))

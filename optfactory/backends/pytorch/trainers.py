@@ -48,6 +48,17 @@ def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
         raise ArgumentError(" ".join(faults))
 
 
+def has_torch_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a torch.optim scheduler has wrapped the step of this optimizer, or of accelerate."""
+    holders = (vars(x) for x in (optimizer, caller("accelerate.optimizer", "step")) if x)
+    return any(
+        "_opt_called" in own
+        or "_step_count" in own
+        or hasattr(own.get("step"), "_wrapped_by_lr_sched")
+        for own in holders
+    )
+
+
 def report_overflow() -> None:
     """accelerate takes a step for skipped only if it was not called, so say that it was not."""
     if wrapper := caller("accelerate.optimizer", "step"):
