@@ -15,6 +15,7 @@ import pytest
 import torch
 from arrays import assert_close, assert_same, draw
 from drivers import BACKENDS, ENGINES, on, slots_of
+from safetensors import safe_open
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import optfactory as of
@@ -227,6 +228,14 @@ def test_a_good_update_hides_no_long_run_of_skips_and_is_not_lost(backend, tmp_p
     driver.read(of.save_state, tmp_path / "state")
     driver.write(of.load_state, tmp_path / "state")
     assert driver.read(of.current_lr) == 1
+
+
+@every_backend
+def test_a_state_file_names_its_backend(backend, tmp_path):
+    driver = backend({"optimizer": "sgd"}, {"w": backend.array(0)})
+    driver.read(of.save_state, tmp_path / "state")
+    with safe_open(tmp_path / "state", "numpy") as file:
+        assert file.metadata()["framework"] == backend.name.replace("mlx", "optfactory_mlx")
 
 
 @every_backend

@@ -74,8 +74,8 @@ class Run(ABC):
 
     @property
     def framework(self) -> str:
-        """What a state file records as its origin: the name of the backend's package."""
-        return type(self).__module__.removeprefix("optfactory.backends.").partition(".")[0]
+        """What a state file records as its origin: a plugin's package. Built-ins name theirs."""
+        return type(self).__module__.partition(".")[0]
 
     @abstractmethod
     def current_lr(self, state: Any) -> float:

@@ -22,6 +22,7 @@ from optfactory.recipe.pipeline import initial_progress
 class ChainerRun(GroupedRun):
     """`params`, `rules` and `all_infos` list the link's parameters in one order."""
 
+    framework = "chainer"
     library = ARRAYS
     transient = (*GroupedRun.transient, "_last_settings")
     _last_settings: Sequence[Settings] = ()

@@ -72,6 +72,7 @@ class JaxRun(TracedRun):
     meet gets a `Binding` of its own. The third argument is in the pickles of 0.1.0.
     """
 
+    framework = "jax"
     always_counts_skips = True
 
     def __init__(self, recipe: Recipe, target: Any, _sharded: Any = None) -> None:

@@ -37,6 +37,7 @@ class KerasRun(TracedRun):
     for each that the layout calls absent. `model` is the one whose `fit` runs the steps.
     """
 
+    framework = "keras"
     always_counts_skips = True
 
     def __init__(self, optimizer: Any, recipe: Recipe, target: Any) -> None:

@@ -46,6 +46,7 @@ def _summed(name: str, total: Any, other: str, share: Any) -> Any:
 
 
 class NumpyRun(GroupedRun):
+    framework = "numpy"
     library = ARRAYS
 
     def __init__(self, recipe: Recipe, params: Mapping[str, Any], engine: str) -> None:

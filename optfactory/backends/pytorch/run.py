@@ -29,6 +29,7 @@ _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed")
 
 
 class TorchRun(Membership):
+    framework = "pytorch"
     library, runner = ShardableTensors(), ShardRunner
     transient = (*Membership.transient, "_looked_up", "_outside", "_plain_rates")
     floor = -1.0
