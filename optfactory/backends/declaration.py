@@ -1,5 +1,6 @@
 """The backend declaration: the contract between a framework's adapter and the core."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -60,6 +61,14 @@ class Snapshot:
     groups: list[tuple[list[str], Any]] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
     shared_extras: Any = None
+
+
+def is_saved_value(saved: float, own: float, base: float) -> bool:
+    """Whether both are one hyperparameter, which a traced backend has evaluated in float32.
+
+    `base` is the value that its schedule starts from, or 0 if it has none.
+    """
+    return math.isclose(saved, own, rel_tol=1e-5, abs_tol=1e-6 * abs(base))
 
 
 class Run(ABC):

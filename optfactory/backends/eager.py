@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.backends.declaration import Run, Snapshot
+from optfactory.backends.declaration import Run, Snapshot, is_saved_value
 from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
 from optfactory.engines.formula import ACCUMULATION, is_range
 from optfactory.engines.library import Library
@@ -130,9 +130,9 @@ class EagerRun(Run):
             )
 
     def is_same(self, name: str, saved: float, own: float) -> bool:
-        """Whether a saved value is this one. A traced backend has evaluated it in float32."""
+        """Whether a saved value of this option is this one."""
         base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
-        return math.isclose(saved, own, rel_tol=1e-5, abs_tol=1e-6 * abs(base))
+        return is_saved_value(saved, own, base)
 
     def step(
         self, works: Sequence[Work], scale: float = 1.0, found_inf: bool | None = None

@@ -1,12 +1,11 @@
 """The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from optfactory.backends.declaration import Snapshot
+from optfactory.backends.declaration import Snapshot, is_saved_value
 from optfactory.engines.compact.traced import Coder
 from optfactory.engines.formula import is_range
 from optfactory.engines.traced.layout import Batch
@@ -133,9 +132,8 @@ def main_options(
     for name, values in _options(update, {**main, **scheduled}).items():
         for option, value in values.items():
             wanted = saved.get(name, {}).get(option, value)
-            # One side may have evaluated its schedules in float32.
-            slack = 1e-6 * abs(first[name][option]) if option in scheduled else 0.0
-            if not math.isclose(wanted, value, rel_tol=1e-5, abs_tol=slack):
+            base = first[name][option] if option in scheduled else 0.0
+            if not is_saved_value(wanted, value, base):
                 raise StateError(
                     f"{name!r} was saved with {option}={wanted:g}, and would go on with {value:g}: "
                     "on this backend the recipe fixes how groups differ. Give the recipe such a "

@@ -13,7 +13,14 @@ from itertools import combinations, pairwise, permutations
 from optfactory.errors import ArgumentError
 from optfactory.recipe.names import TOKEN_WORDS, leaf, names_a_norm, owner, words
 from optfactory.recipe.parameters import ParameterInfo, norm_trait
-from optfactory.recipe.series import Series, end_named_by, find_layers, name_tree, stack_length
+from optfactory.recipe.series import (
+    Node,
+    Series,
+    end_named_by,
+    find_layers,
+    name_tree,
+    stack_length,
+)
 
 _STAGES = (
     {"encoder", "encoders", "enc", "down", "downs"},
@@ -27,19 +34,18 @@ _ADVICE = "List the layers under 'layers'. With \"*#*\", each name's first numbe
 
 
 def depths(infos: Sequence[ParameterInfo]) -> list[range]:
-    """Each parameter's level, or for a stack of layers, its levels."""
-    model = _Model(infos)
+    """Each parameter's level, or for a stack of layers, its levels. Empty without layers."""
+    root = name_tree(infos)
+    if not (found := find_layers(root, infos)):
+        return [range(0)] * len(infos)
+    model = _Model(infos, root, found)
     return [model.levels.get(position) or model.place(position) for position in range(len(infos))]
 
 
 class _Model:
-    def __init__(self, infos: Sequence[ParameterInfo]) -> None:
-        self._infos, self._root = infos, name_tree(infos)
-        self._series = self._merged(find_layers(self._root, infos))
-        if not self._series:
-            raise ArgumentError(
-                f"No layer found in names such as {infos[0].name!r}. List them under 'layers'."
-            )
+    def __init__(self, infos: Sequence[ParameterInfo], root: Node, found: list[Series]) -> None:
+        self._infos, self._root = infos, root
+        self._series = self._merged(found)
         self._heads = {owner(info.name) for info in infos if info.role == "head"} - {""}
         self._weights = {owner(info.name): info for info in infos if _has_known_layout(info)}
         self._has_embedding = any("embedding" in (info.kind, info.role) for info in infos)

@@ -25,6 +25,11 @@ def differences(saved: Any, running: Any) -> list[Difference]:
     return list(_differences(saved, running, ""))
 
 
+def summary(found: list[Difference]) -> str:
+    """The first few, for a message."""
+    return "; ".join(map(str, found[:5]))
+
+
 def _differences(saved: Any, running: Any, place: str) -> Iterator[Difference]:
     if isinstance(saved, dict) and isinstance(running, dict):
         for key in running | saved:

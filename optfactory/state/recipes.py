@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from optfactory.errors import OptFactoryError, StateError
-from optfactory.recipe.differences import differences
+from optfactory.recipe.differences import differences, summary
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
 
@@ -26,6 +26,6 @@ def check_same_recipe(saved: dict[str, Any], recipe: Recipe) -> None:
             found = differences(load_recipe(saved, allow_imports=True).to_dict(), recipe.to_dict())
     if found:
         raise StateError(
-            f"The state was saved under another recipe: {'; '.join(map(str, found[:5]))}. "
+            f"The state was saved under another recipe: {summary(found)}. "
             "To go on under this one, pass new_recipe=True."
         )

@@ -124,7 +124,7 @@ class JaxRun(TracedRun):
         unwritten = self._checked and all(
             map(operator.is_, self._checked, state.hyperparams.values())
         )
-        if self.recipe.nonfinite == "skip" or self.update.guarded or not unwritten:
+        if self.update.may_skip or not unwritten:
             is_open = self.recipe.accumulate > 1 and shared["micro_batches"]
             self.check_skips(int(shared["skips"]), not is_open, state)
             unwritten = not is_open

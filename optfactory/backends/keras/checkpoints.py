@@ -17,7 +17,7 @@ from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.run import KerasRun
 from optfactory.backends.traced import TracedUpdate
 from optfactory.errors import OptFactoryWarning, StateError
-from optfactory.recipe.differences import differences
+from optfactory.recipe.differences import differences, summary
 from optfactory.recipe.former import warn_of_former_reading
 
 RECORD = "optfactory"
@@ -40,7 +40,7 @@ def load(run: KerasRun, store: Any) -> int:
     record = json.loads(np.asarray(store[RECORD]).tobytes()) if RECORD in keys else {}
     values = [store[str(index)] for index in range(len(keys - {RECORD}))]
     recipe = run.recipe.to_dict()
-    changed = "; ".join(map(str, differences(record.get("recipe", recipe), recipe)[:5]))
+    changed = summary(differences(record.get("recipe", recipe), recipe))
     layout = _fitting_layout(run, record, values, same_recipe=not changed)
     if layout is None:
         _warn(

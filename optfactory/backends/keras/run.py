@@ -204,7 +204,7 @@ class KerasRun(TracedRun):
             model = calling_model()
             self.model = model or self.model
             self.forget_compiled = partial(PLATFORM.forget_compiled, model)
-        elif self.recipe.nonfinite == "skip" or self.update.guarded:
+        elif self.update.may_skip:
             self.check_skips(int(step.state["skips"]), not int(step.state["micro_batches"]))
 
     def overflow(self) -> None:

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from optfactory.backends.pytorch.groups import params_of
+
 OPTIMIZERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 """The optimizers that have been built or found. `gc.freeze` would hide them from a search."""
 
@@ -37,7 +39,7 @@ class Orphans:
             found = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
             OPTIMIZERS.update(found)
         groups = (group for x in OPTIMIZERS if self._is_in_use(x) for group in _groups(x))
-        trained = {id(param) for group in groups for param in group["params"]}
+        trained = set(map(id, params_of(groups)))
         return [param for param in waiting if id(param) not in trained]
 
     def _is_in_use(self, optimizer: torch.optim.Optimizer) -> bool:

@@ -1,6 +1,6 @@
 """`param_groups`: write a recipe's groups in PyTorch's spelling, and read them back each step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +15,11 @@ OURS = "optfactory"
 
 ONLY_WHEN_ADDED = ("frozen", "optimizer")
 """The keys of a group dict that decide which groups are made."""
+
+
+def params_of(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    """All these groups' parameters or, in a `state_dict`, their keys."""
+    return [param for group in groups for param in group["params"]]
 
 
 def native_key(rule: Rule, name: str) -> str:

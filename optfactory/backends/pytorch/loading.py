@@ -15,6 +15,7 @@ from optfactory.backends.pytorch.groups import (
     ONLY_WHEN_ADDED,
     OURS,
     GroupReader,
+    params_of,
     scheduled_value,
     write,
 )
@@ -33,7 +34,7 @@ from optfactory.backends.pytorch.takeover import (
 from optfactory.engines.formula import is_range
 from optfactory.engines.work import Settings
 from optfactory.errors import OptFactoryWarning, StateError, shown
-from optfactory.recipe.differences import differences
+from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
 
 _COUNTS = {"step", "micro_batches"}
@@ -64,7 +65,7 @@ def stage(run: TorchRun, saved: Mapping[str, Any]) -> Staged:
     run.follow_names()
     notes, groups = read_notes(saved), saved["param_groups"]
     # A distributed checkpoint has already been fitted to the groups as they are.
-    fitted = any(isinstance(key, str) for group in groups for key in group["params"])
+    fitted = any(isinstance(key, str) for key in params_of(groups))
     with run.reading(run.former if fitted else notes.get("former", False)):
         return _staged(run, saved, notes)
 
@@ -86,7 +87,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     live = _has_moved_on(run, saved)
     taken_over = not live and torch_may_have_trained(saved, notes)
     stale = _ONLY_OURS if taken_over else ()
-    keys = {key for group in saved["param_groups"] for key in group["params"]}
+    keys = set(params_of(saved["param_groups"]))
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, names, match in zip(
         settings, run.param_groups, run.names, matches, strict=True
@@ -147,7 +148,7 @@ def _warn_of_differences(
     found = differences(notes["recipe"], loop_settings(run.recipe)) if "recipe" in notes else []
     found = [x for x in found if not x.place.startswith(".optimizer") or None not in x[1:]]
     if found:
-        message = f"The state was saved under another recipe: {'; '.join(map(str, found[:5]))}."
+        message = f"The state was saved under another recipe: {summary(found)}."
         warnings.warn(f"{message} This optimizer's applies.", OptFactoryWarning, stacklevel=8)
 
 

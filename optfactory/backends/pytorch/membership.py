@@ -14,6 +14,7 @@ from optfactory.backends.pytorch.groups import (
     ONLY_WHEN_ADDED,
     OURS,
     GroupReader,
+    params_of,
     write,
 )
 from optfactory.backends.pytorch.names import follow_names, unused
@@ -220,7 +221,7 @@ class Membership(EagerRun):
 
     def follow_names(self) -> None:
         """Bring the names up to date, and drop the unused state of parameters that have left."""
-        held = {param for group in self.param_groups for param in group["params"]}
+        held = set(params_of(self.param_groups))
         for key in self.state.keys() - held:
             if torch.is_tensor(key) and is_untouched(self.state[key]):
                 del self.state[key]
@@ -241,7 +242,7 @@ class Membership(EagerRun):
             super().allocate(settings, name, param, state)
 
     def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
-        seen = {id(param) for group in self.param_groups for param in group["params"]}
+        seen = set(map(id, params_of(self.param_groups)))
         by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
         if is_distributed():
             fragments.check_model_is_whole(self.recipe, params)

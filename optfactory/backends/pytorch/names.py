@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from optfactory.backends.pytorch.groups import params_of
+
 
 def follow_names(
     groups: Sequence[dict[str, Any]],
@@ -17,7 +19,7 @@ def follow_names(
     A parameter keeps its name wherever it goes. One that replaces another takes its name. One that
     has left the groups is forgotten, unless it is `kept`.
     """
-    names = {p: known[p] for group in groups for p in group["params"] if p in known}
+    names = {p: known[p] for p in params_of(groups) if p in known}
     taken = set(names.values())
     for index, group in enumerate(groups):
         params = group["params"]

@@ -8,7 +8,7 @@ import torch
 from torch.optim import optimizer as base
 
 from optfactory.backends.pytorch.frozen import OPTIMIZERS
-from optfactory.backends.pytorch.groups import OURS, native_values
+from optfactory.backends.pytorch.groups import OURS, native_values, params_of
 from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
@@ -95,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         run = self.optfactory_run
         run.settle_state()
         # The base class fails on the state of a parameter that has left the groups.
-        held = {param for group in self.param_groups for param in group["params"]}
+        held = set(params_of(self.param_groups))
         left = {p: self.state.pop(p) for p in self.state.keys() - held if torch.is_tensor(p)}
         try:
             with self.register_state_dict_post_hook(lambda _, x: finish(run, x), prepend=True):

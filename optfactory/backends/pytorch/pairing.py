@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.nn.parameter import is_lazy
 
-from optfactory.backends.pytorch.groups import OURS
+from optfactory.backends.pytorch.groups import OURS, params_of
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.errors import StateError, shown
 
@@ -37,7 +37,7 @@ def pair(run: TorchRun, saved: Mapping[str, Any]) -> list[Match]:
 
 def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
     """None unless both sides have the same names. Parameters without one go by their order."""
-    keys = [key for group in theirs for key in group["params"]]
+    keys = params_of(theirs)
     names = [name for group in theirs for name in group.get("param_names", ())]
     ours = run.names
     real = {name for own in ours for name in own if run.is_named(name)}

@@ -11,6 +11,7 @@ from optfactory.backends.pytorch import fragments, snapshots
 from optfactory.backends.pytorch.groups import (
     OURS,
     GroupReader,
+    params_of,
     scheduled_value,
 )
 from optfactory.backends.pytorch.membership import Membership, needs_state
@@ -34,7 +35,7 @@ class TorchRun(Membership):
     transient = (*Membership.transient, "_looked_up", "_outside", "_plain_rates")
     floor = -1.0
     stepped_groups = 0
-    """As `scales.lost_scales` takes it."""
+    """This and `floor` are as `scales.lost_scales` takes them."""
     has_torch_scheduler = False
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
@@ -164,7 +165,7 @@ class TorchRun(Membership):
         return combined_powers(powers, works, p) if is_distributed() else powers
 
     def snapshot(self, state: Any) -> Snapshot:
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = params_of(self.param_groups)
         if is_distributed() and (
             library := next(filter(None, map(fragments.cut_by, params)), None)
         ):

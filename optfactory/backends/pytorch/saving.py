@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from optfactory.backends.pytorch.groups import OURS
+from optfactory.backends.pytorch.groups import OURS, params_of
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed
@@ -19,8 +19,7 @@ _SAVED = ("optimizer", "convention", "scheduled", "lr_factor")
 
 def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     """Add the counters and notes, and leave out what torch.optim would not have."""
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    for key in keys:
+    for key in params_of(saved["param_groups"]):
         if state := saved["state"].get(key):
             saved["state"][key] = _shared_or_copied(state)
         else:
@@ -32,11 +31,12 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         "recipe": loop_settings(run.recipe),
         "muon": muon_sample(saved),
     }
+    noted = json.dumps(notes)
     for group in saved["param_groups"]:
         ours = group[OURS] = {key: group[OURS][key] for key in _SAVED}
         ours["progress"] = dict(run.progress)
         # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
-        ours["scheduled"] = [*ours["scheduled"], json.dumps(notes)]
+        ours["scheduled"] = [*ours["scheduled"], noted]
         if group.get("dampening") and not is_distributed():
             _drop_unstarted_buffers(saved["state"], group["params"])
     if run.recipe.state_dtype != "float32":
@@ -72,7 +72,7 @@ def muon_sample(saved: Mapping[str, Any]) -> str | None:
     """A few values of a momentum. They are the only sign that torch.optim.Muon has trained on."""
     if any(group[OURS]["optimizer"] != "muon" for group in saved["param_groups"]):
         return None
-    for key in (key for group in saved["param_groups"] for key in group["params"]):
+    for key in params_of(saved["param_groups"]):
         buffer = saved["state"].get(key, {}).get("momentum_buffer")
         if type(buffer) is torch.Tensor and not buffer.is_meta:
             return str(buffer.flatten()[:4].bfloat16().tolist())

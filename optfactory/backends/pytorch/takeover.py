@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optfactory import lookup
-from optfactory.backends.pytorch.groups import OURS, native_key, read
+from optfactory.backends.pytorch.groups import OURS, native_key, params_of, read
 from optfactory.backends.pytorch.pairing import Group, Match
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
@@ -94,7 +94,7 @@ def _set_scheduled(ours: dict[str, Any], name: str, follows: bool) -> None:
 
 def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
     """The saved states, less those under keys of a user's own."""
-    keys = (key for group in saved["param_groups"] for key in group["params"])
+    keys = params_of(saved["param_groups"])
     return [saved["state"][key] for key in keys if key in saved["state"]]
 
 

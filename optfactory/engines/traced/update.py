@@ -96,6 +96,7 @@ class TracedUpdate:
             for name, spec in recipe.schedules.items()
             if may_leave_range(pipeline.option_of(recipe, name), spec)
         ]
+        self.may_skip = recipe.nonfinite == "skip" or bool(self.guarded)
 
     def __call__(
         self,

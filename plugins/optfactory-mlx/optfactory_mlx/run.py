@@ -127,7 +127,7 @@ class MlxRun(TracedRun):
             self.check_ranges(None)
         entries = self.state.entries
         params, state, seen = self._step(gradients, params, entries, self.measures, flush)
-        checked = self.recipe.nonfinite == "skip" or bool(self.update.guarded)
+        checked = self.update.may_skip
         on_host = (checked or bool(self.observers)) and evaluate(state["step"])
         if self.observers and not on_host:
             raise ArgumentError(LACKS["observers under mx.compile"])

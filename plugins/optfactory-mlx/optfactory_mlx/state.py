@@ -77,8 +77,7 @@ class State:
         self._array_keys["updates"] = "step"
         self.number_keys = {name: f"option:{name}" for name in self._numbers}
         self.number_keys["lr"] = "learning_rate"
-        may_skip = recipe.nonfinite != "allow" or bool(update.guarded)
-        used = {"micro_batches": recipe.accumulate > 1, "skips": may_skip}
+        used = {"micro_batches": recipe.accumulate > 1, "skips": update.may_skip}
         self._zeros = {key: mx.array(0) for key in used if not used[key]}
         counts = {key for key in update.counts if update.specs[key].slot == "step"}
         self._in_step = counts if recipe.accumulate == 1 else set()
