@@ -79,7 +79,10 @@ def runs():
         for name, recipe in RECIPES.items():
             if engine == "mlx" and "state_dtype" in recipe:
                 continue
-            for dtype in ["float32", *(others.get(backend.name, ()) if name in OTHER_DTYPES else ())]:
+            for dtype in [
+                "float32",
+                *(others.get(backend.name, ()) if name in OTHER_DTYPES else ()),
+            ]:
                 yield f"{engine}, {name}, {dtype}", digest(backend, recipe, dtype, large)
 
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from optfactory.engines import cache
-from optfactory.engines.cpu.primitives import IS_X86
+from optfactory.engines.in_place import cache
+from optfactory.engines.in_place.cpu.primitives import IS_X86
 
 STEP = """
 import numpy as np, optfactory as of
@@ -76,7 +76,7 @@ def test_a_damaged_cache_is_mended_and_a_sound_one_compiles_nothing(tmp_path):
         content[200:2000] = bytes(1800)
         path.write_bytes(content)
     assert finish(start(STEP, tmp_path))[0] == "-1.0 -1.0 cpu"
-    code = "from optfactory.engines.cpu import compiling; compiling._compile = None" + STEP
+    code = "from optfactory.engines.in_place.cpu import compiling; compiling._compile = None" + STEP
     assert finish(start(code, tmp_path))[0] == "-1.0 -1.0 cpu"
 
 

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 import optfactory as of
 from optfactory.backends.pytorch import native
 from optfactory.backends.pytorch.tensors import TorchTensors
-from optfactory.engines import cache
+from optfactory.engines.in_place import cache
 from optfactory.rules import Rule, Slot, Values, learning_rate
 
 GUARD = 12345.0

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import optfactory as of
-from optfactory.engines import plan
-from optfactory.engines.work import Part
+from optfactory.engines.in_place import plan
+from optfactory.engines.in_place.part import Part
 
 COUNT = 128
 

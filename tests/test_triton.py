@@ -15,9 +15,9 @@ from triton_interpreter import ELEMENTWISE, odd
 
 import optfactory
 from optfactory.backends.pytorch.tensors import TorchTensors
-from optfactory.engines import planning
-from optfactory.engines.cuda.part import OPTIONS, norm_kernel, update_kernel
-from optfactory.engines.formula import formula_for
+from optfactory.core.bound_rule import bind_rule
+from optfactory.engines.in_place import planning
+from optfactory.engines.in_place.cuda.part import OPTIONS, norm_kernel, update_kernel
 from optfactory.errors import EngineError
 from optfactory.options import Number
 from optfactory.rules import Rule
@@ -25,7 +25,7 @@ from optfactory.rules import Rule
 
 def formula(name, state_dtype="float32"):
     spec = optfactory.load_recipe({"optimizer": {"name": name}}).optimizer
-    return formula_for(spec.rule, spec.options, state_dtype=state_dtype)
+    return bind_rule(spec.rule, spec.options, state_dtype=state_dtype)
 
 
 def test_in_the_interpreter():
@@ -76,7 +76,7 @@ def test_plugin_functions_compile():
         return xp.tanh(grad) * xp.expm1(param) * abs(grad) ** h.lr * 2**param, {}
 
     for rule in (odd, Rule(update=update, options={"lr": Number(0.1)})):
-        plugin = formula_for(rule, {"lr": 0.1, "maximize": False})
+        plugin = bind_rule(rule, {"lr": 0.1, "maximize": False})
         assert "st.global" in ptx(update_kernel(plugin, "float32", "float32"), "fp32")
 
 
@@ -108,7 +108,7 @@ def test_fused_without_a_c_compiler(choose, monkeypatch, tmp_path):
 
 def test_fused_without_triton(choose, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for name in ("optfactory.engines.cuda", "optfactory.engines.cuda.part"):
+    for name in ("optfactory.engines.in_place.cuda", "optfactory.engines.in_place.cuda.part"):
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(EngineError, match=r"Triton cannot be imported.*optfactory\[triton\]"):
         choose("fused")

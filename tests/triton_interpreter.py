@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import optfactory
 from optfactory import registry
-from optfactory.engines import planning
+from optfactory.engines.in_place import planning
 from optfactory.options import Number
 from optfactory.rules import Rule, Slot
 

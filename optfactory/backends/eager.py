@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from optfactory.backends.declaration import Run, Snapshot, is_saved_value
 from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
-from optfactory.engines.formula import ACCUMULATION, is_range
-from optfactory.engines.library import Library
-from optfactory.engines.planning import fitted_state
-from optfactory.engines.runner import Runner
-from optfactory.engines.work import Scale, Settings, Work
+from optfactory.core.bound_rule import ACCUMULATION, is_range
+from optfactory.engines.in_place.library import Library
+from optfactory.engines.in_place.part import GroupTensors, Scale, Settings
+from optfactory.engines.in_place.planning import fitted_state
+from optfactory.engines.in_place.runner import Runner
 from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe import pipeline
@@ -66,7 +66,7 @@ class EagerRun(Run):
         self._start_engines()
 
     @abstractmethod
-    def works(self) -> list[Work]:
+    def works(self) -> list[GroupTensors]:
         """The parameters that are not frozen, with their settings and gradients as they stand."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class EagerRun(Run):
         return self.infos()
 
     @abstractmethod
-    def show(self, scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         """Write the schedules' values where the framework's users read them."""
 
     def staged_options(
@@ -94,7 +94,9 @@ class EagerRun(Run):
         """The states of parameters that have left the groups, and may come back."""
         return []
 
-    def whole_powers(self, powers: NDArray[np.float64], works: Sequence[Work], p: float) -> Any:
+    def whole_powers(
+        self, powers: NDArray[np.float64], works: Sequence[GroupTensors], p: float
+    ) -> Any:
         """Each whole gradient's powers, from this process's share. Sharding overrides this."""
         return powers
 
@@ -102,8 +104,8 @@ class EagerRun(Run):
         self, settings: Settings, name: str, param: Array, state: dict[str, Array]
     ) -> None:
         """Create a parameter's state now, so that a checkpoint finds it."""
-        for formula in [settings.formula, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
-            state.update(fitted_state(self.library, formula, settings.options, name, param, state))
+        for bound in [settings.bound, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
+            state.update(fitted_state(self.library, bound, settings.options, name, param, state))
         if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
             for key in [key for key in state if is_range(str(key))]:
                 del state[key]
@@ -135,7 +137,7 @@ class EagerRun(Run):
         return is_saved_value(saved, own, base)
 
     def step(
-        self, works: Sequence[Work], scale: float = 1.0, found_inf: bool | None = None
+        self, works: Sequence[GroupTensors], scale: float = 1.0, found_inf: bool | None = None
     ) -> None:
         """Take one micro-batch, with its gradients times `scale`.
 
@@ -144,7 +146,7 @@ class EagerRun(Run):
         with self._lock:  # The kernels' tables serve one step at a time.
             self._step(works, scale, found_inf)
 
-    def _step(self, works: Sequence[Work], scale: float, found_inf: bool | None) -> None:
+    def _step(self, works: Sequence[GroupTensors], scale: float, found_inf: bool | None) -> None:
         started = perf_counter()
         self._loss_scaled = found_inf is not None
         # The window's norm is then NaN, which other ranks see too.
@@ -168,7 +170,7 @@ class EagerRun(Run):
         else:
             self._seconds += perf_counter() - started
 
-    def _apply_window(self, works: Sequence[Work], started: float) -> None:
+    def _apply_window(self, works: Sequence[GroupTensors], started: float) -> None:
         def summed(state: dict[str, Array]) -> Array | None:
             return state["grad_sum"] if float(state.get(ACCUMULATION.counter, 0)) else None
 
@@ -183,7 +185,7 @@ class EagerRun(Run):
                 counters = [state.get(ACCUMULATION.counter) for state in states]
                 self.library.assign([counter for counter in counters if counter is not None], 0.0)
 
-    def _update(self, works: Sequence[Work], scale: float, started: float) -> None:
+    def _update(self, works: Sequence[GroupTensors], scale: float, started: float) -> None:
         lr = self.current_lr(None) if self.observers else 0.0
         measure = pipeline.checks_gradients(self.recipe) or self._loss_scaled
         factors: Scale = scale
@@ -218,7 +220,7 @@ class EagerRun(Run):
     def _count_update(self) -> None:
         self.progress.update(pipeline.after_window(NUMBERS, self.progress, True))
         if self.recipe.schedules:
-            self.show(self.scheduled())
+            self.write_scheduled(self.scheduled())
 
     def _clipped(self, scale: float, norm: float, powers: NDArray[np.float64]) -> Scale:
         clip = self.recipe.clip
@@ -229,7 +231,7 @@ class EagerRun(Run):
         norms = pipeline.norm_from_powers(powers, clip.p) * scale
         return np.array([scale * pipeline.clip_scale(NUMBERS, clip, n) for n in norms.tolist()])
 
-    def _skip(self, works: Sequence[Work], powers: NDArray[np.float64]) -> None:
+    def _skip(self, works: Sequence[GroupTensors], powers: NDArray[np.float64]) -> None:
         if self._loss_scaled:
             self.progress["micro_batches"] = 0
             return
@@ -256,7 +258,7 @@ class EagerRun(Run):
             raise ArgumentError(f"A metric is one number, not {shown(metric)}.") from None
         self.works()  # Checks that nothing else has written to a scheduled value.
         self.progress.update(pipeline.after_metric(NUMBERS, self.recipe, self.progress, value))
-        self.show(self.scheduled())
+        self.write_scheduled(self.scheduled())
 
     def flush(self, state: Any, params: Any) -> None:
         with self._lock:
@@ -280,7 +282,7 @@ class EagerRun(Run):
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         library = self.library
-        self.show(self.scheduled())
+        self.write_scheduled(self.scheduled())
         progress = {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
         set_options = self.staged_options(
             snapshot, pipeline.scheduled(NUMBERS, self.recipe, progress)
@@ -320,7 +322,7 @@ class EagerRun(Run):
         self.progress.update(progress)
         self.window_overflowed = overflowed and progress["micro_batches"] > 0
         self._loss_scaled, self._norm = False, None
-        self.show(self.scheduled())
+        self.write_scheduled(self.scheduled())
 
 
 def check_one_rate_each(groups: Iterable[Group | None]) -> None:
@@ -332,7 +334,7 @@ def check_one_rate_each(groups: Iterable[Group | None]) -> None:
         )
 
 
-def _non_finite(works: Sequence[Work], powers: NDArray[np.float64]) -> str:
+def _non_finite(works: Sequence[GroupTensors], powers: NDArray[np.float64]) -> str:
     names = [name for work in works for name in work.names]
     culprit = names[int(np.argmax(np.nan_to_num(powers, nan=np.inf)))]
     return f"The gradient of {culprit!r} is not finite"

@@ -6,30 +6,30 @@ from typing import Any
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.extras import is_slot, packed, unpacked
-from optfactory.engines.compact.state import expanded
-from optfactory.engines.library import Library
-from optfactory.engines.traced.operands import NUMPY
-from optfactory.engines.work import Work
+from optfactory.engines.functional.operands import NUMPY
+from optfactory.engines.in_place.compact_state import expanded
+from optfactory.engines.in_place.library import Library
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.errors import StateError
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
 
-def add_states(snapshot: Snapshot, library: Library, works: Sequence[Work]) -> None:
+def add_states(snapshot: Snapshot, library: Library, works: Sequence[GroupTensors]) -> None:
     """Fill in each parameter's slots and hyperparameters, and what others keep beside them."""
     for work in works:
-        rule, formula = work.settings.rule, work.settings.formula
+        rule, bound = work.settings.rule, work.settings.bound
         numbers = {name: work.settings.options[name] for name in rule.numbers}
         for name, param, held in zip(work.names, work.params, work.states, strict=True):
             library.check_state(name, held)
             own = {key: value for key, value in held.items() if is_slot(rule, key)}
             if others := {key: value for key, value in held.items() if key not in own}:
                 snapshot.extras[name] = packed(library, others)
-            if formula.state_dtype != "float32":
+            if bound.state_dtype != "float32":
                 own = expanded(library, name, param, own)
             arrays = {key: library.to_numpy(array) for key, array in own.items()}
             snapshot.slots[name] = _turned(arrays, work, name, ParameterInfo.to_canonical)
-            snapshot.options[name], snapshot.switches[name] = numbers, dict(formula.switches)
+            snapshot.options[name], snapshot.switches[name] = numbers, dict(bound.switches)
     as_stored = {name for work in works if not _turns(work) for name in work.names}
     snapshot.infos = [
         replace(info, axes=None) if info.axes and info.name in as_stored else info
@@ -38,7 +38,7 @@ def add_states(snapshot: Snapshot, library: Library, works: Sequence[Work]) -> N
 
 
 def saved_slots(
-    snapshot: Snapshot, library: Library, work: Work, name: str, param: Array
+    snapshot: Snapshot, library: Library, work: GroupTensors, name: str, param: Array
 ) -> dict[str, Array]:
     """One parameter's slots, as the library's arrays in the parameter's layout."""
     saved = _turned(snapshot.slots.get(name, {}), work, name, ParameterInfo.to_stored)
@@ -58,13 +58,13 @@ def cannot_hold(name: str, values: Mapping[str, float]) -> StateError:
     )
 
 
-def _turns(work: Work) -> bool:
+def _turns(work: GroupTensors) -> bool:
     """Whether state is saved in PyTorch's layout. Slots of other shapes cannot be transposed."""
     return not any(slot.shape for slot in work.settings.rule.state.values())
 
 
 def _turned(
-    arrays: dict[str, Any], work: Work, name: str, turn: Callable[..., Any]
+    arrays: dict[str, Any], work: GroupTensors, name: str, turn: Callable[..., Any]
 ) -> dict[str, Any]:
     """A transposed parameter's slots, on their way to or from PyTorch's layout."""
     info = work.layouts.get(name)

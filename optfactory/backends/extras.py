@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.engines.formula import is_range
-from optfactory.engines.library import Library
+from optfactory.core.bound_rule import is_range
+from optfactory.engines.in_place.library import Library
 from optfactory.errors import StateError
 from optfactory.rules import Array, Rule
 from optfactory.rules.declaration import RESERVED_SLOTS

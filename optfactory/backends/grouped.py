@@ -8,7 +8,7 @@ from typing import Any
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun, check_one_rate_each
 from optfactory.backends.eager_snapshots import cannot_hold
-from optfactory.engines.work import Settings
+from optfactory.engines.in_place.part import Settings
 from optfactory.errors import OptFactoryError, unknown
 from optfactory.recipe import pipeline
 from optfactory.recipe.former import former_reading
@@ -102,7 +102,7 @@ class GroupedRun(EagerRun):
     def given_infos(self) -> Sequence[ParameterInfo]:
         return self.all_infos
 
-    def show(self, scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         self.options.update(scheduled)
 
     def current_lr(self, state: Any) -> float:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optfactory.backends.traced import ArrayFunctions
-from optfactory.engines.formula import SIXTEEN_BIT
+from optfactory.core.bound_rule import SIXTEEN_BIT
 
 
 def _astype(x: jax.Array, dtype: str) -> jax.Array:

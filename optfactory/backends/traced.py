@@ -14,9 +14,9 @@ import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
 from optfactory.backends.traced_snapshots import main_options, to_arrays, to_snapshot
-from optfactory.engines.traced.layout import StateSpec
-from optfactory.engines.traced.operands import ArrayFunctions, dtype_name
-from optfactory.engines.traced.update import OUT_OF_RANGE, Step, TracedUpdate
+from optfactory.engines.functional.layout import StateSpec
+from optfactory.engines.functional.operands import ArrayFunctions, dtype_name
+from optfactory.engines.functional.update import OUT_OF_RANGE, Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
     EngineError,
@@ -184,10 +184,10 @@ class TracedRun(Run):
     def engine_report(self) -> dict[str, tuple[str, str]]:
         reasons = {False: "traced by the framework", True: "traced, packed with other small ones"}
         return {
-            self.update.infos[position].name: ("array", reasons[block.packed])
-            for batch in self.update.batches
-            for block in batch.blocks
-            for position in block.positions
+            self.update.infos[position].name: ("array", reasons[pack.packed])
+            for bucket in self.update.buckets
+            for pack in bucket.packs
+            for position in pack.positions
         }
 
     def snapshot(self, state: Any) -> Snapshot:

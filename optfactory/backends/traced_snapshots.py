@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot, is_saved_value
-from optfactory.engines.compact.traced import Coder
-from optfactory.engines.formula import is_range
-from optfactory.engines.traced.layout import Batch
-from optfactory.engines.traced.operands import NUMPY, Trace
-from optfactory.engines.traced.update import TracedUpdate
+from optfactory.core.bound_rule import is_range
+from optfactory.engines.functional.compact import Coder
+from optfactory.engines.functional.layout import Bucket
+from optfactory.engines.functional.operands import NUMPY, Trace
+from optfactory.engines.functional.update import TracedUpdate
 from optfactory.errors import StateError
 from optfactory.rules import Array
 
@@ -25,10 +25,10 @@ def to_snapshot(
         arrays |= {keys[name]: x.array for name, x in coder.decoded(stored).items()}
     slots: dict[str, dict[str, Any]] = {name: {} for name in options}
     switches: dict[str, dict[str, Any]] = {}
-    for batch in update.batches:
-        switches |= {update.infos[p].name: dict(batch.formula.switches) for p in batch.positions}
-        for name, slot in batch.slots.items():
-            for position, part in _parts(batch, name, arrays):
+    for bucket in update.buckets:
+        switches |= {update.infos[p].name: dict(bucket.bound.switches) for p in bucket.positions}
+        for name, slot in bucket.slots.items():
+            for position, part in _parts(bucket, name, arrays):
                 info = update.infos[position]
                 own_shape = slot.scalar or slot.shape
                 slots[info.name][name] = np.asarray(
@@ -41,13 +41,13 @@ def to_snapshot(
     return Snapshot(progress, infos, slots, options, switches, frozen=frozen)
 
 
-def _parts(batch: Batch, name: str, arrays: Mapping[str, Array]) -> Iterator[tuple[int, Array]]:
+def _parts(bucket: Bucket, name: str, arrays: Mapping[str, Array]) -> Iterator[tuple[int, Array]]:
     """The position of each parameter that has this slot, with its share of it."""
-    if batch.slots[name].scalar:
-        yield from zip(batch.positions, arrays[f"{batch.key}:{name}"].astype(float), strict=True)
-    for block in batch.blocks:
-        if (key := f"{block.key}:{name}") in arrays:
-            yield from zip(block.positions, block.split(NUMPY, arrays[key]), strict=True)
+    if bucket.slots[name].scalar:
+        yield from zip(bucket.positions, arrays[f"{bucket.key}:{name}"].astype(float), strict=True)
+    for pack in bucket.packs:
+        if (key := f"{pack.key}:{name}") in arrays:
+            yield from zip(pack.positions, pack.split(NUMPY, arrays[key]), strict=True)
 
 
 def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
@@ -62,24 +62,22 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
     if spoilt:
         arrays["micro_batches"] = 0
 
-    def saved(batch: Batch, position: int, name: str) -> Array:
-        info, slot = update.infos[position], batch.slots[name]
+    def saved(bucket: Bucket, position: int, name: str) -> Array:
+        info, slot = update.infos[position], bucket.slots[name]
         array = snapshot.slots[info.name].get(name)
         if array is None or (spoilt and name in ("grad_sum", "micro_batches")):
             shape = info.canonical_shape or ()
             shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
-            array = np.full(shape, batch.formula.initial_value(slot, batch.group.optimizer.options))
+            array = np.full(shape, bucket.bound.initial_value(slot, bucket.group.optimizer.options))
         return array if slot.scalar or slot.shape else info.to_stored(NUMPY, array)
 
-    for batch in update.batches:
-        for name, slot in batch.slots.items():
+    for bucket in update.buckets:
+        for name, slot in bucket.slots.items():
             if slot.scalar:
-                arrays[f"{batch.key}:{name}"] = [saved(batch, p, name) for p in batch.positions]
-            for block in batch.blocks:
-                if (key := f"{block.key}:{name}") in update.specs and not is_range(name):
-                    arrays[key] = block.join(
-                        NUMPY, [saved(batch, p, name) for p in block.positions]
-                    )
+                arrays[f"{bucket.key}:{name}"] = [saved(bucket, p, name) for p in bucket.positions]
+            for pack in bucket.packs:
+                if (key := f"{pack.key}:{name}") in update.specs and not is_range(name):
+                    arrays[key] = pack.join(NUMPY, [saved(bucket, p, name) for p in pack.positions])
     for coder, keys in _coders(update):
         specs = {name: update.specs[key] for name, key in keys.items()}
         blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
@@ -90,13 +88,13 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
 
 def _coders(update: TracedUpdate) -> Iterator[tuple[Coder, dict[str, str]]]:
     """For each block with compact state: its coder on the host, and its arrays' keys by slot."""
-    for batch in update.batches:
-        compact = batch.formula.compact_slots(batch.dtype)
-        names = [name for name in batch.slots if name in compact or is_range(name)]
-        for block in batch.blocks if compact else ():
+    for bucket in update.buckets:
+        compact = bucket.bound.compact_slots(bucket.dtype)
+        names = [name for name in bucket.slots if name in compact or is_range(name)]
+        for pack in bucket.packs if compact else ():
             trace = Trace(NUMPY, update.wide)
-            coder = Coder(NUMPY, trace, batch.formula, batch.dtype, block.shapes)
-            yield coder, {name: f"{block.key}:{name}" for name in names}
+            coder = Coder(NUMPY, trace, bucket.bound, bucket.dtype, pack.shapes)
+            yield coder, {name: f"{pack.key}:{name}" for name in names}
 
 
 def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:

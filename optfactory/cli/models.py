@@ -10,7 +10,7 @@ from typing import Any
 
 from optfactory import factory, registry
 from optfactory.backends import Backend
-from optfactory.engines.formula import ACCUMULATION, formula_for, working_dtype
+from optfactory.core.bound_rule import ACCUMULATION, bind_rule, working_dtype
 from optfactory.errors import ArgumentError
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
@@ -96,7 +96,7 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     if (shape := info.canonical_shape) is None:
         return 0
     spec, scheduled = group.optimizer, group.follows & recipe.schedules.keys()
-    formula = formula_for(spec.rule, spec.options, scheduled, state_dtype=recipe.state_dtype)
+    formula = bind_rule(spec.rule, spec.options, scheduled, state_dtype=recipe.state_dtype)
     slots = formula.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
     codes, total = formula.compact_slots(dtype), 0
     for name, slot in slots.items():

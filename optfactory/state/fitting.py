@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.engines.traced.operands import NUMPY
+from optfactory.engines.functional.operands import NUMPY
 from optfactory.errors import OptFactoryWarning, StateError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, kernel_axes

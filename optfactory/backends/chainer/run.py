@@ -10,9 +10,9 @@ from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS
-from optfactory.engines.planning import check_dtype
-from optfactory.engines.runner import Runner
-from optfactory.engines.work import Settings, Work
+from optfactory.engines.in_place.part import GroupTensors, Settings
+from optfactory.engines.in_place.planning import check_dtype
+from optfactory.engines.in_place.runner import Runner
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -54,7 +54,7 @@ class ChainerRun(GroupedRun):
         self.assign(infos)
         self.link, self.params = link, params
         self.progress.update(initial_progress(self.recipe))
-        self.show(self.scheduled())
+        self.write_scheduled(self.scheduled())
         spec = self.recipe.optimizer
         self.rules = [
             UpdateRule(self, info.name, Hyperparameter(spec, self.options)) for info in infos
@@ -119,7 +119,7 @@ class ChainerRun(GroupedRun):
         self.notice_new_arrays()
         return super().infos()
 
-    def works(self, grads: Sequence[Any] | None = None) -> list[Work]:
+    def works(self, grads: Sequence[Any] | None = None) -> list[GroupTensors]:
         """`grads` goes by the order of `params`."""
         self.notice_new_arrays()
         arrays = [param._data[0] for param in self.params]
@@ -131,7 +131,7 @@ class ChainerRun(GroupedRun):
         ):
             whole = len(own) == len(arrays)
             arrays_, grads_, states_ = columns if whole else _picked(columns, own)
-            works.append(Work(settings, names, arrays_, grads_, states_, self.layouts))
+            works.append(GroupTensors(settings, names, arrays_, grads_, states_, self.layouts))
         if any([rule.hyperparam.overrides for rule in self.rules]):
             return [
                 split
@@ -140,7 +140,7 @@ class ChainerRun(GroupedRun):
             ]
         return works
 
-    def _split(self, work: Work, own: Sequence[int]) -> list[Work]:
+    def _split(self, work: GroupTensors, own: Sequence[int]) -> list[GroupTensors]:
         """One work for each distinct set of per-parameter overrides."""
         keys = [tuple(self.rules[position].hyperparam.overrides.items()) for position in own]
         works = []
@@ -148,7 +148,7 @@ class ChainerRun(GroupedRun):
             settings = Settings(work.settings.rule, work.settings.options | dict(key), self.recipe)
             rows = [row for row, other in enumerate(keys) if other == key]
             names, arrays, grads, states = _picked(work[1:5], rows)
-            works.append(Work(settings, names, arrays, grads, states, work.layouts))
+            works.append(GroupTensors(settings, names, arrays, grads, states, work.layouts))
         return works
 
     def snapshot(self, state: Any) -> Snapshot:

@@ -7,7 +7,7 @@ from typing import Any
 import chainer
 import numpy as np
 
-from optfactory.engines.formula import range_names
+from optfactory.core.bound_rule import range_names
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.optimizer import OptimizerSpec
 from optfactory.rules.declaration import RESERVED_SLOTS

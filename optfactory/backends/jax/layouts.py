@@ -47,8 +47,8 @@ class Layout:
     @cached_property
     def packed(self) -> frozenset[str]:
         """The paths of the leaves that share their state arrays."""
-        blocks = [b for batch in self.update.batches for b in batch.blocks if b.packed]
-        return frozenset(self.binding.paths[p] for block in blocks for p in block.positions)
+        packs = [b for bucket in self.update.buckets for b in bucket.packs if b.packed]
+        return frozenset(self.binding.paths[p] for pack in packs for p in pack.positions)
 
 
 class Binding:

@@ -120,7 +120,7 @@ def _take(run: KerasRun, layout: Layout, values: Sequence[Any], with_rate: bool)
 
 def _arrays(update: TracedUpdate) -> Any:
     """The names of the state's arrays, and the variables that share each."""
-    return [list(update.specs), [list(batch.positions) for batch in update.batches]]
+    return [list(update.specs), [list(bucket.positions) for bucket in update.buckets]]
 
 
 def _other_causes(values: Sequence[Any]) -> str:

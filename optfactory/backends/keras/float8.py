@@ -37,16 +37,16 @@ def _peaks(
     The rule never sees these gradients, so their `grad_sum` is free to hold it.
     """
     functions, peaks = PLATFORM.functions, {}
-    for block in (block for batch in update.batches for block in batch.blocks):
-        if scales.keys().isdisjoint(block.positions):
+    for pack in (pack for bucket in update.buckets for pack in bucket.packs):
+        if scales.keys().isdisjoint(pack.positions):
             continue
-        sums = state[f"{block.key}:grad_sum"]
-        split = block.split(functions, PLATFORM.dense(sums.value))
-        parts = dict(zip(block.positions, split, strict=True))
+        sums = state[f"{pack.key}:grad_sum"]
+        split = pack.split(functions, PLATFORM.dense(sums.value))
+        parts = dict(zip(pack.positions, split, strict=True))
         for position in sorted(scales.keys() & parts.keys()):
             peak = ops.where(is_open, parts[position], -ops.ones_like(parts[position]))
             if scales[position] is not None:
                 peak = ops.maximum(peak, ops.relu(ops.cast(scales[position], peak.dtype)))
             peaks[position] = parts[position] = peak
-        sums.assign(block.join(functions, list(parts.values())))
+        sums.assign(pack.join(functions, list(parts.values())))
     return peaks

@@ -15,8 +15,8 @@ from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.backends.traced import TracedUpdate, as_float
-from optfactory.engines.formula import ACCUMULATION, is_range
-from optfactory.engines.work import Settings, Work
+from optfactory.core.bound_rule import ACCUMULATION, is_range
+from optfactory.engines.in_place.part import GroupTensors, Settings
 from optfactory.recipe.parameters import ParameterInfo
 
 
@@ -29,13 +29,13 @@ class InPlaceRun(EagerRun):
         super().__init__(update.recipe, engine)
         self._layout = update
         self._addresses: list[int] = []
-        self._works: list[Work] = []
+        self._works: list[GroupTensors] = []
         self._lr = self._first_lr = float(self.recipe.optimizer.options["lr"])
-        self._halves = [p for b in update.batches if b.dtype == "float16" for p in b.positions]
+        self._halves = [p for b in update.buckets if b.dtype == "float16" for p in b.positions]
         self._scalars = {
-            f"{batch.key}:{name}": torch.from_numpy(np.zeros(len(batch.positions)))
-            for batch in update.batches
-            for name, slot in batch.slots.items()
+            f"{bucket.key}:{name}": torch.from_numpy(np.zeros(len(bucket.positions)))
+            for bucket in update.buckets
+            for name, slot in bucket.slots.items()
             if slot.scalar
         }
 
@@ -60,10 +60,10 @@ class InPlaceRun(EagerRun):
         main = {**numbers, "lr": self._lr, **self.scheduled()}
         for key, vector in self._scalars.items():
             vector.copy_(arrays[key])
-        for index, batch in enumerate(self._layout.batches):
-            work, options = self._works[index], batch.group.options(main, self._first_lr)
+        for index, bucket in enumerate(self._layout.buckets):
+            work, options = self._works[index], bucket.group.options(main, self._first_lr)
             settings = work.settings.revised([options[name] for name in work.settings.options])
-            own = [self._turned(grads[position], position) for position in batch.positions]
+            own = [self._turned(grads[position], position) for position in bucket.positions]
             self._works[index] = work._replace(settings=settings, grads=own)
         self._norm = None
         try:
@@ -88,35 +88,37 @@ class InPlaceRun(EagerRun):
         if addresses == self._addresses:
             return
         self._addresses, self._works = addresses, []
-        for batch in self._layout.batches:
-            states: dict[int, dict[str, Any]] = {position: {} for position in batch.positions}
-            for name, slot in batch.slots.items():
+        for bucket in self._layout.buckets:
+            states: dict[int, dict[str, Any]] = {position: {} for position in bucket.positions}
+            for name, slot in bucket.slots.items():
                 if slot.scalar:
-                    for position, seat in zip(
-                        states, self._scalars[f"{batch.key}:{name}"], strict=True
+                    for position, index in zip(
+                        states, self._scalars[f"{bucket.key}:{name}"], strict=True
                     ):
-                        states[position][name] = seat
-                for block in batch.blocks:
-                    if (array := arrays.get(f"{block.key}:{name}")) is not None:
+                        states[position][name] = index
+                for pack in bucket.packs:
+                    if (array := arrays.get(f"{pack.key}:{name}")) is not None:
                         parts = (
-                            block.split_ranges(array.detach())
+                            pack.split_ranges(array.detach())
                             if is_range(name)
-                            else block.split(PLATFORM.functions, array.detach())
+                            else pack.split(PLATFORM.functions, array.detach())
                         )
-                        for position, part in zip(block.positions, parts, strict=True):
+                        for position, part in zip(pack.positions, parts, strict=True):
                             states[position][name] = (
                                 part if slot.shape else self._turned(part, position)
                             )
-            spec = batch.group.optimizer
+            spec = bucket.group.optimizer
             names = [self._layout.infos[position].name for position in states]
             own = [
-                self._turned(self._param(params[position], position, batch.dtype), position)
+                self._turned(self._param(params[position], position, bucket.dtype), position)
                 for position in states
             ]
             settings = Settings(spec.rule, spec.options, self.recipe)
             infos = map(self._layout.infos.__getitem__, states)
             stacks = {info.name: replace(info, axes=None) for info in infos if info.stack}
-            self._works.append(Work(settings, names, own, [], list(states.values()), stacks))
+            self._works.append(
+                GroupTensors(settings, names, own, [], list(states.values()), stacks)
+            )
 
     def _param(self, param: Any, position: int, dtype: str) -> Any:
         """A variable that is absent gets no gradient, and zeros stand in for it."""
@@ -132,7 +134,7 @@ class InPlaceRun(EagerRun):
             return tensor
         return self._layout.infos[position].to_canonical(PLATFORM.functions, tensor)
 
-    def works(self) -> list[Work]:
+    def works(self) -> list[GroupTensors]:
         return self._works
 
     def infos(self) -> list[ParameterInfo]:
@@ -142,5 +144,5 @@ class InPlaceRun(EagerRun):
     def current_lr(self, state: Any) -> float:
         return self.scheduled().get("lr", self._lr)
 
-    def show(self, scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         """`KerasRun` writes the rate's variable."""

@@ -13,8 +13,8 @@ from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.run import LACKS, KerasRun
 from optfactory.backends.traced import as_float, check_traceable
-from optfactory.engines.formula import SIXTEEN_BIT
-from optfactory.engines.work import checked_value
+from optfactory.core.bound_rule import SIXTEEN_BIT
+from optfactory.engines.in_place.part import checked_value
 from optfactory.errors import ArgumentError, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe

@@ -17,7 +17,7 @@ from optfactory.backends.keras.layout import Layout, sharding
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
-from optfactory.engines.formula import working_dtype
+from optfactory.core.bound_rule import working_dtype
 from optfactory.errors import ArgumentError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
@@ -124,7 +124,7 @@ class KerasRun(TracedRun):
         for variable in state.values() if state else ():
             self.optimizer._track_variable(variable)
         self._in_place = None
-        if PLATFORM.in_place and not any(batch.group.layer_scales for batch in update.batches):
+        if PLATFORM.in_place and not any(bucket.group.layer_scales for bucket in update.buckets):
             from optfactory.backends.keras.in_place import InPlaceRun
 
             self._in_place = InPlaceRun(update, self.engine)

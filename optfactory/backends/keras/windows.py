@@ -23,7 +23,7 @@ def discarded(update: TracedUpdate, arrays: Mapping[str, Any], taken: Any) -> di
 def without_discarded(update: TracedUpdate, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Each variable's count of gradients, which is 0 outside a window that will be applied."""
     is_open = ops.cast(arrays["micro_batches"] > 0, "int32")
-    keys = (f"{batch.key}:micro_batches" for batch in update.batches)
+    keys = (f"{bucket.key}:micro_batches" for bucket in update.buckets)
     return {key: arrays[key] * is_open for key in keys}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.engines.library import Library, Watch, dense_order
+from optfactory.engines.in_place.library import Library, Watch, dense_order
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
@@ -122,7 +122,7 @@ class NumpyArrays(Library):
         return start + sum(reach) - ahead, start + ahead + array.itemsize
 
     def watch(self, arrays: Sequence[Array]) -> Watch:
-        from optfactory.engines.cpu.watching import CompiledWatch
+        from optfactory.engines.in_place.cpu.watching import CompiledWatch
 
         return CompiledWatch(_READER, arrays)
 

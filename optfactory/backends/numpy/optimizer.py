@@ -10,7 +10,7 @@ from optfactory.backends.declaration import Snapshot
 from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
-from optfactory.engines.work import Work
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.errors import TargetError, shown, unknown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, merge_tied
@@ -79,11 +79,13 @@ class NumpyRun(GroupedRun):
             del self.state[key]
         self.state.update(others)
 
-    def works(self, grads: Mapping[str, Any] | None = None) -> list[Work]:
+    def works(self, grads: Mapping[str, Any] | None = None) -> list[GroupTensors]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
         layouts = self.layouts
         return [
-            Work(settings, own, [*map(params, own)], [*map(grad, own)], [*map(state, own)], layouts)
+            GroupTensors(
+                settings, own, [*map(params, own)], [*map(grad, own)], [*map(state, own)], layouts
+            )
             for settings, own in zip(self.settings(), self.names, strict=True)
         ]
 

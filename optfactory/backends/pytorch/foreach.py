@@ -133,8 +133,8 @@ class _Evaluation:
 
     def _may_overwrite(self, base: Batch, tensors: Any, home: Any, arguments: list[Any]) -> bool:
         dtypes = {x[0].dtype for x in (tensors, *arguments) if isinstance(x, list | tuple)}
-        ours = tensors is home or id(base) in self._temporaries
-        return ours and len(dtypes) == 1 and self._waiting[id(base)] == 1
+        metadata = tensors is home or id(base) in self._temporaries
+        return metadata and len(dtypes) == 1 and self._waiting[id(base)] == 1
 
     def _release(self, batch: Any) -> None:
         if isinstance(batch, Batch):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from optfactory.backends.pytorch.sharding import is_dtensor
 from optfactory.backends.pytorch.tensors import VERSION
 from optfactory.backends.pytorch.trainers import caller
-from optfactory.engines.formula import Formula
+from optfactory.core.bound_rule import BoundRule
 from optfactory.errors import TargetError
 from optfactory.recipe import pipeline
 from optfactory.recipe.model import Recipe
@@ -29,7 +29,7 @@ def cut_by(param: Any) -> str | None:
     return next((_MARKS[k] for k, x in found.items() if x is not None and x is not False), None)
 
 
-def check_parameter(recipe: Recipe, formula: Formula, name: str, param: Any) -> None:
+def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> None:
     """Raise if the recipe needs more of this parameter than can be had."""
     if VERSION < (2, 7) and type(param).__name__ == "DTensor":
         raise TargetError(f"The parameter {name!r} is a DTensor, which needs PyTorch 2.7 or later.")
@@ -46,7 +46,7 @@ def check_parameter(recipe: Recipe, formula: Formula, name: str, param: Any) -> 
     elif library := cut_by(param):
         needs = {
             "clipping by norm or checking for NaN": pipeline.checks_gradients(recipe),
-            "this rule": not formula.elementwise,
+            "this rule": not bound.elementwise,
         }
         for need in filter(needs.get, needs):
             raise TargetError(

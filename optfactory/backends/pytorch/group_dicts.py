@@ -5,7 +5,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from optfactory.backends.pytorch.groups import ONLY_WHEN_ADDED, OURS, native_values
+from optfactory.backends.pytorch.groups import METADATA, ONLY_WHEN_ADDED, native_values
 from optfactory.errors import ArgumentError, at, unknown
 from optfactory.options import Frozen, spelled, split_keys
 from optfactory.recipe.entries import EFFECTS, SELECTORS, parse_entries
@@ -61,7 +61,7 @@ def make_groups(
             parts = members(chosen) if size else {main: []}
             for group, rows in parts.items():
                 made = others | _make_group(recipe, group, keys, changed)
-                made[OURS]["split"] = len(parts) > 1
+                made[METADATA]["split"] = len(parts) > 1
                 yield keys, group.optimizer.rule, [start + row for row in rows], made
 
 
@@ -127,7 +127,9 @@ def _make_group(
     base_lr = recipe.optimizer.options["lr"]
     options = group.options({}, base_lr) | own
     follows, scale = group.follows - own.keys(), group.lr_scale
-    if earlier := extras.pop(OURS, None):  # The dict is an optimizer's group, and already scaled.
+    if earlier := extras.pop(
+        METADATA, None
+    ):  # The dict is an optimizer's group, and already scaled.
         follows = frozenset(earlier["scheduled"]) & group.follows
         ratio = scale / (earlier.get("scale") or scale or 1)
         options["lr"] *= ratio
@@ -139,7 +141,7 @@ def _make_group(
     marks, extras = split_keys(extras, "lr_scale")
     if marks.get("lr_scale") is not None:
         extras["lr_scale"] = EFFECTS["lr_scale"].check(marks["lr_scale"])
-    ours = {
+    metadata = {
         "optimizer": group.optimizer.name,
         "convention": group.optimizer.convention,
         "scheduled": sorted(
@@ -149,4 +151,4 @@ def _make_group(
         "scale": scale,
         "from_defaults": sorted(group.follows - stated.keys()),
     }
-    return {**extras, **native_values(group.optimizer.rule, options), OURS: ours}
+    return {**extras, **native_values(group.optimizer.rule, options), METADATA: metadata}

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
-from optfactory.engines.work import Settings
+from optfactory.engines.in_place.part import Settings
 from optfactory.errors import ArgumentError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
 
-OURS = "optfactory"
+METADATA = "optfactory"
 """The key of what a group holds beside hyperparameters. Its values are plain, so they save."""
 
 ONLY_WHEN_ADDED = ("frozen", "optimizer")
@@ -51,19 +51,21 @@ def write(rule: Rule, group: dict[str, Any], name: str, value: Any) -> None:
         group[native_key(rule, name)] = value
 
 
-def scheduled_value(ours: Mapping[str, Any], name: str, scheduled: Mapping[str, float]) -> float:
+def scheduled_value(
+    metadata: Mapping[str, Any], name: str, scheduled: Mapping[str, float]
+) -> float:
     """What a schedule gives one group."""
-    return scheduled[name] * float(ours["lr_factor"]) if name == "lr" else scheduled[name]
+    return scheduled[name] * float(metadata["lr_factor"]) if name == "lr" else scheduled[name]
 
 
 class GroupReader:
     """Reads one group's values. Schedulers and users write them, so this runs on every step."""
 
     def __init__(self, recipe: Recipe, group: Mapping[str, Any]) -> None:
-        if OURS not in group:
+        if METADATA not in group:
             raise ArgumentError("Add a group with add_param_group, not by changing param_groups.")
-        self.ours = group[OURS]
-        head = {"name": self.ours["optimizer"], "convention": self.ours["convention"]}
+        self.metadata = group[METADATA]
+        head = {"name": self.metadata["optimizer"], "convention": self.metadata["convention"]}
         spec, _ = parse_optimizer(head, allow_imports=True)
         self.rule = spec.rule
         self.keys = [native_key(self.rule, name) for name in self.rule.options]
@@ -75,11 +77,11 @@ class GroupReader:
 
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
-        return self.ours is group.get(OURS)
+        return self.metadata is group.get(METADATA)
 
     def others(self, group: Mapping[Any, Any]) -> dict[Any, Any]:
         """The keys that users, schedulers and wrappers have put in the group."""
-        known = {*self.keys, OURS, "params", "param_names"}
+        known = {*self.keys, METADATA, "params", "param_names"}
         return {key: value for key, value in group.items() if key not in known}
 
     def read(self, group: Mapping[str, Any]) -> Settings:
@@ -103,10 +105,10 @@ class GroupReader:
         self._scaled = self._scaled.revised([*(self._settings.options | {"lr": rate}).values()])
         return self._scaled
 
-    def show(self, group: dict[str, Any], scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(self, group: dict[str, Any], scheduled: Mapping[str, float]) -> None:
         """Write the schedules' values into the group."""
-        for name in self.ours["scheduled"]:
-            write(self.rule, group, name, scheduled_value(self.ours, name, scheduled))
+        for name in self.metadata["scheduled"]:
+            write(self.rule, group, name, scheduled_value(self.metadata, name, scheduled))
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):
@@ -124,4 +126,4 @@ class GroupReader:
                     )
         self._size = len(group)
         self.is_keyed = "lr_scale" in group
-        self.is_scaled = self.is_keyed or self.ours.get("scale", 1) != 1
+        self.is_scaled = self.is_keyed or self.metadata.get("scale", 1) != 1

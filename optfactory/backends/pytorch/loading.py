@@ -12,8 +12,8 @@ import torch
 
 from optfactory.backends.extras import is_slot
 from optfactory.backends.pytorch.groups import (
+    METADATA,
     ONLY_WHEN_ADDED,
-    OURS,
     GroupReader,
     params_of,
     scheduled_value,
@@ -31,8 +31,8 @@ from optfactory.backends.pytorch.takeover import (
     saved_progress,
     torch_may_have_trained,
 )
-from optfactory.engines.formula import is_range
-from optfactory.engines.work import Settings
+from optfactory.core.bound_rule import is_range
+from optfactory.engines.in_place.part import Settings
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
@@ -74,7 +74,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     matches, readers = pair(run, saved), run.readers()
     for reader, (group, _) in zip(readers, matches, strict=True):
         if group is not None:
-            check_formula(reader.rule, reader.ours, group)
+            check_formula(reader.rule, reader.metadata, group)
     groups = list(map(partial(_group, run), readers, run.param_groups, matches))
     settings = list(map(GroupReader.read, readers, groups))
     for name in run.recipe.schedules:
@@ -95,7 +95,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
             slots = {k: x for k, x in held.items() if is_slot(own.rule, k)}
-            others = _others(name, param, held, slots, OURS in (match.group or ()))
+            others = _others(name, param, held, slots, METADATA in (match.group or ()))
             slots = {k: x for k, x in slots.items() if x is not None and k not in stale}
             if slots or run.state.get(param):
                 states[param] = _state(run, own, name, param, slots) | others
@@ -116,22 +116,24 @@ def _group(run: TorchRun, reader: GroupReader, old: Group, match: Match) -> dict
     """As in torch.optim, the saved keys replace the group's. Options that it lacks stay."""
     saved = old if match.group is None else match.group
     left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED, "param_names")
-    theirs = saved.get(OURS, reader.ours)
-    ours = reader.ours | {"lr_factor": theirs["lr_factor"]}
+    theirs = saved.get(METADATA, reader.metadata)
+    metadata = reader.metadata | {"lr_factor": theirs["lr_factor"]}
     group = (
         {key: old[key] for key in (*reader.keys, "param_names") if key in old}
         | {key: value for key, value in saved.items() if key not in left_out}
-        | {"params": range(len(match.keys)), OURS: ours}
+        | {"params": range(len(match.keys)), METADATA: metadata}
     )
     # What a schedule of the saved run had reached is no setting of this one.
     for name in {*theirs["scheduled"]} & {*reader.rule.numbers} - run.recipe.schedules.keys():
-        write(reader.rule, group, name, scheduled_value(ours, name, run.recipe.optimizer.options))
+        write(
+            reader.rule, group, name, scheduled_value(metadata, name, run.recipe.optimizer.options)
+        )
     return group
 
 
 def _has_moved_on(run: TorchRun, saved: Mapping[str, Any]) -> bool:
     """Whether this `state_dict` shares the optimizer's own state, which has changed since."""
-    progress = saved["param_groups"][0].get(OURS, {}).get("progress")
+    progress = saved["param_groups"][0].get(METADATA, {}).get("progress")
     own = set(map(id, run.state.values()))
     return progress != run.progress and not own.isdisjoint(map(id, of_parameters(saved)))
 
@@ -153,11 +155,15 @@ def _warn_of_differences(
 
 
 def _others(
-    name: str, param: torch.Tensor, held: Mapping[Any, Any], slots: Mapping[str, Any], ours: bool
+    name: str,
+    param: torch.Tensor,
+    held: Mapping[Any, Any],
+    slots: Mapping[str, Any],
+    metadata: bool,
 ) -> dict[Any, Any]:
     """Copies of what users and wrappers keep in a parameter's state."""
     others = {key: value for key, value in held.items() if key not in slots}
-    if not ours and (alien := others.keys() & _TORCH_SLOTS):
+    if not metadata and (alien := others.keys() & _TORCH_SLOTS):
         raise StateError(
             f"The saved state of {name!r} has {min(alien)!r}: it is another optimizer's."
         )

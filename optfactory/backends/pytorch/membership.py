@@ -11,8 +11,8 @@ from optfactory.backends.pytorch import fragments
 from optfactory.backends.pytorch.frozen import Orphans
 from optfactory.backends.pytorch.group_dicts import all_optional, make_groups, without_choices
 from optfactory.backends.pytorch.groups import (
+    METADATA,
     ONLY_WHEN_ADDED,
-    OURS,
     GroupReader,
     params_of,
     write,
@@ -23,8 +23,8 @@ from optfactory.backends.pytorch.sharding import (
 )
 from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, linked
 from optfactory.backends.pytorch.targets import GivenGroup
-from optfactory.engines.planning import check_dtype
-from optfactory.engines.work import Settings
+from optfactory.engines.in_place.part import Settings
+from optfactory.engines.in_place.planning import check_dtype
 from optfactory.errors import StateError, TargetError
 from optfactory.recipe import pipeline
 from optfactory.recipe.former import former_reading
@@ -106,11 +106,11 @@ class Membership(EagerRun):
         states: dict[torch.Tensor, dict[str, Any]] = {}
         readers = [self._reader(group) for group in made]
         for reader, group in zip(readers, made, strict=True):
-            reader.show(group, self.scheduled())
+            reader.write_scheduled(group, self.scheduled())
             settings = reader.read(group)
             for param in group["params"]:
                 if is_distributed():
-                    fragments.check_parameter(self.recipe, settings.formula, names[param], param)
+                    fragments.check_parameter(self.recipe, settings.bound, names[param], param)
                 if needs_state(param, self.state.get(param, {})):
                     states[param] = dict(self.state.get(param, {}))
                     self.allocate(settings, names[param], param, states[param])
@@ -142,7 +142,7 @@ class Membership(EagerRun):
         groups = []
         parts = make_groups(self.recipe, self.defaults, dicts, infos, assigned)
         for keys, rule, rows, made in parts:
-            made[OURS]["progress"] = self.progress
+            made[METADATA]["progress"] = self.progress
             made["params"] = [params[row] for row in rows]
             self._link(rule, made, keys)
             groups.append(made)
@@ -150,7 +150,7 @@ class Membership(EagerRun):
 
     def _link(self, rule: Rule, group: dict[str, Any], keys: Mapping[Any, Any]) -> None:
         defaults = given_tensors(self.recipe.optimizer.rule, self.defaults)
-        inherited = {k: x for k, x in defaults.items() if k in group[OURS]["from_defaults"]}
+        inherited = {k: x for k, x in defaults.items() if k in group[METADATA]["from_defaults"]}
         self.followers += linked(rule, group, inherited | given_tensors(rule, keys))
 
     def follow(self, hyperparameters: Mapping[str, Any]) -> None:
@@ -188,7 +188,7 @@ class Membership(EagerRun):
             self.param_groups[:count], self.described = reading
             self._target, self.former = target._replace(group_count=len(reading.groups)), former
             self.follow_names()
-            self.show(self.scheduled())
+            self.write_scheduled(self.scheduled())
 
     def _reading(self, target: _Target, former: bool) -> _Reading | None:
         """None if release 0.1.0 is asked for, and made the same groups."""
@@ -263,27 +263,27 @@ class Membership(EagerRun):
         """One reader per group."""
         readers, groups = self._readers, self.param_groups
         if len(readers) != len(groups) or not all(map(GroupReader.is_for, readers, groups)):
-            known = {id(reader.ours): reader for reader in readers}
+            known = {id(reader.metadata): reader for reader in readers}
             readers = self._readers = [
-                known.get(id(group.get(OURS))) or self._reader(group) for group in groups
+                known.get(id(group.get(METADATA))) or self._reader(group) for group in groups
             ]
         return readers
 
     def _reader(self, group: dict[str, Any]) -> GroupReader:
-        ours = group.get(OURS, {})
-        if ours.get("progress", self.progress) is not self.progress:
+        metadata = group.get(METADATA, {})
+        if metadata.get("progress", self.progress) is not self.progress:
             # ZeroRedundancyOptimizer loads a state by copying the saved groups' keys into ours.
-            self.progress.update(ours["progress"])
-            ours["progress"] = self.progress
-            ours["scheduled"] = [
-                name for name in ours["scheduled"] if name in self.recipe.schedules
+            self.progress.update(metadata["progress"])
+            metadata["progress"] = self.progress
+            metadata["scheduled"] = [
+                name for name in metadata["scheduled"] if name in self.recipe.schedules
             ]
         return GroupReader(self.recipe, group)
 
-    def show(self, scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         if scheduled:
             for reader, group in zip(self.readers(), self.param_groups, strict=True):
-                reader.show(group, scheduled)
+                reader.write_scheduled(group, scheduled)
 
     def infos(self) -> list[ParameterInfo]:
         def info(name: str, param: torch.Tensor) -> ParameterInfo:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optfactory.engines.library import Watch
+from optfactory.engines.in_place.library import Watch
 
 _QUERIES = "dtype device_index dim sizes strides storage_offset storage_size data_ptr".split()
 _ASK = {name: f"ask(given[{index}], tensor)" for index, name in enumerate(_QUERIES, 2)}
@@ -52,7 +52,7 @@ def _offset(word: int, address: int, size: int) -> int:
 def compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
     """A `Library.watch`. None if Numba cannot run, or PyTorch is too old or laid out otherwise."""
     try:
-        watch = import_module("optfactory.engines.cpu.watching").CompiledWatch
+        watch = import_module("optfactory.engines.in_place.cpu.watching").CompiledWatch
         probe: Any = torch.zeros(1, device="cpu")
         handle = _offset(probe._cdata, id(probe) + object.__basicsize__, 16)
         keys = _offset(torch._C._dispatch_keys(probe).raw_repr(), probe._cdata, 192)

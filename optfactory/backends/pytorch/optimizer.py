@@ -8,7 +8,7 @@ import torch
 from torch.optim import optimizer as base
 
 from optfactory.backends.pytorch.frozen import OPTIMIZERS
-from optfactory.backends.pytorch.groups import OURS, native_values, params_of
+from optfactory.backends.pytorch.groups import METADATA, native_values, params_of
 from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
@@ -116,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
             run = self.optfactory_run
             run.state.update(staged[0].state)
             for group, uncopied in zip(self.param_groups, staged[0].param_groups, strict=True):
-                group[OURS] = uncopied[OURS]
+                group[METADATA] = uncopied[METADATA]
             run.followers.clear()
             run.floor = staged[0].floor
             run.resume_at(staged[0].progress, staged[0].overflowed)

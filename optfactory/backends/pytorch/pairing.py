@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.nn.parameter import is_lazy
 
-from optfactory.backends.pytorch.groups import OURS, params_of
+from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.errors import StateError, shown
 
@@ -21,13 +21,13 @@ class Match(NamedTuple):
 
 def pair(run: TorchRun, saved: Mapping[str, Any]) -> list[Match]:
     """Return a match for each of the optimizer's groups."""
-    ours, theirs = run.param_groups, saved["param_groups"]
-    sizes = [[len(group["params"]) for group in groups] for groups in (theirs, ours)]
+    metadata, theirs = run.param_groups, saved["param_groups"]
+    sizes = [[len(group["params"]) for group in groups] for groups in (theirs, metadata)]
     if matches := _by_name(run, theirs):
         return matches
     if sizes[0] == sizes[1]:
         return [Match(group, group["params"]) for group in theirs]
-    if OURS not in theirs[0] and (matches := _as_a_trainers(ours, saved)):
+    if METADATA not in theirs[0] and (matches := _as_a_trainers(metadata, saved)):
         return matches
     raise StateError(
         f"The saved groups hold {sizes[0]} parameters, and this optimizer's hold {sizes[1]}. "
@@ -39,22 +39,22 @@ def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
     """None unless both sides have the same names. Parameters without one go by their order."""
     keys = params_of(theirs)
     names = [name for group in theirs for name in group.get("param_names", ())]
-    ours = run.names
-    real = {name for own in ours for name in own if run.is_named(name)}
+    metadata = run.names
+    real = {name for own in metadata for name in own if run.is_named(name)}
     # Distributed checkpoints use names as keys, and have put them in our order already.
     if not real or len(names) != len(keys) or any(isinstance(key, str) for key in keys):
         return None
-    nameless = [name for own in ours for name in own if name not in real]
+    nameless = [name for own in metadata for name in own if name not in real]
     if not real <= set(names) or len(names) != len(real) + len(nameless):
         return None
     pending = iter(nameless)
     names = [name if name in real else next(pending, "") for name in names]
-    if names == [name for own in ours for name in own]:
+    if names == [name for own in metadata for name in own]:
         return None
     by_name, remaining = dict(zip(names, keys, strict=True)), iter(names)
     by_members = {frozenset(next(remaining) for _ in group["params"]): group for group in theirs}
     matches = []
-    for own in ours:
+    for own in metadata:
         if (group := by_members.get(frozenset(own))) is None:
             raise StateError(
                 "The saved groups divide the parameters in another way: none holds just "
@@ -64,10 +64,10 @@ def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
     return matches
 
 
-def _as_a_trainers(ours: Sequence[Group], saved: Mapping[str, Any]) -> list[Match] | None:
+def _as_a_trainers(metadata: Sequence[Group], saved: Mapping[str, Any]) -> list[Match] | None:
     """Trainers give torch.optim only what requires a gradient, in groups that may be empty."""
     theirs = [group for group in saved["param_groups"] if group["params"]]
-    trained = [[param for param in group["params"] if param.requires_grad] for group in ours]
+    trained = [[param for param in group["params"] if param.requires_grad] for group in metadata]
     found: dict[int, tuple[Group, Any]] | None
     if [len(group["params"]) for group in theirs] == [len(own) for own in trained if own]:
         places = ((group, key) for group in theirs for key in group["params"])
@@ -77,7 +77,7 @@ def _as_a_trainers(ours: Sequence[Group], saved: Mapping[str, Any]) -> list[Matc
     if found is None:
         return None
     matches = []
-    for group in ours:
+    for group in metadata:
         own = [found.get(id(param), (None, None)) for param in group["params"]]
         sources = list({id(source): source for source, _ in own if source}.values())
         if any(_values(source) != _values(sources[0]) for source in sources[1:]):

@@ -9,7 +9,7 @@ import torch
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.pytorch import fragments, snapshots
 from optfactory.backends.pytorch.groups import (
-    OURS,
+    METADATA,
     GroupReader,
     params_of,
     scheduled_value,
@@ -22,7 +22,7 @@ from optfactory.backends.pytorch.sharding import (
     combined_powers,
     is_distributed,
 )
-from optfactory.engines.work import Settings, Work
+from optfactory.engines.in_place.part import GroupTensors, Settings
 from optfactory.errors import EngineError, StateError
 from optfactory.recipe.model import Recipe
 
@@ -51,19 +51,21 @@ class TorchRun(Membership):
         self._outside: list[dict[str, Any]] = []
         self._plain_rates: list[float] = []
 
-    def works(self, stepping: bool = False) -> list[Work]:
+    def works(self, stepping: bool = False) -> list[GroupTensors]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise EngineError(
                 "A CUDA graph would replay this step's count and hyperparameters for ever. Call "
                 "step outside the graph, or build the framework's own optimizer, as 'torch.Adam'."
             )
-        works: list[Work] = []
+        works: list[GroupTensors] = []
         states, groups = self._states(), self.param_groups
         settings = self._settings(stepping)
         for index, own in enumerate(settings):
             params = groups[index]["params"]
             grads = [*map(_GRAD, params)]
-            works.append(Work(own, self.names[index], params, grads, states[index], self.described))
+            works.append(
+                GroupTensors(own, self.names[index], params, grads, states[index], self.described)
+            )
         if is_distributed():
             self._check_sharding(works)
         return works
@@ -76,9 +78,9 @@ class TorchRun(Membership):
         settings = [*map(GroupReader.read, readers, groups)]
         if scheduled := self.scheduled():
             for index, own in enumerate(settings):
-                for name in (ours := groups[index][OURS])["scheduled"]:
+                for name in (metadata := groups[index][METADATA])["scheduled"]:
                     self.check_owner(
-                        name, own.options[name], scheduled_value(ours, name, scheduled)
+                        name, own.options[name], scheduled_value(metadata, name, scheduled)
                     )
         if not any(map(_IS_SCALED, readers)):
             self.may_be_keyed &= not stepping
@@ -105,9 +107,9 @@ class TorchRun(Membership):
         return settings if rates == given else [*map(GroupReader.at_rate, readers, rates)]
 
     def _follow_tensors(self) -> None:
-        rules = {id(reader.ours): reader.rule for reader in self.readers()}
+        rules = {id(reader.metadata): reader.rule for reader in self.readers()}
         for follower in self.followers:
-            if rule := rules.get(id(follower.group[OURS])):
+            if rule := rules.get(id(follower.group[METADATA])):
                 follower.follow(rule)
 
     def _states(self) -> list[list[dict[str, Any]]]:
@@ -137,7 +139,7 @@ class TorchRun(Membership):
             objects += group["params"]
         return objects
 
-    def _check_sharding(self, works: Sequence[Work]) -> None:
+    def _check_sharding(self, works: Sequence[GroupTensors]) -> None:
         """accelerate shards the model after the optimizer is built, and swaps the parameters."""
         params = [param for work in works for param in work.params]
         if _same_objects(params, self._checked):
@@ -145,7 +147,7 @@ class TorchRun(Membership):
         fragments.check_model_is_whole(self.recipe, params)
         for work in works:
             for name, param in zip(work.names, work.params, strict=True):
-                fragments.check_parameter(self.recipe, work.settings.formula, name, param)
+                fragments.check_parameter(self.recipe, work.settings.bound, name, param)
         self._checked = params
 
     def settle_state(self) -> None:
@@ -161,7 +163,7 @@ class TorchRun(Membership):
                 if needs_state(param, held):
                     self.allocate(reader.read(group), name, param, self.state[param])
 
-    def whole_powers(self, powers: Any, works: Sequence[Work], p: float) -> Any:
+    def whole_powers(self, powers: Any, works: Sequence[GroupTensors], p: float) -> Any:
         return combined_powers(powers, works, p) if is_distributed() else powers
 
     def snapshot(self, state: Any) -> Snapshot:
@@ -182,7 +184,7 @@ class TorchRun(Membership):
             return self.scheduled()["lr"]
         self._follow_tensors()
         group = min(self.param_groups, key=_distance_from_base)
-        return float(group["lr"]) / float(group[OURS]["lr_factor"] or 1)
+        return float(group["lr"]) / float(group[METADATA]["lr_factor"] or 1)
 
     def restore(self, snapshot: Any, state: Any) -> None:
         with torch.no_grad():
@@ -198,4 +200,4 @@ def _same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
 
 
 def _distance_from_base(group: Mapping[str, Any]) -> tuple[float, float]:
-    return abs(group[OURS]["lr_factor"] - 1), abs((group.get("lr_scale") or 1) - 1)
+    return abs(group[METADATA]["lr_factor"] - 1), abs((group.get("lr_scale") or 1) - 1)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from optfactory.backends.pytorch.groups import OURS, params_of
+from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed
-from optfactory.engines.formula import is_range
+from optfactory.core.bound_rule import is_range
 from optfactory.recipe.model import Recipe
 from optfactory.rules.sgd import UNSTARTED
 
@@ -33,10 +33,10 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     }
     noted = json.dumps(notes)
     for group in saved["param_groups"]:
-        ours = group[OURS] = {key: group[OURS][key] for key in _SAVED}
-        ours["progress"] = dict(run.progress)
+        metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}
+        metadata["progress"] = dict(run.progress)
         # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
-        ours["scheduled"] = [*ours["scheduled"], noted]
+        metadata["scheduled"] = [*metadata["scheduled"], noted]
         if group.get("dampening") and not is_distributed():
             _drop_unstarted_buffers(saved["state"], group["params"])
     if run.recipe.state_dtype != "float32":
@@ -53,10 +53,10 @@ def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:
 
 def read_notes(saved: Mapping[str, Any]) -> dict[str, Any]:
     """What `finish` noted. Release 0.1.0 and torch.optim note nothing."""
-    ours = saved["param_groups"][0].get(OURS)
-    if ours is None:
+    metadata = saved["param_groups"][0].get(METADATA)
+    if metadata is None:
         return {}
-    noted = [text for text in ours["scheduled"] if text.startswith("{")]
+    noted = [text for text in metadata["scheduled"] if text.startswith("{")]
     return json.loads(noted[0]) if noted else {"former": True}
 
 
@@ -70,7 +70,7 @@ def loop_settings(recipe: Recipe) -> dict[str, Any]:
 
 def muon_sample(saved: Mapping[str, Any]) -> str | None:
     """A few values of a momentum. They are the only sign that torch.optim.Muon has trained on."""
-    if any(group[OURS]["optimizer"] != "muon" for group in saved["param_groups"]):
+    if any(group[METADATA]["optimizer"] != "muon" for group in saved["param_groups"]):
         return None
     for key in params_of(saved["param_groups"]):
         buffer = saved["state"].get(key, {}).get("momentum_buffer")

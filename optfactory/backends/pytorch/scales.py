@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optfactory.backends.pytorch.groups import OURS
+from optfactory.backends.pytorch.groups import METADATA
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.entries import EFFECTS
 
@@ -25,7 +25,7 @@ def lost_scales(
     scheduler's least rate. All but the first `stepped` groups may have joined after the writing.
     """
     scales = _column(groups, "scale")
-    own = base * groups[0][OURS]["lr_factor"]
+    own = base * groups[0][METADATA]["lr_factor"]
     if (
         len(set(scales)) == 1
         and scales[0] != 1
@@ -73,7 +73,7 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
         if not (differ and _proportional(rates, starts)):
             return ones  # timm's scheduler is at work.
     stated = all(
-        key == 1 or "lr" not in group[OURS].get("from_defaults", ())
+        key == 1 or "lr" not in group[METADATA].get("from_defaults", ())
         for group, key in zip(groups, keys, strict=True)
     )
     if stated and (_proportional(factors, keys) if differ else math.isclose(factors[0], keys[0])):
@@ -106,7 +106,7 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
 
 
 def _column(groups: Groups, key: str = "lr_factor") -> list[float]:
-    return [group[OURS].get(key, 1.0) for group in groups]
+    return [group[METADATA].get(key, 1.0) for group in groups]
 
 
 def _proportional(rates: Sequence[float], weights: Sequence[float]) -> bool:

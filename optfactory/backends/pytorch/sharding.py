@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optfactory.backends.pytorch.tensors import TorchTensors
-from optfactory.engines.runner import Runner
-from optfactory.engines.work import Scale, Work
+from optfactory.engines.in_place.part import GroupTensors, Scale
+from optfactory.engines.in_place.runner import Runner
 from optfactory.rules import Array
 
 # Importing it takes a second, and no DTensor exists until someone else has.
@@ -101,7 +101,7 @@ class ShardRunner(Runner):
         self._local_states: dict[int, dict[str, Any]] = {}
         self._sharded: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
 
-    def take(self, works: Sequence[Work]) -> None:
+    def take(self, works: Sequence[GroupTensors]) -> None:
         self._sharded = []
         self._distributed = _DTENSORS in sys.modules and is_distributed()
         if not self._distributed:
@@ -115,8 +115,8 @@ class ShardRunner(Runner):
                     state[key] = _as_dtensor(shard, param) if shard.ndim else shard
                     local[key] = _local(state[key])
 
-    def _localised(self, work: Work) -> Work:
-        if not (self._formula or work.settings.formula).elementwise:
+    def _localised(self, work: GroupTensors) -> GroupTensors:
+        if not (self._bound or work.settings.bound).elementwise:
             return work
         params, grads, states = list(work.params), list(work.grads), list(work.states)
         for i, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
@@ -129,9 +129,9 @@ class ShardRunner(Runner):
                 self._sharded.append((param, state, local))
         return work._replace(params=params, grads=grads, states=states)
 
-    def apply(self, works: Sequence[Work], scale: Scale) -> None:
+    def apply(self, works: Sequence[GroupTensors], scale: Scale) -> None:
         super().apply(works, scale)
-        if self._formula is None and self._distributed:
+        if self._bound is None and self._distributed:
             # A DTensor counts its versions apart from its shard's.
             pairs = [pair for work in works for pair in zip(work.params, work.grads, strict=True)]
             self._library.written([p for p, grad in pairs if grad is not None and is_dtensor(p)])
@@ -144,7 +144,7 @@ def _as_dtensor(shard: Tensor, like: Any) -> Any:
 
 
 def combined_powers(
-    powers: NDArray[np.float64], works: Sequence[Work], p: float
+    powers: NDArray[np.float64], works: Sequence[GroupTensors], p: float
 ) -> NDArray[np.float64]:
     """Each whole gradient's powers, equal on every rank. A plain tensor is whole already."""
     alike: dict[tuple[Any, tuple[int, ...]], list[int]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optfactory.backends.pytorch.groups import OURS, read, write
+from optfactory.backends.pytorch.groups import METADATA, read, write
 from optfactory.options import spelled
 from optfactory.rules import Rule
 
@@ -39,19 +39,19 @@ class Follower:
         if value != self.seen:
             untouched = math.isclose(read(rule, group, name), self.seen * self.factor)
             # A write to a scheduled value is then refused, like any other.
-            if untouched or name in group[OURS]["scheduled"]:
+            if untouched or name in group[METADATA]["scheduled"]:
                 write(rule, group, name, value * self.factor)
             self.seen = value
 
 
 def linked(rule: Rule, group: dict[str, Any], tensors: Mapping[str, Any]) -> Iterator[Follower]:
     """Put these tensors in the group, as torch.optim does, or yield what follows them."""
-    ours = group[OURS]
+    metadata = group[METADATA]
     for name, tensor in tensors.items():
         # A scheduler writes into a tensor rate, so groups that the recipe made share none.
-        apart = name == "lr" and (ours["scale"] != 1 or ours["split"])
-        if apart or name in ours["scheduled"]:
-            factor = ours["scale"] if name == "lr" else 1.0
+        apart = name == "lr" and (metadata["scale"] != 1 or metadata["split"])
+        if apart or name in metadata["scheduled"]:
+            factor = metadata["scale"] if name == "lr" else 1.0
             yield Follower(group, name, tensor, factor, float(tensor))
         else:
             write(rule, group, name, tensor)

@@ -8,7 +8,7 @@ import torch
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager_snapshots import cannot_hold
 from optfactory.backends.extras import is_plain, packed, unpacked
-from optfactory.backends.pytorch.groups import OURS, read, scheduled_value, write
+from optfactory.backends.pytorch.groups import METADATA, read, scheduled_value, write
 from optfactory.backends.pytorch.scales import next_floor
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ def completed(run: "TorchRun", snapshot: Snapshot) -> Snapshot:
     for reader, group, names in zip(run.readers(), run.param_groups, run.names, strict=True):
         # Any other object, such as a function, was given when building and will be again.
         keys = {key: value for key, value in reader.others(group).items() if is_plain(value)}
-        ours = {key: reader.ours[key] for key in ("scheduled", "lr_factor")}
+        metadata = {key: reader.metadata[key] for key in ("scheduled", "lr_factor")}
         # The parameters' own rate holds any scale that the group's does not yet.
-        saved = {"keys": keys, "ours": ours, "lr": float(group["lr"]), "floor": run.floor}
+        saved = {"keys": keys, "ours": metadata, "lr": float(group["lr"]), "floor": run.floor}
         snapshot.groups.append((list(names), packed(run.library, saved)))
     snapshot.shared_extras = packed(run.library, _others(run))
     return snapshot
@@ -47,15 +47,15 @@ def staged_groups(
             saved = unpacked(run.library, found, None)
             outdated = {key for key, value in reader.others(group).items() if is_plain(value)}
             new = {key: x for key, x in group.items() if key not in outdated} | saved["keys"]
-            new[OURS], floor = reader.ours | saved["ours"], saved["floor"]
+            new[METADATA], floor = reader.metadata | saved["ours"], saved["floor"]
             scale = rates[0] / saved["lr"] if rates and saved["lr"] else 1.0
         else:  # Release 0.1.0 saved the rate without the key.
             scale = 1.0 if snapshot.framework == run.framework else group.get("lr_scale", 1.0)
         for option in reader.rule.numbers:
             unit = (scale or 1.0) if option == "lr" else 1.0
             values = {name: own[option] for name, own in options.items() if option in own}
-            if option in new[OURS]["scheduled"]:
-                write(reader.rule, new, option, scheduled_value(new[OURS], option, scheduled))
+            if option in new[METADATA]["scheduled"]:
+                write(reader.rule, new, option, scheduled_value(new[METADATA], option, scheduled))
             elif option == "lr" and found:
                 new["lr"] = saved["lr"]
             elif values:

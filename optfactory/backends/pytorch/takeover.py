@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optfactory import lookup
-from optfactory.backends.pytorch.groups import OURS, native_key, params_of, read
+from optfactory.backends.pytorch.groups import METADATA, native_key, params_of, read
 from optfactory.backends.pytorch.pairing import Group, Match
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
@@ -20,11 +20,11 @@ _UNCOUNTED = ("sgd", "muon")
 """The optimizers for which torch.optim counts no steps."""
 
 
-def check_formula(rule: Rule, ours: Mapping[str, Any], saved: Group) -> None:
+def check_formula(rule: Rule, metadata: Mapping[str, Any], saved: Group) -> None:
     """Raise if a group was saved by another optimizer, whose state means something else."""
-    name, convention = ours["optimizer"], ours["convention"] or "torch"
-    if OURS in saved:
-        theirs = saved[OURS]["optimizer"], saved[OURS]["convention"] or "torch"
+    name, convention = metadata["optimizer"], metadata["convention"] or "torch"
+    if METADATA in saved:
+        theirs = saved[METADATA]["optimizer"], saved[METADATA]["convention"] or "torch"
         if theirs != (name, convention):
             raise StateError(
                 f"The state is {theirs[0]}'s, not {name}'s."
@@ -54,13 +54,13 @@ def keep_differences(
 ) -> None:
     """Let saved groups differ in a scheduled option as they did."""
     rows = [
-        (reader, group[OURS], match.group)
+        (reader, group[METADATA], match.group)
         for reader, group, match in zip(run.readers(), groups, matches, strict=True)
         if match.group is not None and name in reader.rule.numbers
     ]
-    if any(name in saved.get(OURS, {}).get("scheduled", ()) for _, _, saved in rows):
-        for _, ours, saved in rows:
-            _set_scheduled(ours, name, name in saved.get(OURS, ours)["scheduled"])
+    if any(name in saved.get(METADATA, {}).get("scheduled", ()) for _, _, saved in rows):
+        for _, metadata, saved in rows:
+            _set_scheduled(metadata, name, name in saved.get(METADATA, metadata)["scheduled"])
         return
     # That run had no such schedule, so its groups' values tell how they differed.
     rows = [row for row in rows if name in row[1]["scheduled"]]
@@ -68,16 +68,16 @@ def keep_differences(
     if name != "lr":
         values = [float(read(reader.rule, saved, name)) for reader, _, saved in rows]
         base = wanted if wanted in values else max(values, default=wanted)
-        for (_, ours, _), value in zip(rows, values, strict=True):
-            _set_scheduled(ours, name, value == base)
+        for (_, metadata, _), value in zip(rows, values, strict=True):
+            _set_scheduled(metadata, name, value == base)
         return
     key = "initial_lr" if all("initial_lr" in saved for _, _, saved in rows) else "lr"
     rates = [float(saved[key]) for _, _, saved in rows]
-    factors = [reader.ours["lr_factor"] for reader, _, _ in rows]
+    factors = [reader.metadata["lr_factor"] for reader, _, _ in rows]
     bases = [rate / factor for rate, factor in zip(rates, factors, strict=True) if rate and factor]
     base = next((x for x in bases if math.isclose(x, wanted)), max(bases, default=0.0))
-    for (_, ours, _), rate, factor in zip(rows, rates, factors, strict=True):
-        ours["lr_factor"] = (
+    for (_, metadata, _), rate, factor in zip(rows, rates, factors, strict=True):
+        metadata["lr_factor"] = (
             rate / base if base and not math.isclose(rate, factor * base) else factor
         )
     if base and not math.isclose(base, wanted):
@@ -87,9 +87,9 @@ def keep_differences(
         warnings.warn(message, OptFactoryWarning, stacklevel=8)
 
 
-def _set_scheduled(ours: dict[str, Any], name: str, follows: bool) -> None:
-    others = set(ours["scheduled"]) - {name}
-    ours["scheduled"] = sorted(others | {name} if follows else others)
+def _set_scheduled(metadata: dict[str, Any], name: str, follows: bool) -> None:
+    others = set(metadata["scheduled"]) - {name}
+    metadata["scheduled"] = sorted(others | {name} if follows else others)
 
 
 def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
@@ -105,10 +105,10 @@ def _steps(saved: Mapping[str, Any]) -> list[int]:
 def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
     """Whether torch.optim saved this, unless it shows that our own state was only passed on."""
     group = saved["param_groups"][0]
-    if OURS not in group:
+    if METADATA not in group:
         return True
-    steps, updates = _steps(saved), group[OURS]["progress"]["updates"]
-    counted = group[OURS]["optimizer"] not in _UNCOUNTED
+    steps, updates = _steps(saved), group[METADATA]["progress"]["updates"]
+    counted = group[METADATA]["optimizer"] not in _UNCOUNTED
     # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
     counters = [state.get("micro_batches") for state in of_parameters(saved)]
     if notes.get("muon") not in (None, muon_sample(saved) or notes.get("muon")):
@@ -121,16 +121,18 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
 
 
 def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
-    ours = saved["param_groups"][0].get(OURS, {})
+    metadata = saved["param_groups"][0].get(METADATA, {})
     fresh = initial_progress(run.recipe)
-    progress = {key: ours.get("progress", fresh).get(key, value) for key, value in fresh.items()}
+    progress = {
+        key: metadata.get("progress", fresh).get(key, value) for key, value in fresh.items()
+    }
     if not taken_over:
         if progress["micro_batches"] >= run.recipe.accumulate:
             raise StateError("The state was saved inside a longer accumulation window than ours.")
         return progress
-    steps = [] if ours.get("optimizer") in _UNCOUNTED else _steps(saved)
+    steps = [] if metadata.get("optimizer") in _UNCOUNTED else _steps(saved)
     groups = zip(run.readers(), run.param_groups, strict=True)
-    stateless = not any(reader.read(group).formula.present for reader, group in groups)
+    stateless = not any(reader.read(group).bound.present for reader, group in groups)
     if run.recipe.schedules and not steps and (of_parameters(saved) or stateless):
         raise StateError(
             "This state counts no steps, so the recipe's schedule cannot tell where to go on. "

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
-from optfactory.engines.library import FREED, Library, Watch, dense_order
-from optfactory.engines.table import ABSENT
+from optfactory.engines.in_place.library import FREED, Library, Watch, dense_order
+from optfactory.engines.in_place.table import ABSENT
 from optfactory.errors import TargetError
 from optfactory.rules import Array
 

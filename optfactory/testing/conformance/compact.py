@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optfactory.engines.formula import BLOCK, STATE_ERRORS, formula_for
+from optfactory.core.bound_rule import BLOCK, STATE_ERRORS, bind_rule
 from optfactory.factory import build
 from optfactory.recipe.loading import load_recipe
 from optfactory.rules import Array
@@ -33,7 +33,7 @@ def gradient_streams(steps: int) -> dict[str, Array]:
 def expect_compact_agreement(spec: Spec, steps: int = STEPS) -> None:
     """Each code must end near float32 state, on each kind of gradient."""
     optimizer = load_recipe(spec, allow_imports=True).optimizer
-    if not formula_for(optimizer.rule, optimizer.options).present:
+    if not bind_rule(optimizer.rule, optimizer.options).present:
         return
     streams = gradient_streams(steps)
     grads = np.stack(list(streams.values()), 1).astype("float32")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.numpy.arrays import ARRAYS
-from optfactory.engines.formula import formula_for
+from optfactory.core.bound_rule import bind_rule
 from optfactory.errors import at, shown
 from optfactory.options import REQUIRED, spelled
 from optfactory.recipe.loading import load_recipe
@@ -42,7 +42,7 @@ def expect_purity(spec: Spec) -> None:
             raise ConformanceError(f"Return (increment, {{slot: value}}), not {shown(result)}.")
         return result
 
-    formula = formula_for(replace(rule, update=update), options)
+    formula = bind_rule(replace(rule, update=update), options)
     state: dict[str, Any] = {}
     for name, slot in formula.slots("float64").items():
         first = formula.initial_value(slot, options)

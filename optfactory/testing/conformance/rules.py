@@ -9,9 +9,9 @@ import numpy as np
 
 from optfactory import lookup, registry
 from optfactory.backends.traced import TracedUpdate, adjustable
-from optfactory.engines.formula import formula_for
-from optfactory.engines.trace import trace
-from optfactory.engines.traced.operands import NUMPY
+from optfactory.core.bound_rule import bind_rule
+from optfactory.engines.functional.operands import NUMPY
+from optfactory.engines.in_place.trace import trace
 from optfactory.errors import ArgumentError, OptFactoryError, at
 from optfactory.options import Choice, Number, Option, Switch
 from optfactory.recipe.loading import load_recipe
@@ -185,7 +185,7 @@ def expect_tracing(spec: Spec) -> None:
     trials.expect_close(twin, trials.train(expected), "traced")
     rule = recipe.optimizer.rule
     if rule.elementwise or rule.norms_only:
-        trace(formula_for(rule, recipe.optimizer.options), "float32")
+        trace(bind_rule(rule, recipe.optimizer.options), "float32")
 
 
 def _stays_finite(spec: Spec) -> None:

@@ -1,0 +1,1 @@
+"""What an update is, with no framework: the bound rule, its state and trace, and the step."""

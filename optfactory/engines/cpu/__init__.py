@@ -1,5 +1,0 @@
-"""The CPU engine: one Numba loop over a whole model. Importing this package imports Numba."""
-
-from optfactory.engines.cpu.part import CpuPart
-
-__all__ = ["CpuPart"]

@@ -1,5 +1,0 @@
-"""The CUDA engine: one Triton kernel over a whole model. Importing this package imports Triton."""
-
-from optfactory.engines.cuda.part import CudaPart
-
-__all__ = ["CudaPart"]

@@ -1,0 +1,1 @@
+"""The executor for arrays that change in place, and its engines: array, CPU and CUDA."""

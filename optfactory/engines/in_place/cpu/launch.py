@@ -1,0 +1,84 @@
+"""Call a kernel on a part's tables, with as many threads as the work is worth."""
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numba import int64
+from numpy.typing import NDArray
+
+from optfactory.engines.in_place.cpu import pool
+from optfactory.engines.in_place.cpu.compiling import compiled
+from optfactory.engines.in_place.cpu.source import FRAME
+
+if TYPE_CHECKING:
+    from optfactory.engines.in_place.cpu.part import CpuPart
+
+VALUES_PER_SHARE = 2**14
+"""A thread claims chunks that cost about this much at once, since each claim stalls the others."""
+
+VALUES_PER_CHUNK = 2**8
+"""What it costs to start a chunk, in values."""
+
+VALUES_PER_THREAD = 2**15
+"""Below this, another of the framework's threads, which is awake, costs more than it saves."""
+
+VALUES_PER_SLEEPER = 2**17
+"""The same for a thread of our own pool, which must be woken."""
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+def native(source: str) -> Any:
+    """Compile a kernel to a C function, which threads without an interpreter can call."""
+    result = compiled(source, (int64, int64, int64))
+    return _Kernel(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+class Launch:
+    """A kernel, tied to arrays whose contents may change between calls.
+
+    An `exact` one never flushes denormals. Any other does where the part's `modes` say so.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        part: "CpuPart",
+        numbers: NDArray[np.float64],
+        floats: NDArray[np.float64],
+        exact: bool = False,
+    ) -> None:
+        self._kernel, self.numbers, self.floats = kernel, numbers, floats
+        self._library = part.library
+        costs = (part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK).cumsum()
+        self._cost = int(costs[-1])
+        share_of = costs // VALUES_PER_SHARE
+        borders = (share_of[1:] != share_of[:-1]).nonzero()[0] + 1
+        shares = np.array([0, *borders.tolist(), len(costs)], np.int64)
+        self._tickets = np.zeros(len(part.rows) + 1, np.int64)
+        self._arrays = {
+            "rows": part.rows,
+            "all_numbers": numbers,
+            "floats": floats,
+            "chunks": part.chunks,
+            "grads": part.grads,
+            "tickets": self._tickets,
+            "shares": shares,
+            "modes": np.zeros_like(part.modes) if exact else part.modes,
+        }
+        words = {name: array.ctypes.data for name, array in self._arrays.items()}
+        words |= {"row_bytes": part.rows.strides[0], "row_count": len(part.rows)}
+        words |= {"numbers_bytes": numbers.strides[0], "share_count": len(shares) - 1}
+        self._frame = np.array([words[name] for name in FRAME], np.int64)
+        self._address = self._frame.ctypes.data
+
+    def __call__(self) -> None:
+        self._tickets.fill(0)
+        if self._cost < 2 * VALUES_PER_THREAD:
+            self._kernel(0, 1, self._address)
+        elif parallel_for := self._library.parallel_for():
+            parallel_for(0, self._cost, VALUES_PER_THREAD, self._kernel, self._address)
+        else:
+            threads = min(self._library.threads(), self._cost // VALUES_PER_SLEEPER)
+            pool.run(self._kernel, (0, 1, self._address), threads)

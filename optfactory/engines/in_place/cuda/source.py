@@ -1,0 +1,171 @@
+"""Print a traced formula, or a norm, as the source of one Triton kernel.
+
+Only positions and numbers reach the source: no name that a user or plugin chose.
+"""
+
+import math
+from collections.abc import Callable
+
+from optfactory.core.bound_rule import BLOCK, BoundRule, working_dtype
+from optfactory.engines.codes.codes import BFLOAT16, BINADE, MAGNITUDE, slot_kinds
+from optfactory.engines.in_place.cuda.scalars import uploaded
+from optfactory.engines.in_place.table import ABSENT, FIRST_SLOT, PARAM
+from optfactory.engines.in_place.trace import INFIX, TESTS, Symbol, trace
+
+TILE = 1024
+"""How many values one instance of a kernel holds at a time, as rows of one block each."""
+
+_SHAPE = TILE // BLOCK, BLOCK
+
+_OPERATIONS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
+    **{op: f"tl.{op}({{0}})" for op in "abs cos exp floor log sqrt".split()},
+    **{op: f"libdevice.{op}({{0}})" for op in ("expm1", "tanh")},
+    **{op: f"tl.{op}({{0}}, {{1}}, tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
+    **{f"round_{to}": f"{{0}}.to(tl.{to}).to(tl.float32)" for to in ("float16", "bfloat16")},
+    "pow": "libdevice.pow({0}, {1})",
+    "neg": "{0} * -1.0",
+    "isfinite": "tl.abs({0}) < float('inf')",
+    "sign": "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, {0}))",
+    "where": "tl.where({0}, {1}, {2})",
+}
+_PATTERN = "{0}.to(tl.float32).to(tl.int32, bitcast=True)"
+_VALUE = ".to(tl.float32, bitcast=True).to(tl.{work})"
+_BITS = {
+    "lane": f"(i % {BLOCK}).to(tl.{{work}})",
+    "level": f"({_PATTERN} & {MAGNITUDE}).to(tl.float32).to(tl.{{work}})",
+    "magnitude": "{0}.to(tl.float32).to(tl.int32)" + _VALUE,
+    "binade": f"({_PATTERN} & {BINADE}){_VALUE}",
+    "truncated": f"({_PATTERN} & {BFLOAT16}){_VALUE}",
+    "copysign": "tl.where({1} < 0, -tl.abs({0}), tl.abs({0}))",
+    "code": "{0}.to(tl.int32).to(tl.{work}) + {1}",
+    "larger": "tl.maximum({0}, {1})",
+    "smaller": "tl.minimum({0}, {1})",
+    "block_max": "tl.max(tl.where({inside}, {0}, -float('inf')), 1, keep_dims=True)",
+    "block_min": "tl.min(tl.where({inside}, {0}, float('inf')), 1, keep_dims=True)",
+}
+# In float32, Triton's plain forms of these two are approximations.
+_ROUNDED_RIGHT = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
+
+# The tables hold 64-bit integers, so every offset that is made from them is 64-bit too.
+_KERNEL = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+@triton.jit
+def kernel(rows, chunks, grads, floats):
+    chunk = tl.program_id(0).to(tl.int64)
+    row = tl.load(chunks + 3 * chunk)
+    start = tl.load(chunks + 3 * chunk + 1)
+    stop = tl.load(chunks + 3 * chunk + 2)
+    grad_at = tl.load(grads + 2 * row)
+    if grad_at != {absent}:
+{body}
+"""
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def _kernel(body: list[str]) -> str:
+    return _KERNEL.format(absent=ABSENT, body="\n".join(_indented(_indented(body))))
+
+
+def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str]:
+    """Walk the chunk. `dtypes` names the arrays, and `tile(mask)` gives the work on one tile.
+
+    Whole tiles of aligned arrays get a loop with no mask, which alone compiles to wide loads.
+    """
+
+    def loop(first: str, last: str, whole: bool) -> list[str]:
+        lines = []
+        for name, dtype in dtypes.items():
+            pointer = f"{name}_at.to(tl.pointer_type(tl.{dtype})) + offset"
+            lines.append(f"{name} = " + (f"tl.multiple_of({pointer}, 16)" if whole else pointer))
+        lines += tile("None") if whole else ["inside = i < stop - offset", *tile("inside")]
+        return [f"for offset in range({first}, {last}, {TILE}):", *_indented(lines)]
+
+    aligned = f"({' | '.join(f'{name}_at' for name in dtypes)}) % 16 == 0"
+    return [
+        f"block = tl.arange(0, {TILE // BLOCK})[:, None]",
+        f"i = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+        f"middle = tl.where({aligned}, stop - (stop - start) % {TILE}, start)",
+        *loop("start", "middle", True),
+        *loop("middle", "stop", False),
+    ]
+
+
+def update_source(bound: BoundRule, dtype: str, grad_dtype: str) -> str:
+    """The kernel that applies a formula.
+
+    `grads` has each row's gradient and its case. `floats` has each case's `uploaded` scalars.
+    """
+    program, work = trace(bound, dtype), working_dtype(dtype)
+    operations = _OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
+    kinds = {f"slot{index}": kind for index, kind in enumerate(slot_kinds(bound, dtype))}
+    columns = {"param": PARAM} | {name: FIRST_SLOT + index for index, name in enumerate(kinds)}
+    dtypes = {"grad": grad_dtype, "param": dtype}
+    dtypes |= {name: kind for name, kind in kinds.items() if kind not in ("counter", "range")}
+    results = {f"slot{index}": new for index, new in program.slots.items()}
+    results |= {} if program.param is None else {"param": program.param}
+
+    def tile(mask: str) -> list[str]:
+        def place(array: str) -> tuple[str, str]:
+            """A tile's addresses, and their mask."""
+            if array in dtypes:
+                return f"{array} + i", mask
+            ranges = f"{array}_at.to(tl.pointer_type(tl.float32)) + offset // {BLOCK} + block"
+            return ranges, f"block * {BLOCK} < stop - offset"
+
+        lines = []
+        for symbol in (symbol for symbol in program.symbols if not symbol.scalar):
+            if symbol.op in operations:
+                names = [arg.name for arg in symbol.args if isinstance(arg, Symbol)]
+                inside = "True" if mask == "None" else mask
+                value = operations[symbol.op].format(*names, work=work, inside=inside)
+            else:
+                array = f"slot{symbol.args[0]}" if symbol.op == "slot" else symbol.op
+                value = "tl.load({}, {}).to(tl.{})".format(*place(array), work)
+            lines.append(f"{symbol.name} = {value}")
+        if "range" in kinds.values():  # Many threads read each range, and one writes it.
+            lines.append("tl.debug_barrier()")
+        for array, new in results.items():
+            if kinds.get(array) != "counter":
+                value = f"{new.name}.to(tl.float32)" if kinds.get(array) == "bfloat16" else new.name
+                lines.append("tl.store({0}, {2}, {1})".format(*place(array), value))
+        return lines
+
+    scalars, width = uploaded(program), FIRST_SLOT + len(kinds)
+    ahead = [f"{name}_at = tl.load(rows + {width} * row + {at})" for name, at in columns.items()]
+    ahead.append(f"case = floats + {len(scalars)} * tl.load(grads + 2 * row + 1)")
+    for position, symbol in enumerate(scalars):
+        value = f"tl.load(case + {position})"
+        truth = f"tl.full({_SHAPE}, {value}, tl.{work}) != 0"
+        ahead.append(f"{symbol.name} = {truth if symbol.op in TESTS else value}")
+    return _kernel(ahead + _loops(dtypes, tile))
+
+
+def norm_source(p: float, grad_dtype: str) -> str:
+    """The kernel that writes each chunk's sum of `|g|**p`, or largest `|g|`, to `floats`."""
+    if math.isinf(p):  # As integers, sizes keep their order and NaN is the largest.
+        dtype, step = "int64", "tl.maximum(total, size.to(tl.int64, bitcast=True))"
+        result = "tl.max(total).to(tl.float64, bitcast=True)"
+    else:
+        general = f"tl.exp(tl.log(size) * tl.full((), {float(p)!r}, tl.float64))"
+        dtype, step = "float64", "total + " + {1.0: "size", 2.0: "size * size"}.get(p, general)
+        result = "tl.sum(total)"
+
+    def tile(mask: str) -> list[str]:
+        loaded = "tl.load(grad + i)" if mask == "None" else f"tl.load(grad + i, {mask}, 0.0)"
+        wide = f"{loaded}.to(tl.{working_dtype(grad_dtype)}).to(tl.float64)"
+        return [f"size = tl.abs({wide})", f"total = {step}"]
+
+    return _kernel(
+        [
+            f"total = tl.zeros({_SHAPE}, tl.{dtype})",
+            *_loops({"grad": grad_dtype}, tile),
+            f"tl.store(floats + chunk, {result})",
+        ]
+    )

@@ -1,0 +1,110 @@
+"""What the fused engines share: a table of raw addresses, checked again on every step."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.engines.in_place.part import Part
+from optfactory.rules import Array
+
+ABSENT = -1
+"""In place of the address of a gradient that is None."""
+
+PARAM, WORK, CHUNKS, FIRST_SLOT = range(4)
+"""The columns of `FusedPart.rows`."""
+
+_NUMPY_NAMES = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "pow": "power",
+    "neg": "negative",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "and": "logical_and",
+    "or": "logical_or",
+    "narrow": "asarray",
+}
+
+
+def on_host(op: str) -> Callable[..., Any]:
+    """The NumPy function that computes a traced operation. It leaves out any narrowing."""
+    return getattr(np, _NUMPY_NAMES.get(op, op))  # type: ignore[no-any-return]
+
+
+class FusedPart(Part):
+    """Holds `rows`, one per parameter; `chunks`, of (row, start, stop); and `grads`, addresses."""
+
+    chunk_size: int
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._watch = self.library.watch(self.arrays())
+        # Few and plain NumPy calls, since a part may be made for each parameter that joins late.
+        count = len(self.members)
+        sizes = np.array([math.prod(param.shape) for param in self.params], np.int64)
+        # An empty tensor still gets a chunk, so that its counters advance.
+        counts = np.maximum((sizes - 1) // self.chunk_size + 1, 1)
+        slots = len(self._watch.addresses) // count - 1
+        self.rows = np.empty((count, FIRST_SLOT + slots), np.int64)
+        self.rows[:, WORK], self.rows[:, CHUNKS] = [member.work for member in self.members], counts
+        self.set_addresses(self._watch.addresses)
+        self.first_chunks = counts.cumsum() - counts
+        row = np.arange(count).repeat(counts)
+        start = (np.arange(len(row)) - self.first_chunks[row]) * self.chunk_size
+        stop = np.minimum(start + self.chunk_size, sizes[row])
+        self.chunks = np.array([row, start, stop]).T.copy()
+        self._watch_grads = self.library.watch(self.params)
+        self._watch_grads.forget()
+        self.grads = self._watch_grads.addresses
+        self.grads.fill(ABSENT)
+        self._held: Sequence[Array] = ()
+        self._all_present = False
+
+    def set_addresses(self, addresses: NDArray[np.int64]) -> None:
+        """Write the addresses of `arrays()` into the rows."""
+        self._addresses = addresses.tobytes()
+        columns = addresses.reshape(-1, len(self.members))
+        self.rows[:, PARAM], self.rows[:, FIRST_SLOT:] = columns[0], columns[1:].T
+
+    def is_current(self) -> bool:
+        addresses = self._watch(self.arrays())
+        return addresses is not None and addresses.tobytes() == self._addresses
+
+    def take(self, grads: Sequence[Array | None]) -> None:
+        # A gradient laid out like the last that passed the full check needs no more checking.
+        watch = self._watch_grads
+        self._held, self._all_present = grads, watch(grads) is not None
+        if self._all_present:
+            return
+        held = self._held = list(grads)
+        row = -1
+        while (row := watch.next_changed(held, row + 1)) < len(held):
+            name, param = self.members[row].name, self.params[row]
+            held[row] = self.library.gradient(name, held[row], param, self.grad_dtype, True)
+            watch.remember(held, row)
+
+    def unfused_powers(self, p: float) -> NDArray[np.float64]:
+        """As `powers`, through the framework."""
+        powers, grads = np.zeros(len(self._held)), self._held
+        if rows := [row for row, x in enumerate(grads) if x is not None and 0 not in x.shape]:
+            powers[rows] = self.library.powers([grads[row] for row in rows], p)
+        return powers
+
+    def release(self) -> None:
+        self._held = ()
+
+    def mark_written(self) -> None:
+        """Tell the framework which parameters the kernel changed."""
+        params = self.params
+        if not self._all_present:
+            params = list(compress(params, (self.grads != ABSENT).tolist()))
+        self.library.written(params)
