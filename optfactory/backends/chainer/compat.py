@@ -1,4 +1,7 @@
-"""Import Chainer 7.8.1, its last release, beside current NumPy and setuptools."""
+"""Import Chainer 7.8.1, its last release, beside current NumPy and setuptools.
+
+Uses private interfaces: `chainer._environment_check`, only after a plain import has failed.
+"""
 
 import sys
 from importlib import import_module

@@ -186,4 +186,6 @@ def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:
 
 def _gradients(params: Sequence[Any]) -> list[Any]:
     """The parameters' gradient arrays. The `grad` property costs more than a small update."""
+    if chainer.__version__ != "7.8.1":
+        return [p.grad for p in params]
     return [p._grad if (variable := p._grad_var) is None else variable._data[0] for p in params]

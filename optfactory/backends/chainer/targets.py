@@ -36,9 +36,9 @@ def _walk(link: Any) -> Iterator[tuple[Any, ParameterInfo]]:
         kinds[path] = "recurrent" if inside_recurrent else _kind(owner)
     for path, param in link.namedparams():
         shape = None if param.array is None else tuple(param.shape)
-        kind = kinds.get(path.rpartition("/")[0] or "/", "other")
-        owner = owners.get(path.rpartition("/")[0] or "/")
-        traits = (norm_trait(type(owner).__name__),) if kind == "norm" else ()
+        parent = path.rpartition("/")[0] or "/"
+        kind = kinds.get(parent, "other")
+        traits = (norm_trait(type(owners[parent]).__name__),) if kind == "norm" else ()
         yield param, ParameterInfo(path[1:].replace("/", "."), shape, kind, traits=traits)
 
 

@@ -49,7 +49,7 @@ def load(run: KerasRun, store: Any) -> int:
             "the optimizer as the saved run did, or use save_state and load_state."
         )
         return 0
-    _take(run, layout, values, with_rate=not changed)
+    _restore(run, layout, values, with_rate=not changed)
     if changed:
         _warn(f"The state was saved under another recipe, and this one applies: {changed}.")
     else:
@@ -63,12 +63,12 @@ def set_weights(run: KerasRun, weights: Sequence[Any]) -> None:
     """Take over a value for each of `variables`, or raise with nothing changed."""
     values = [keras.ops.convert_to_numpy(weight) for weight in weights]
     if run.state and [x.shape for x in values] == [v.shape for v in run.optimizer.variables]:
-        _take(run, run.layout, values, with_rate=True)
+        _restore(run, run.layout, values, with_rate=True)
         return
     layout = _fitting_layout(run, {}, values, same_recipe=True)
     if layout is None:
         raise StateError("These weights are another optimizer's: their shapes do not fit.")
-    _take(run, layout, values, with_rate=True)
+    _restore(run, layout, values, with_rate=True)
     if run.layout.former:
         warn_of_former_reading()
 
@@ -105,7 +105,7 @@ def _fitting_layout(
     return layout if fits and record.get("arrays") in (None, _arrays(update)) else None
 
 
-def _take(run: KerasRun, layout: Layout, values: Sequence[Any], with_rate: bool) -> None:
+def _restore(run: KerasRun, layout: Layout, values: Sequence[Any], with_rate: bool) -> None:
     optimizer = run.optimizer
     if layout.infos:
         run.change_layout(layout)

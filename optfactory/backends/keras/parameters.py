@@ -2,6 +2,8 @@
 
 Keras numbers unnamed layers across the whole process, so the second copy of a model has
 `dense_2` where the first has `dense`. Here such layers are numbered within their parent.
+
+Uses private interfaces: `Layer._flatten_layers`, as only a model lists its sublayers in public.
 """
 
 import re

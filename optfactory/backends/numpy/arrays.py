@@ -8,20 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from optfactory.backends.numpy import native
 from optfactory.engines.in_place.library import Library, Watch, dense_order
+from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
-
-# NumPy's C interface lays an array out as: data, nd, dimensions, strides, base, descr, flags.
-_READER = f"""\
-array = int64s(fields)
-addresses[k], ndim = array[0], array[1] & 0xFF
-same ndim | (array[6] & 0x500)  # writeable, aligned
-same int64s(array[5] + {object.__basicsize__})[1] & 0xFFFFFF  # kind, type, byte order
-for axis in range(ndim):
-    same int64s(array[2])[axis]
-    same int64s(array[3])[axis]
-"""
 
 
 class NumpyArrays(Library):
@@ -116,15 +107,14 @@ class NumpyArrays(Library):
     def span(self, array: Array) -> tuple[int, int]:
         if not isinstance(array, np.ndarray) or not array.size:
             return 0, 0
-        start = array.__array_interface__["data"][0]
+        start = _address(array)
         reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         ahead = sum(step for step in reach if step > 0)
         return start + sum(reach) - ahead, start + ahead + array.itemsize
 
     def watch(self, arrays: Sequence[Array]) -> Watch:
-        from optfactory.engines.in_place.cpu.watching import CompiledWatch
-
-        return CompiledWatch(_READER, arrays)
+        compiled = native.compiled_watch()
+        return compiled(arrays) if compiled else PlainWatch(_layout, _address, arrays)
 
     def threads(self) -> int:
         # OpenMP takes a list, with a count for each level of nesting.
@@ -167,6 +157,14 @@ def _is_writeable(array: Array) -> bool:
 @cache
 def _dtype_name(dtype: Any) -> str:
     return str(dtype.name)
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _layout(x: Any) -> object:
+    return type(x) is np.ndarray and (x.shape, x.strides, x.dtype, x.flags.behaved)
 
 
 def _order(array: Array) -> list[int] | None:

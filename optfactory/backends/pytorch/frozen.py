@@ -3,6 +3,8 @@
 Left alone, those add up, and spoil a norm that the user takes over the whole model. But another
 optimizer may train such a parameter, and need its gradient still. PyTorch keeps no list of
 optimizers, so the garbage collector is asked, and again whenever a parameter has a new holder.
+
+Uses private interfaces: CPython's list of objects, and its reference counts.
 """
 
 import gc

@@ -1,4 +1,8 @@
-"""What the kernels take from LibTorch's stable C interface: tensors' layouts, and its threads."""
+"""What the kernels take from LibTorch's stable C interface: tensors' layouts, and its threads.
+
+Uses private interfaces: where a tensor keeps its C handle and dispatch keys. Both are found by
+probing a tensor, and checked on first use.
+"""
 
 import ctypes
 import os
@@ -12,6 +16,7 @@ import torch
 from torch import Tensor
 
 from optfactory.engines.in_place.library import Watch
+from optfactory.engines.in_place.watch import works
 
 _QUERIES = "dtype device_index dim sizes strides storage_offset storage_size data_ptr".split()
 _ASK = {name: f"ask(given[{index}], tensor)" for index, name in enumerate(_QUERIES, 2)}
@@ -59,10 +64,13 @@ def compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
         queries = [_function(f"aoti_torch_get_{name}") for name in _QUERIES]
         addresses = [ctypes.cast(query, ctypes.c_void_p).value for query in queries]
         make = partial(watch, _READER, given=[handle, keys, *addresses])
-        make([])  # Compiles it.
+        first, second = torch.zeros(2, 2, 2, dtype=torch.float32, device="cpu")
+        freed = first.clone()
+        freed.untyped_storage().resize_(0)
+        changed = [second[:1], second.T, second.view(torch.int32), torch._neg_view(second), freed]
+        return make if works(make([first]), second, second.data_ptr(), changed) else None
     except Exception:  # Numba can fail in many ways.
         return None
-    return make
 
 
 @cache

@@ -1,4 +1,8 @@
-"""The `torch.optim.Optimizer` that every portable rule gets."""
+"""The `torch.optim.Optimizer` that every portable rule gets.
+
+Uses private interfaces: the hook tables and `_set_grad_enabled`, on tested releases only. On a
+later one, the base class wraps `step` as it does any optimizer's.
+"""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -14,10 +18,14 @@ from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import finish
 from optfactory.backends.pytorch.targets import read_target
+from optfactory.backends.pytorch.tensors import VERSION
 from optfactory.backends.pytorch.trainers import check_owners, has_torch_scheduler, report_overflow
 from optfactory.control import run_of
 from optfactory.errors import StateError, TargetError
 from optfactory.recipe.model import Recipe
+
+_TESTED = VERSION <= (2, 13)
+_set_grad_enabled = torch._C._set_grad_enabled if _TESTED else torch.set_grad_enabled
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -77,19 +85,19 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A closure is run once, with gradients enabled, and its loss returned."""
         if torch.compiler.is_compiling():  # The kernels write through addresses: nothing to trace.
-            return torch.compiler.disable(_watched_step)(self, closure)
-        if (
+            return torch.compiler.disable(_hooked_step)(self, closure)
+        if _TESTED and (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or base._global_optimizer_pre_hooks
             or base._global_optimizer_post_hooks
             or torch._C._autograd._profiler_enabled()
         ):
-            return _watched_step(self) if closure is None else _watched_step(self, closure)
+            return _hooked_step(self) if closure is None else _hooked_step(self, closure)
         return _step(self, closure)
 
     # The base class's wrapper costs as much as a small model's update, so it runs only when needed.
-    step.hooked = True  # type: ignore[attr-defined]
+    step.hooked = _TESTED  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
         run = self.optfactory_run
@@ -104,7 +112,7 @@ class Optimizer(torch.optim.Optimizer):
             self.state.update(left)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our own state, or the matching torch.optim optimizer's."""
+        """Load this optimizer's state, or the matching torch.optim optimizer's."""
         staged: list[Staged] = []
 
         # The base class would cast float32 state to 16-bit parameters' dtype, so it gets none.
@@ -163,7 +171,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     )
     scale = 1.0 if grad_scale is None else 1 / float(grad_scale)
     recording = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
+    _set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
         works = run.works(stepping=True)
         run.step(works, scale, None if found_inf is None else bool(found_inf))
@@ -173,8 +181,8 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
         if found_inf:
             report_overflow()
     finally:
-        torch._C._set_grad_enabled(recording)
+        _set_grad_enabled(recording)
     return loss
 
 
-_watched_step = torch.optim.Optimizer.profile_hook_step(_step)
+_hooked_step = torch.optim.Optimizer.profile_hook_step(_step) if _TESTED else _step

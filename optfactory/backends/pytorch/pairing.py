@@ -21,13 +21,13 @@ class Match(NamedTuple):
 
 def pair(run: TorchRun, saved: Mapping[str, Any]) -> list[Match]:
     """Return a match for each of the optimizer's groups."""
-    metadata, theirs = run.param_groups, saved["param_groups"]
-    sizes = [[len(group["params"]) for group in groups] for groups in (theirs, metadata)]
-    if matches := _by_name(run, theirs):
+    groups, stored = run.param_groups, saved["param_groups"]
+    sizes = [[len(group["params"]) for group in side] for side in (stored, groups)]
+    if matches := _by_name(run, stored):
         return matches
     if sizes[0] == sizes[1]:
-        return [Match(group, group["params"]) for group in theirs]
-    if METADATA not in theirs[0] and (matches := _as_a_trainers(metadata, saved)):
+        return [Match(group, group["params"]) for group in stored]
+    if METADATA not in stored[0] and (matches := _as_a_trainers(groups, saved)):
         return matches
     raise StateError(
         f"The saved groups hold {sizes[0]} parameters, and this optimizer's hold {sizes[1]}. "
@@ -35,26 +35,25 @@ def pair(run: TorchRun, saved: Mapping[str, Any]) -> list[Match]:
     )
 
 
-def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
+def _by_name(run: TorchRun, stored: Sequence[Group]) -> list[Match] | None:
     """None unless both sides have the same names. Parameters without one go by their order."""
-    keys = params_of(theirs)
-    names = [name for group in theirs for name in group.get("param_names", ())]
-    metadata = run.names
-    real = {name for own in metadata for name in own if run.is_named(name)}
+    keys = params_of(stored)
+    names = [name for group in stored for name in group.get("param_names", ())]
+    real = {name for own in run.names for name in own if run.is_named(name)}
     # Distributed checkpoints use names as keys, and have put them in our order already.
     if not real or len(names) != len(keys) or any(isinstance(key, str) for key in keys):
         return None
-    nameless = [name for own in metadata for name in own if name not in real]
+    nameless = [name for own in run.names for name in own if name not in real]
     if not real <= set(names) or len(names) != len(real) + len(nameless):
         return None
     pending = iter(nameless)
     names = [name if name in real else next(pending, "") for name in names]
-    if names == [name for own in metadata for name in own]:
+    if names == [name for own in run.names for name in own]:
         return None
     by_name, remaining = dict(zip(names, keys, strict=True)), iter(names)
-    by_members = {frozenset(next(remaining) for _ in group["params"]): group for group in theirs}
+    by_members = {frozenset(next(remaining) for _ in group["params"]): group for group in stored}
     matches = []
-    for own in metadata:
+    for own in run.names:
         if (group := by_members.get(frozenset(own))) is None:
             raise StateError(
                 "The saved groups divide the parameters in another way: none holds just "
@@ -64,20 +63,20 @@ def _by_name(run: TorchRun, theirs: Sequence[Group]) -> list[Match] | None:
     return matches
 
 
-def _as_a_trainers(metadata: Sequence[Group], saved: Mapping[str, Any]) -> list[Match] | None:
+def _as_a_trainers(groups: Sequence[Group], saved: Mapping[str, Any]) -> list[Match] | None:
     """Trainers give torch.optim only what requires a gradient, in groups that may be empty."""
-    theirs = [group for group in saved["param_groups"] if group["params"]]
-    trained = [[param for param in group["params"] if param.requires_grad] for group in metadata]
+    stored = [group for group in saved["param_groups"] if group["params"]]
+    trained = [[param for param in group["params"] if param.requires_grad] for group in groups]
     found: dict[int, tuple[Group, Any]] | None
-    if [len(group["params"]) for group in theirs] == [len(own) for own in trained if own]:
-        places = ((group, key) for group in theirs for key in group["params"])
+    if [len(group["params"]) for group in stored] == [len(own) for own in trained if own]:
+        places = ((group, key) for group in stored for key in group["params"])
         found = {id(param): next(places) for own in trained for param in own}
     else:
-        found = _by_shape([param for own in trained for param in own], theirs, saved["state"])
+        found = _by_shape([param for own in trained for param in own], stored, saved["state"])
     if found is None:
         return None
     matches = []
-    for group in metadata:
+    for group in groups:
         own = [found.get(id(param), (None, None)) for param in group["params"]]
         sources = list({id(source): source for source, _ in own if source}.values())
         if any(_values(source) != _values(sources[0]) for source in sources[1:]):
@@ -87,16 +86,16 @@ def _as_a_trainers(metadata: Sequence[Group], saved: Mapping[str, Any]) -> list[
 
 
 def _by_shape(
-    params: Sequence[Any], theirs: Sequence[Group], states: Mapping[Any, Any]
+    params: Sequence[Any], stored: Sequence[Group], states: Mapping[Any, Any]
 ) -> dict[int, tuple[Group, Any]] | None:
     """Where no two saved groups share a shape, as when one holds the biases, shapes tell."""
     queues: dict[Any, tuple[Group, Iterator[tuple[Any, Any]]]] = {}
-    for group in theirs:
+    for group in stored:
         shapes = [_shape(states.get(key, {})) for key in group["params"]]
         if None in shapes or queues.keys() & set(shapes):
             return None
         queues |= dict.fromkeys(shapes, (group, zip(shapes, group["params"], strict=True)))
-    if len(params) != sum(len(group["params"]) for group in theirs):
+    if len(params) != sum(len(group["params"]) for group in stored):
         return None
     found = {}
     for param in params:

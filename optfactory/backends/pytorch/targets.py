@@ -1,4 +1,7 @@
-"""Find the parameters in whatever PyTorch users give an optimizer."""
+"""Find the parameters in whatever PyTorch users give an optimizer.
+
+Uses private interfaces: the base classes of convolutions and norms, and a layer's `_parameters`.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

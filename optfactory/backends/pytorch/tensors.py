@@ -1,4 +1,7 @@
-"""PyTorch's tensors, as the engines need them."""
+"""PyTorch's tensors, as the engines need them.
+
+Uses private interfaces: `_foreach_norm`, and `_is_zerotensor` for a tensor without memory.
+"""
 
 import math
 import os
@@ -13,7 +16,7 @@ from torch import Tensor
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
 from optfactory.engines.in_place.library import FREED, Library, Watch, dense_order
-from optfactory.engines.in_place.table import ABSENT
+from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import TargetError
 from optfactory.rules import Array
 
@@ -155,7 +158,8 @@ class TorchTensors(Library):
         return array.data_ptr(), array.data_ptr() + _reach(array) * array.element_size()
 
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
-        return (native.compiled_watch() or _PlainWatch)(arrays)
+        compiled = native.compiled_watch()
+        return compiled(arrays) if compiled else PlainWatch(_layout, Tensor.data_ptr, arrays)
 
     def parallel_for(self) -> Callable[..., Any] | None:
         return native.parallel_for(os.getpid())
@@ -164,36 +168,11 @@ class TorchTensors(Library):
         return torch.get_num_threads()
 
     def written(self, arrays: Sequence[Tensor]) -> None:
-        for some in (arrays,) if VERSION >= (2, 5) else arrays:
-            torch.autograd.graph.increment_version(some)
-
-
-class _PlainWatch(Watch):
-    """Asks each tensor from Python."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._known = list(map(_layout, tensors))
-        self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
-
-    def __call__(self, now: Sequence[Any]) -> Any:
-        if list(map(_layout, now)) != self._known:
-            return None
-        self.addresses[:] = list(map(Tensor.data_ptr, now))
-        return self.addresses
-
-    def next_changed(self, now: list[Any], first: int) -> int:
-        for index in range(first, len(now)):
-            tensor = now[index]
-            if tensor is not None and _layout(tensor) != self._known[index]:
-                return index
-            self.addresses[index] = ABSENT if tensor is None else tensor.data_ptr()
-        return len(now)
-
-    def remember(self, now: list[Any], index: int) -> None:
-        self._known[index], self.addresses[index] = _layout(now[index]), now[index].data_ptr()
-
-    def forget(self) -> None:
-        self._known = [None] * len(self._known)
+        if VERSION >= (2, 5):
+            torch.autograd.graph.increment_version(arrays)
+        else:
+            for array in arrays:
+                torch.autograd.graph.increment_version(array)
 
 
 def _layout(x: Any) -> object:

@@ -2,11 +2,13 @@
 
 A trainer never tells an optimizer what it does itself, so the first step finds the trainer among
 its callers, and reads its settings.
+
+Uses private interfaces: the call stack, the marks that schedulers leave on an optimizer, and
+accelerate's `_accelerate_step_called`. A trainer that is not found counts as a plain loop.
 """
 
-import sys
+import inspect
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ class PassiveScheduler(torch.optim.lr_scheduler.LRScheduler):
 
 def caller(module: str, method: str) -> Any:
     """The object whose method of this name, defined in this module, is running now, or None."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == method and frame.f_globals.get("__name__") == module:
             return frame.f_locals.get("self")
@@ -34,7 +36,7 @@ def caller(module: str, method: str) -> Any:
 
 def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
     """Raise if the trainer that is stepping this optimizer does a job of the recipe's."""
-    ours = {
+    in_recipe = {
         "schedule": "lr" in recipe.schedules,
         "clip": recipe.clip is not None,
         "accumulate": recipe.accumulate > 1,
@@ -42,7 +44,7 @@ def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
     faults = [
         f"The recipe's `{job}` and {theirs} both do one job. Remove `{job}`, or {remedy}."
         for job, theirs, remedy in _trainers_jobs(optimizer)
-        if ours[job]
+        if in_recipe[job]
     ]
     if faults:
         raise ArgumentError(" ".join(faults))

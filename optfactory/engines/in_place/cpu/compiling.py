@@ -1,7 +1,8 @@
 """Get a kernel ready before anything is changed: from the cache, or by compiling it.
 
-This uses Numba's private interfaces. Its own cache runs whatever machine code it finds, fails on a
-full disk, and imports the whole compiler for a lookup, which triples a warm start.
+Uses private interfaces: Numba's own cache runs whatever machine code it finds, fails on a full
+disk, and imports the whole compiler for a lookup, which triples a warm start. If the interfaces
+have moved, kernels are compiled in every process, or the array engine runs.
 """
 
 import logging
@@ -65,6 +66,15 @@ def compiled(source: str, arguments: tuple[Any, ...]) -> Any:
     return result
 
 
+def c_address(source: str, arguments: tuple[Any, ...]) -> int:
+    """Compile the source's `kernel`, and return the address of its C wrapper."""
+    result = compiled(source, arguments)
+    with suppress(AttributeError, TypeError):
+        if address := result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name):
+            return int(address)
+    raise EngineError(f"Numba {numba.__version__} gives no C function for a kernel")
+
+
 @cache
 def _result_or_reason(source: str, arguments: tuple[Any, ...]) -> Any:
     """A failure is remembered too, so that no step tries again."""
@@ -79,7 +89,8 @@ def _result_or_reason(source: str, arguments: tuple[Any, ...]) -> Any:
                 rtsys.initialize(context)
                 return CompileResult._rebuild(context, *pickle.loads(payload))
         result = _compile(kernel, arguments)
-        stored.write(key, dumps(result._reduce()))
+        with suppress(Exception):  # A kernel that cannot be stored still runs.
+            stored.write(key, dumps(result._reduce()))
         return result
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

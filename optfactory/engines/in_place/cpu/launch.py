@@ -8,7 +8,7 @@ from numba import int64
 from numpy.typing import NDArray
 
 from optfactory.engines.in_place.cpu import pool
-from optfactory.engines.in_place.cpu.compiling import compiled
+from optfactory.engines.in_place.cpu.compiling import c_address
 from optfactory.engines.in_place.cpu.source import FRAME
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 def native(source: str) -> Any:
     """Compile a kernel to a C function, which threads without an interpreter can call."""
-    result = compiled(source, (int64, int64, int64))
-    return _Kernel(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+    return _Kernel(c_address(source, (int64, int64, int64)))
 
 
 class Launch:

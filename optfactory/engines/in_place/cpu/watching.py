@@ -1,6 +1,8 @@
 """Check many arrays' layouts, and read their addresses, in one compiled call.
 
 Asking each array from Python costs more than updating a small one.
+
+Uses private interfaces: CPython's object header. Each library checks its reader on first use.
 """
 
 from collections.abc import Sequence
