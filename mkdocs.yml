@@ -19,6 +19,7 @@ nav:
   - Using it:
       - optimizers.md
       - recipes.md
+      - wrappers.md
       - jax.md
       - keras.md
       - conventions.md

@@ -1,7 +1,9 @@
 """Model shapes, and a timer that interleaves the contenders so that they share any noise."""
 
 import statistics
+import sys
 import time
+from importlib import import_module, util
 
 
 def _resnet18():
@@ -28,6 +30,13 @@ MODELS = {
     "transformer": _transformer(),
     "embedding": [(50_000, 512)],
 }
+
+
+def timm(name, module=None):
+    """One of timm's optimizers, without running its `__init__` files, which need torchvision."""
+    for package in ("timm", "timm.optim"):
+        sys.modules.setdefault(package, util.module_from_spec(util.find_spec(package)))
+    return getattr(import_module(f"timm.optim.{module or name.lower()}"), name)
 
 
 def race(contenders, seconds=0.5, before=lambda name: None):

@@ -5,21 +5,12 @@ Run: python benchmarks/matrix_rules.py [RULE ...]. Needs timm and pytorch_optimi
 
 import sys
 from functools import partial
-from importlib import import_module, util
 
 import pytorch_optimizer
 import torch
-from harness import print_head, print_row, race
+from harness import print_head, print_row, race, timm
 
 import optfactory
-
-
-def timm(name):
-    """One of timm's optimizers, without running its `__init__` files, which need torchvision."""
-    for package in ("timm", "timm.optim"):
-        sys.modules.setdefault(package, util.module_from_spec(util.find_spec(package)))
-    return getattr(import_module(f"timm.optim.{name.lower()}"), name)
-
 
 DECAY = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {

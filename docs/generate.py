@@ -43,12 +43,14 @@ def page(title, *blocks):
 
 def optimizers():
     blocks = []
-    for about in map(facts.rule_facts, built_in("optimizers")):
+    rules = map(facts.rule_facts, built_in("optimizers"))
+    for about in (*rules, *map(facts.wrapper_facts, built_in("wrappers"))):
+        rows = coded(facts.argument_rows(about))
         blocks += [
-            f"## {about['name']}",
+            f"## {about['name']}" + (" (wrapper)" if about["kind"] == "wrapper" else ""),
             escaped(about["summary"]),
             f"```text\n{about['formula']}\n```",
-            table(facts.ARGUMENT_HEADERS, coded(facts.argument_rows(about))),
+            rows and table(facts.ARGUMENT_HEADERS, rows),
             " ".join(facts.remarks(about)),
         ]
     return page(

@@ -3,7 +3,9 @@
 Where a function takes `state`, JAX passes the optimizer's state, and gets any new one back.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, overload
 
 from optfactory import registry
 from optfactory.backends.declaration import Run
@@ -44,6 +46,43 @@ def report_metric(opt: Any, metric: Any, *, state: Any = None) -> Any:
 def flush(opt: Any, *, state: Any = None, params: Any = None) -> Any:
     """Apply the mean of an unfinished accumulation window. With none open, do nothing."""
     return run_of(opt).flush(state, params)
+
+
+@overload
+def eval_weights(opt: Any) -> AbstractContextManager[None]: ...
+@overload
+def eval_weights(opt: Any, *, state: Any = None, params: Any) -> Any: ...
+def eval_weights(opt: Any, *, state: Any = None, params: Any = None) -> Any:
+    """Give the weights to evaluate and ship, such as the `ema` wrapper's average.
+
+    Inside `with eval_weights(opt):` the model holds them, and afterwards its training weights, bit
+    for bit. A parameter whose rule has no such weights keeps its own.
+
+    Args:
+        opt: An optimizer that `build` returned.
+        state: On JAX, the optimizer's state.
+        params: On JAX, and optionally on MLX, the parameters. They are left unchanged.
+
+    Returns:
+        With `params`, a tree like it. Otherwise a context manager, inside which a step, a save or
+        a load raises `StateError`.
+    """
+    run = run_of(opt)
+    return _evaluating(run) if state is None and params is None else run.eval_weights(state, params)
+
+
+@contextmanager
+def _evaluating(run: Run) -> Iterator[None]:
+    if run.evaluating:
+        yield
+        return
+    swap_out = run.swap_in_eval_weights()
+    run.evaluating = True
+    try:
+        yield
+    finally:
+        run.evaluating = False
+        swap_out()
 
 
 def engine_report(opt: Any) -> dict[str, tuple[str, str]]:

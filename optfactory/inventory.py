@@ -11,7 +11,16 @@ from optfactory import registry
 from optfactory.catalogs import Catalog
 from optfactory.errors import OptFactoryError, PluginError
 
-_KINDS = ("optimizers", "backends", "schedules", "dialects", "observers", "catalogs", "twins")
+_KINDS = (
+    "optimizers",
+    "wrappers",
+    "backends",
+    "schedules",
+    "dialects",
+    "observers",
+    "catalogs",
+    "twins",
+)
 
 
 class Finding(NamedTuple):

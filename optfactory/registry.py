@@ -193,9 +193,9 @@ def backend_name(name: str) -> str:
 def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
     """Make a plugin available in this process, without packaging it.
 
-    A rule, schedule, backend, dialect, catalog or observer class says its own kind. A builder
-    class needs `backend`. Registering a name again replaces it, as rerunning a notebook cell
-    should. An installed plugin keeps its claim: ask for `name@registered`.
+    A rule, wrapper, schedule, backend, dialect, catalog or observer class says its own kind. A
+    builder class needs `backend`. Registering a name again replaces it, as rerunning a notebook
+    cell should. An installed plugin keeps its claim: ask for `name@registered`.
     """
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         raise ArgumentError(f"A plugin's name is letters, digits, '_' and '-', not {shown(name)}.")
@@ -204,8 +204,8 @@ def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
         kind = f"builders.{backend_name(backend)}"
     if not kind:
         raise ArgumentError(
-            f"Cannot register {shown(plugin)}. Pass a Rule, Schedule, Backend, Dialect, Catalog "
-            "or Observer class, or a builder class together with backend=."
+            f"Cannot register {shown(plugin)}. Pass a Rule, Wrapper, Schedule, Backend, Dialect, "
+            "Catalog or Observer class, or a builder class together with backend=."
         )
     entry = Entry(kind, _spelled(name), "registered", _spelled(name))
     _loaded.pop(entry, None)

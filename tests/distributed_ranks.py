@@ -28,6 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import optfactory as of
+from optfactory.rules import Rule, learning_rate
 
 FULL = {
     "optimizer": {"name": "adamw", "lr": 0.02},
@@ -44,7 +45,13 @@ RECIPES = {
     "each": {"optimizer": SGD, "clip": {"tensor_norm": 0.05}},
     **{n: FULL | {"optimizer": {"name": n, "lr": 0.02}} for n in ("muon", "adafactor", "lamb")},
 }
-RESHARDED = ("adamw", "adafactor", "bfloat16")
+EMA = {"name": "ema", "decay": 0.5}
+RECIPES |= {
+    "prodigy": FULL | {"optimizer": {"name": "prodigy", "d0": 1e-2, "d_coef": 10}, "accumulate": 1},
+    "wrapped": FULL | {"wrap": ["cautious", EMA]},
+    "wrapped muon": RECIPES["muon"] | {"wrap": ["cautious", EMA]},
+}
+RESHARDED = ("adamw", "adafactor", "bfloat16", "prodigy", "wrapped")
 
 
 def make_model():
@@ -84,11 +91,11 @@ WRAPPERS = {
 }
 RUNS = [("fsdp", name, "auto") for name in RECIPES if name != "bfloat16"] + [
     ("fsdp", "adamw", "array"),
-    ("fsdp", "largest", "array"),
+    *[("fsdp", name, "array") for name in ("largest", "lamb", "prodigy", "wrapped")],
     *[
         (wrapper, name, "auto")
         for wrapper in ("ddp", "hybrid", "tensor")
-        for name in ("adamw", "muon")
+        for name in ("adamw", "muon", "prodigy")
     ],
 ]
 
@@ -97,6 +104,33 @@ def run(wrapper, recipe, engine):
     model = WRAPPERS[wrapper](make_model())
     opt = of.build(RECIPES[recipe], model, engine=engine)
     return train(model, opt, range(6), split=wrapper != "tensor"), of.grad_norm(opt)
+
+
+def evaluated(name, wrapper=None):
+    """Evaluate in mid-run. FSDP2's root keeps its gathered weights after a forward pass."""
+    model = WRAPPERS[wrapper](make_model()) if wrapper else make_model()
+    opt = of.build(RECIPES[name], model)
+    train(model, opt, range(4), split=bool(wrapper))
+    with torch.no_grad():
+        outputs = [model(torch.ones(1, 3))]
+        with of.eval_weights(opt):
+            outputs.append(model(torch.ones(1, 3)))
+    return outputs + train(model, opt, range(4, 6), split=bool(wrapper))
+
+
+def totals(kind):
+    """The ranks use different engines, and one parameter is whole on both."""
+
+    def update(xp, grad, param, state, h):
+        return xp.mean(grad) + 10 * xp.total(xp.norm(grad) ** 2) + 1000 * xp.total(grad), {}
+
+    declared = {"norms_only": kind == "fused", "elementwise": False}
+    of.register("planted", Rule(update=update, options={"lr": learning_rate(1.0)}, **declared))
+    params = [nn.Parameter(halves(0.0, 0.0, 0.0)), nn.Parameter(torch.zeros(1))]
+    opt = of.build("planted", params, engine=["auto", "array"][dist.get_rank()])
+    params[0].grad, params[1].grad = halves(1.0, 2.0, 6.0), torch.tensor([3.0])
+    opt.step()
+    return [whole(param).tolist() for param in params], of.engine_report(opt)["0"][0]
 
 
 def halves(*values):
@@ -215,7 +249,7 @@ def zero_redundancy():
         return ZeroRedundancyOptimizer(model.parameters(), lambda own: of.build(recipe, own))
 
     model = WRAPPERS["ddp"](make_model())
-    refused = refusal(lambda: wrapped(RECIPES["largest"]))
+    refused = [refusal(partial(wrapped, recipe)) for recipe in (RECIPES["largest"], "prodigy")]
     return refused, train(model, wrapped({"optimizer": SGD}), range(3), split=True)
 
 
@@ -238,6 +272,8 @@ def main(rank, folder):
         *[(case,) for case in (one_value_each, partial_gradient, overflow_on_one_rank)],
         *[(case,) for case in (sharded_after_building, broadcast_from_rank_0)],
         *[(case,) for case in (zero_redundancy, pipeline_stage, int8_state)],
+        *[(evaluated, name, "fsdp") for name in ("wrapped", "wrapped muon")],
+        *[(totals, kind) for kind in ("fused", "matrix")],
         *[(nan_on_one_rank, p) for p in (2, "inf")],
         *[(resharded, folder, name) for name in RESHARDED],
         *[(fsdp1, folder, original) for original in (False, True)],

@@ -151,7 +151,7 @@ def _descend(xp, grad, param, state, h):
         (_negates_behind_a_switch, {}, "careful=True"),
         (_branches_behind_an_optional_number, {"options": {"cap": Number(None)}}, "cap=0.5"),
         (lambda xp, g, p, s, h: -h.lr * g, {}, "Return (increment, {slot: value})"),
-        (lambda xp, g, p, s, h: (-g, {"m": g}), {"state": {"m": Slot(scalar=True)}}, "shape ()"),
+        (lambda xp, g, p, s, h: (-g, {"m": g}), {"state": {"m": Slot(scalar=True)}}, "an array"),
         (_descend, {"options": {"shift": Number(-1.0)}}, "shift: Expected a number >= 0"),
         (_descend, {"options": {"shift": Number(1.0, aliases="bias")}}, "not one name"),
         (_descend, {"options": {"norm": Choice("L2", choices=("L2",))}}, "Declare 'L2' as 'l2'"),

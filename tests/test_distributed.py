@@ -66,6 +66,20 @@ def test_ranks_that_hold_3_and_4_clip_to_norm_1_in_the_fused_kernel(results):
     assert results("one_value_each") == [(pytest.approx([-0.6, -0.8]), "cpu", True)] * 2
 
 
+@pytest.mark.parametrize("name", ["wrapped", "wrapped muon"])
+def test_evaluation_weights_come_and_go_under_fsdp2(results, name):
+    expected = distributed_ranks.evaluated(name)
+    assert not torch.allclose(*expected[:2], atol=1e-3)
+    for found in results("evaluated", name, "fsdp"):
+        torch.testing.assert_close(found, expected, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(("kind", "engine"), [("fused", "cpu"), ("matrix", "array")])
+def test_sums_count_each_value_and_each_tensor_once(results, kind, engine):
+    expected = [[3 + 10 * 50 + 1000 * 12] * 3, [3 + 10 * 50 + 1000 * 12]]
+    assert results("totals", kind) == [(expected, engine), (expected, "array")]
+
+
 def test_a_gradient_that_is_a_partial_sum_is_summed_first(results):
     assert results("partial_gradient") == [pytest.approx([-0.6, -0.8])] * 2
 
@@ -110,9 +124,9 @@ def test_fsdp1_runs_elementwise_rules_and_refuses_the_rest(results, use_orig_par
         assert_equals_one_process(weights, {"optimizer": SGD}, 3)
 
 
-def test_zero_redundancy_runs_but_refuses_global_clipping(results):
-    for refusal, weights in results("zero_redundancy"):
-        assert "ZeroRedundancyOptimizer gives each rank some" in refusal
+def test_zero_redundancy_runs_but_refuses_global_clipping_and_totals(results):
+    for refusals, weights in results("zero_redundancy"):
+        assert all("ZeroRedundancyOptimizer gives each rank some" in x for x in refusals)
         assert_equals_one_process(weights, {"optimizer": SGD}, 3)
 
 

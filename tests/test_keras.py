@@ -281,7 +281,7 @@ def test_misuse_is_named():
 @pytest.mark.parametrize(
     ("attribute", "value", "advice"),
     [
-        ("use_ema", True, "own optimizer"),
+        ("use_ema", True, "wrap"),
         ("gradient_accumulation_steps", 2, "accumulate"),
         ("clipnorm", 0.1, "{tensor_norm:"),
         ("clipvalue", 0.1, "{value:"),

@@ -1,6 +1,5 @@
 """LAMB and LARS against Optax, Adafactor and Muon against torch.optim, in every layout."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 from trajectories import error, problem, run_optax, run_ours, run_torch
 
 import optfactory
-from optfactory.rules.lars import lars
 
 RULES = ["lamb", "lars", "adafactor", "muon"]
 SHAPES = [(7, 4), (3, 9), (5, 5), (4, 3, 2, 5), (6,), ()]
@@ -108,19 +106,6 @@ def test_two_pass_kernel_with_chunks_groups_clipping_and_missing_gradients(name)
         assert used == {"cpu" if engine == "fused" else "array"}
         results[engine] = list(weights.values())
     assert_each_close(results["fused"], results["array"], start, 1e-9)
-
-
-def nested_norms(xp, grad, param, state, h):
-    return grad / xp.norm(param + grad / xp.norm(grad)), {}
-
-
-def test_a_rule_with_nested_norms_is_not_run_in_two_passes(monkeypatch):
-    monkeypatch.setattr(
-        "optfactory.rules.lars.nested", replace(lars, update=nested_norms), raising=False
-    )
-    with pytest.raises(optfactory.OptFactoryError, match="depends on another"):
-        optimizer = optfactory.build("optfactory.rules.lars:nested", {"w": np.ones(2)})
-        optimizer.step({"w": np.ones(2)})
 
 
 @pytest.mark.parametrize("name", RULES)

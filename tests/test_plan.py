@@ -112,7 +112,7 @@ def test_parts_become_one_when_the_model_settles():
     for step in range(12 + plan.QUIET_STEPS):
         params[min(step, 11)].requires_grad_().grad = torch.ones(1)
         opt.step()
-    assert len(opt.optfactory_run._updater._plan.parts) == 1
+    assert len(opt.optfactory_run.executor.updates._plan.parts) == 1
     assert [-param.item() for param in params] == [12 + plan.QUIET_STEPS - i for i in range(12)]
 
 
@@ -125,7 +125,9 @@ def test_memory_that_comes_to_be_shared_is_noticed(how):
     second.data, second.requires_grad_().grad = first.data, torch.ones(3)
     opt.step()
     assert first.tolist() == [-3] * 3
-    assert {engine for engine, _ in opt.optfactory_run._updater.report.values()} == {"array"}
+    assert {engine for engine, _ in opt.optfactory_run.executor.updates.report.values()} == {
+        "array"
+    }
 
 
 def test_a_part_that_changed_while_it_was_idle_is_not_trusted():

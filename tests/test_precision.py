@@ -377,7 +377,7 @@ def test_the_recipe_key_round_trips_and_the_keyword_overrides_it():
     [
         ("adam", "int4", "bfloat16"),
         ("muon", "int8", "elementwise"),
-        ("lamb", "bfloat16", "elementwise"),
+        ("adafactor", "bfloat16", "elementwise"),
         ("torch.Adam", "int8", "native"),
     ],
 )

@@ -74,13 +74,13 @@ def test_a_numba_that_cannot_store_kernels_still_runs_them(monkeypatch):
     monkeypatch.setattr(compiling, "CompileResult", None)
     monkeypatch.setattr(compiling, "dumps", None)
     forget(monkeypatch, compiling, "_result_or_reason")
-    forget(monkeypatch, part, "_update_kernel")
+    forget(monkeypatch, part, "_kernel")
     assert train("numpy") == "cpu"
 
 
 def test_a_numba_without_c_wrappers_gives_way_to_the_array_engine(monkeypatch):
     monkeypatch.setattr(compiling, "compiled", lambda *_: SimpleNamespace())
-    forget(monkeypatch, part, "_update_kernel")
+    forget(monkeypatch, part, "_kernel")
     with pytest.warns(of.OptFactoryWarning, match="no C function"):
         assert train("numpy", "auto") == "array"
 

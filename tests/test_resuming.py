@@ -124,7 +124,7 @@ def test_rates_that_the_groups_cannot_hold_are_refused(schedule, backend, tmp_pa
     step(saved, [a[1], b[1]], 1, 1)
     of.save_state(saved, tmp_path / "state")
     opt = of.build(recipe, [a, b] if backend == "pytorch" else {k: np.ones(1) for k in "ab"})
-    with pytest.raises(StateError, match="was saved with {'lr'"):
+    with pytest.raises(StateError, match="was saved with lr="):
         of.load_state(opt, tmp_path / "state")
     assert of.current_lr(opt) == 1e-3 and not any(own["step"] for own in opt.state.values())
 

@@ -105,7 +105,7 @@ def test_one_chainer_parameter_keeps_its_own_rate(path):
     model = Chainer("adam", draw(0)).load(path)
     assert model.opt.alpha == 1e-3
     assert_same(model.train([0]).weights(), source.train([0]).weights())
-    with pytest.raises(of.OptFactoryError, match="'a.weight' was saved with {'lr': 0.5}"):
+    with pytest.raises(of.OptFactoryError, match="'a.weight' was saved with lr=0.5"):
         NumPy("adam", draw(0)).load(path, rename=renaming(source, NumPy("adam", draw(0))))
 
 

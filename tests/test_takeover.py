@@ -322,7 +322,7 @@ def test_a_state_file_remembers_the_switches_that_were_taken_over(tmp_path):
 def test_rates_that_one_group_cannot_hold_are_refused(tmp_path):
     params, path = parameters(), tmp_path / "state.safetensors"
     of.save_state(of.build("adam", [{"params": params[:1], "lr": 1}, {"params": params[1:]}]), path)
-    with pytest.raises(StateError, match="'1' was saved with {'lr': 0.001}"):
+    with pytest.raises(StateError, match="'1' was saved with lr=0.001"):
         of.load_state(of.build("adam", params), path)
 
 

@@ -182,3 +182,30 @@ def test_odd_expressions_equal_numpys(device):
     from test_odd_rules import ODD, SCALARS, compare, plant
 
     compare(ENGINES["pytorch-fused"], plant({}, ODD, SCALARS), "float32", ODD + SCALARS)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+@pytest.mark.parametrize(
+    "optimizer", [{"name": "lamb", "lr": 0.1}, {"name": "prodigy", "d0": 0.1, "d_coef": 5}]
+)
+def test_reading_passes_equal_the_array_engine(device, optimizer, state_dtype):
+    weights, grads = problem(SHAPES, 4)
+    grads[0][0] = grads[2][1] = None
+    recipe = {"optimizer": optimizer, "wrap": ["cautious", "ema"], "state_dtype": state_dtype}
+    arrays = {str(index): w.copy() for index, w in enumerate(weights)}
+    expected = optfactory.build(recipe, arrays, engine="array")
+    for each in grads:
+        expected.step(dict(zip(arrays, each, strict=True)))
+    assert error(run(recipe, weights, grads, device), [*arrays.values()], weights) < 1e-6
+
+
+def test_a_number_in_a_total_counts_once_for_a_tensor_of_many_chunks(device):
+    rule = Rule(
+        update=lambda xp, grad, *_: (xp.total(xp.mean(grad)), {}),
+        options={"lr": Number(0.1)},
+        norms_only=True,
+    )
+    optfactory.register("planted", rule)
+    weights = [np.zeros(20_000), np.zeros(2)]
+    found = run("planted", weights, [[weights[0] + 1, weights[1] + 2]], device)
+    assert {*found[0], *found[1]} == {3}

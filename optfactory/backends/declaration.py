@@ -1,12 +1,11 @@
 """The backend declaration: the contract between a framework's adapter and the core."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from optfactory.errors import ArgumentError
+from optfactory.errors import ArgumentError, EngineError, StateError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -63,14 +62,6 @@ class Snapshot:
     shared_extras: Any = None
 
 
-def is_saved_value(saved: float, own: float, base: float) -> bool:
-    """Whether both are one hyperparameter, which a traced backend has evaluated in float32.
-
-    `base` is the value that its schedule starts from, or 0 if it has none.
-    """
-    return math.isclose(saved, own, rel_tol=1e-5, abs_tol=1e-6 * abs(base))
-
-
 class Run(ABC):
     """What `optfactory`'s functions need from a built optimizer.
 
@@ -80,6 +71,8 @@ class Run(ABC):
 
     recipe: Recipe
     observers: list[Observer]
+    evaluating = False
+    """True inside `optfactory.eval_weights`."""
 
     @property
     def framework(self) -> str:
@@ -124,6 +117,19 @@ class Run(ABC):
         must bring back the optimizer as it was.
         """
         return state
+
+    def swap_in_eval_weights(self) -> Callable[[], None]:
+        """Give the model the weights to evaluate, and return what brings back the others."""
+        raise EngineError("This backend cannot put other weights in its model.")
+
+    def eval_weights(self, state: Any, params: Any) -> Any:
+        """Return the weights to evaluate, in a tree like `params`."""
+        raise ArgumentError("On this backend, write `with eval_weights(opt):`, with no keywords.")
+
+    def check_training(self, action: str) -> None:
+        """Refuse what would take the weights to evaluate for those of training."""
+        if self.evaluating:
+            raise StateError(f"Cannot {action} inside eval_weights. Leave that block first.")
 
     def follow(self, hyperparameters: Mapping[str, Any]) -> None:  # noqa: B027
         """Follow the given hyperparameters that are arrays, where native optimizers do."""

@@ -1,28 +1,30 @@
-"""One update of a whole recipe, for frameworks whose arrays change in place."""
+"""A `Run` over the in-place executor, for frameworks whose arrays change in place."""
 
 import math
 import threading
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from optfactory.backends.declaration import Run, Snapshot, is_saved_value
+from optfactory.backends.declaration import Run, Snapshot
 from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
-from optfactory.core.bound_rule import ACCUMULATION, is_range
+from optfactory.core.bound_rule import ACCUMULATION
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.progress import after_metric, scheduled
+from optfactory.core.report import needs_grad_norm, notify, report_skips
+from optfactory.core.slots import is_range
+from optfactory.core.step import step
+from optfactory.engines.in_place import evaluation
+from optfactory.engines.in_place.dispatch import Dispatcher
+from optfactory.engines.in_place.executor import InPlaceExecutor
 from optfactory.engines.in_place.library import Library
-from optfactory.engines.in_place.part import GroupTensors, Scale, Settings
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import fitted_state
-from optfactory.engines.in_place.runner import Runner
-from optfactory.errors import ArgumentError, NonFiniteError, OptFactoryWarning, shown
+from optfactory.errors import ArgumentError, shown
 from optfactory.observing import Observer, Update
-from optfactory.recipe import pipeline
 from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
@@ -35,9 +37,9 @@ class EagerRun(Run):
     """A subclass says where its framework keeps parameters, options and counters."""
 
     library: Library
-    runner: type[Runner] = Runner
+    dispatcher = Dispatcher
     progress: dict[str, Any]
-    transient: tuple[str, ...] = ("_updater", "_accumulator", "_last_scheduled", "_lock")
+    transient: tuple[str, ...] = ("executor", "_last_scheduled", "_lock")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
     window_overflowed = False
     former = True
@@ -52,13 +54,13 @@ class EagerRun(Run):
         self._start_engines()
 
     def _start_engines(self) -> None:
-        wide_grads = self.recipe.accumulate > 1
-        self._updater = self.runner(self.library, self.engine, wide_grads=wide_grads)
-        self._accumulator = self.runner(self.library, self.engine, ACCUMULATION)
+        accumulates = self.recipe.accumulate > 1
+        self.executor = InPlaceExecutor(self.library, self.engine, accumulates, self.dispatcher)
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
+        self.check_training("save or copy the optimizer")
         return {key: value for key, value in vars(self).items() if key not in self.transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,7 +68,7 @@ class EagerRun(Run):
         self._start_engines()
 
     @abstractmethod
-    def works(self) -> list[GroupTensors]:
+    def group_tensors(self) -> list[GroupTensors]:
         """The parameters that are not frozen, with their settings and gradients as they stand."""
 
     @abstractmethod
@@ -90,24 +92,18 @@ class EagerRun(Run):
         """
         return lambda: None
 
-    def idle_states(self) -> list[dict[str, Array]]:
-        """The states of parameters that have left the groups, and may come back."""
-        return []
-
-    def whole_powers(
-        self, powers: NDArray[np.float64], works: Sequence[GroupTensors], p: float
-    ) -> Any:
-        """Each whole gradient's powers, from this process's share. Sharding overrides this."""
-        return powers
-
     def allocate(
         self, settings: Settings, name: str, param: Array, state: dict[str, Array]
     ) -> None:
         """Create a parameter's state now, so that a checkpoint finds it."""
-        for bound in [settings.bound, *[ACCUMULATION] * (self.recipe.accumulate > 1)]:
-            state.update(fitted_state(self.library, bound, settings.options, name, param, state))
+        fitted = partial(
+            fitted_state, self.library, options=settings.options, name=name, param=param
+        )
+        state.update(fitted(settings.bound, state=state))
+        if self.recipe.accumulate > 1:
+            state.update(fitted(ACCUMULATION, state=state))
         if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
-            for key in [key for key in state if is_range(str(key))]:
+            for key in [key for key in state if is_range(key)]:
                 del state[key]
 
     def check_engine(self) -> None:
@@ -118,7 +114,7 @@ class EagerRun(Run):
     def scheduled(self) -> dict[str, float]:
         """The schedules' values for the next update."""
         if self.recipe.schedules and self._last_scheduled[0] != self.progress:
-            values = pipeline.scheduled(NUMBERS, self.recipe, self.progress)
+            values = scheduled(NUMBERS, self.recipe, self.progress)
             self._last_scheduled = dict(self.progress), {k: float(v) for k, v in values.items()}
         return self._last_scheduled[1]
 
@@ -131,122 +127,52 @@ class EagerRun(Run):
                 f"trainer's scheduler, or your own code, set it to {found:g}. Remove one of them."
             )
 
-    def is_same(self, name: str, saved: float, own: float) -> bool:
-        """Whether a saved value of this option is this one."""
-        base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
-        return is_saved_value(saved, own, base)
-
     def step(
-        self, works: Sequence[GroupTensors], scale: float = 1.0, found_inf: bool | None = None
+        self,
+        groups: Sequence[GroupTensors],
+        scale: float = 1.0,
+        found_inf: bool | None = None,
+        flush: bool = False,
     ) -> None:
         """Take one micro-batch, with its gradients times `scale`.
 
         A loss scaler passes `found_inf`. Its overflow discards the whole window, quietly.
         """
+        if self.evaluating:
+            self.check_training("step")
         with self._lock:  # The kernels' tables serve one step at a time.
-            self._step(works, scale, found_inf)
-
-    def _step(self, works: Sequence[GroupTensors], scale: float, found_inf: bool | None) -> None:
-        started = perf_counter()
-        self._loss_scaled = found_inf is not None
-        # The window's norm is then NaN, which other ranks see too.
-        scale = math.nan if found_inf else scale
-        if self.recipe.accumulate == 1:
-            self._update(works, scale, started)
-            return
-        try:
-            self._accumulator.take(works)
-            if self.recipe.nonfinite == "raise" and not self._loss_scaled:
-                powers = self.whole_powers(self._accumulator.powers(2.0), works, 2.0)
-                if not np.isfinite(powers).all():
-                    raise NonFiniteError(f"{_non_finite(works, powers)}. Nothing was changed.")
-            self._accumulator.apply(works, scale)
-        finally:
-            self._accumulator.release()
-        self.progress["micro_batches"] += 1
-        self.window_overflowed |= bool(found_inf)
-        if pipeline.window_is_full(self.recipe, self.progress["micro_batches"]):
-            self._apply_window(works, started)
-        else:
-            self._seconds += perf_counter() - started
-
-    def _apply_window(self, works: Sequence[GroupTensors], started: float) -> None:
-        def summed(state: dict[str, Array]) -> Array | None:
-            return state["grad_sum"] if float(state.get(ACCUMULATION.counter, 0)) else None
-
-        sums = [work._replace(grads=list(map(summed, work.states))) for work in works]
-        self._loss_scaled |= self.window_overflowed
-        try:
-            self._update(sums, 1 / self.progress["micro_batches"], started)
-        finally:
-            if not self.progress["micro_batches"]:
-                self.window_overflowed = False
-                states = chain(self.idle_states(), *(work.states for work in works))
-                counters = [state.get(ACCUMULATION.counter) for state in states]
-                self.library.assign([counter for counter in counters if counter is not None], 0.0)
-
-    def _update(self, works: Sequence[GroupTensors], scale: float, started: float) -> None:
-        lr = self.current_lr(None) if self.observers else 0.0
-        measure = pipeline.checks_gradients(self.recipe) or self._loss_scaled
-        factors: Scale = scale
-        try:
-            self._updater.take(works)
-            if measure or (self.observers and any(o.needs_grad_norm for o in self.observers)):
-                p = pipeline.norm_order(self.recipe)
-                powers = self.whole_powers(self._updater.powers(p), works, p)
-                # Sorted, so that the sum does not depend on a framework's order of parameters.
-                total = powers.max(initial=0.0) if math.isinf(p) else np.sort(powers).sum()
-                self._norm = float(pipeline.norm_from_powers(total, p)) * scale
-                refuses = self.recipe.nonfinite != "allow" or self._loss_scaled
-                if refuses and not math.isfinite(self._norm):
-                    self._skip(works, powers)
-                    return
-                factors = self._clipped(scale, self._norm, powers)
+            started, executor, progress = perf_counter(), self.executor, self.progress
+            if not flush:
+                self._loss_scaled = found_inf is not None
+            if found_inf:  # The window's norm is then NaN, which other ranks see too.
+                scale, self.window_overflowed = math.nan, True
+            loss_scaled, measure = self._loss_scaled or self.window_overflowed, False
+            if observers := self.observers:
+                lr, measure = self.current_lr(None), needs_grad_norm(observers)
+            executor.groups, index = groups, progress["updates"]
             try:
-                self._updater.apply(works, factors)
-            except KeyboardInterrupt:  # Python raises it once the kernel has done its work.
-                self._count_update()
-                raise
-        finally:
-            self._updater.release()
-        self._count_update()
-        seconds, self._seconds = self._seconds, 0.0
-        if self.observers:
-            seconds += perf_counter() - started
-            update = Update(int(self.progress["updates"]) - 1, lr, self._norm, seconds)
-            for observer in tuple(self.observers):
-                observer.on_update(update)
+                report = step(self.recipe, executor, progress, scale, flush, measure, loss_scaled)
+                self._norm = self._norm if report.grad_norm is None else report.grad_norm
+                if report.closed and not (report.applied or loss_scaled):
+                    cause = f"{executor.non_finite_gradient()} at update {int(index)}"
+                    report_skips(self.recipe, progress["skips"], cause, warn=True)
+            finally:
+                executor.release()
+                if self.window_overflowed and not progress["micro_batches"]:
+                    self.window_overflowed = False
+                if self.recipe.schedules and progress["updates"] != index:
+                    self.write_scheduled(self.scheduled())
+            if not report.closed:
+                self._seconds += perf_counter() - started
+            elif report.applied:
+                seconds, self._seconds = self._seconds, 0.0
+                if observers:
+                    seconds += perf_counter() - started
+                    notify(observers, Update(int(index), lr, self._norm, seconds))
 
-    def _count_update(self) -> None:
-        self.progress.update(pipeline.after_window(NUMBERS, self.progress, True))
-        if self.recipe.schedules:
-            self.write_scheduled(self.scheduled())
-
-    def _clipped(self, scale: float, norm: float, powers: NDArray[np.float64]) -> Scale:
-        clip = self.recipe.clip
-        if clip is None or clip.kind == "value":
-            return scale
-        if clip.kind == "norm":
-            return float(scale * pipeline.clip_scale(NUMBERS, clip, norm))
-        norms = pipeline.norm_from_powers(powers, clip.p) * scale
-        return np.array([scale * pipeline.clip_scale(NUMBERS, clip, n) for n in norms.tolist()])
-
-    def _skip(self, works: Sequence[GroupTensors], powers: NDArray[np.float64]) -> None:
-        if self._loss_scaled:
-            self.progress["micro_batches"] = 0
-            return
-        cause = f"{_non_finite(works, powers)} at update {int(self.progress['updates'])}"
-        if self.recipe.nonfinite == "raise":
-            self.progress["micro_batches"] = 0
-            raise NonFiniteError(f"{cause}. Nothing was changed.")
-        self.progress.update(pipeline.after_window(NUMBERS, self.progress, False))
-        skips = int(self.progress["skips"])
-        if skips > self.recipe.max_skips:
-            raise NonFiniteError(
-                f"{cause}, for the {skips}th time in a row, which is past max_skips. "
-                "Training has diverged."
-            )
-        warnings.warn(f"{cause}, so the update was skipped.", OptFactoryWarning, stacklevel=5)
+    def swap_in_eval_weights(self) -> Callable[[], None]:
+        kept = evaluation.swap_in(self.library, self.group_tensors(), self.progress)
+        return partial(evaluation.swap_out, self.library, kept)
 
     def grad_norm(self, state: Any) -> float | None:
         return self._norm
@@ -256,26 +182,27 @@ class EagerRun(Run):
             value = float(metric.item() if hasattr(metric, "item") else metric)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             raise ArgumentError(f"A metric is one number, not {shown(metric)}.") from None
-        self.works()  # Checks that nothing else has written to a scheduled value.
-        self.progress.update(pipeline.after_metric(NUMBERS, self.recipe, self.progress, value))
+        self.group_tensors()  # Checks that nothing else has written to a scheduled value.
+        self.progress.update(after_metric(NUMBERS, self.recipe, self.progress, value))
         self.write_scheduled(self.scheduled())
 
     def flush(self, state: Any, params: Any) -> None:
-        with self._lock:
-            if self.progress["micro_batches"]:
-                self._apply_window(self.works(), perf_counter())
+        if self.progress["micro_batches"]:
+            self.step(self.group_tensors(), flush=True)
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
-        planner = self.runner(self.library, self.engine)
-        planner.take([work._replace(grads=[None] * len(work.params)) for work in self.works()])
+        planner = self.dispatcher(self.library, self.engine)
+        planner.bind_grads(
+            [group._replace(grads=[None] * len(group.params)) for group in self.group_tensors()]
+        )
         waiting = ("none", "it has had no gradient")
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
 
     def snapshot(self, state: Any) -> Snapshot:
-        works = self.works()
+        groups = self.group_tensors()
         snapshot = Snapshot(dict(self.progress), self.infos(), {}, {}, ordered=None)
         snapshot.former, snapshot.overflowed = self.former, self.window_overflowed
-        add_states(snapshot, self.library, works)
+        add_states(snapshot, self.library, groups)
         given = enumerate(self.given_infos())
         snapshot.frozen = {i: info for i, info in given if info.name not in snapshot.slots}
         return snapshot
@@ -284,17 +211,14 @@ class EagerRun(Run):
         library = self.library
         self.write_scheduled(self.scheduled())
         progress = {key: type(old)(snapshot.progress[key]) for key, old in self.progress.items()}
-        set_options = self.staged_options(
-            snapshot, pipeline.scheduled(NUMBERS, self.recipe, progress)
-        )
+        set_options = self.staged_options(snapshot, scheduled(NUMBERS, self.recipe, progress))
         restored = []
         lazy = {info.name for info in self.infos() if info.shape is None}
-        for work in self.works():
-            for name, param, held in zip(work.names, work.params, work.states, strict=True):
-                new = saved_slots(snapshot, library, work, name, param)
+        for group in self.group_tensors():
+            for name, param, held in zip(group.names, group.params, group.states, strict=True):
+                new = saved_slots(snapshot, library, group, name, param)
                 if (new or held) and name not in lazy:
-                    options = work.settings.options | snapshot.options.get(name, {})
-                    settings = work.settings.revised([options[k] for k in work.settings.options])
+                    settings = group.settings.with_options(snapshot.options.get(name, {}))
                     self.allocate(settings, name, param, new)
                 extras = saved_extras(snapshot, library, name, None if name in lazy else param)
                 restored.append((held, extras | new))
@@ -307,6 +231,7 @@ class EagerRun(Run):
     @contextmanager
     def reading(self, former: bool) -> Iterator[None]:
         """Regroup for a framework's own checkpoint, and undo that if it does not load."""
+        self.check_training("load a state")
         was_former = self.former
         try:
             self.regroup(former, None)
@@ -332,9 +257,3 @@ def check_one_rate_each(groups: Iterable[Group | None]) -> None:
             "On this backend a parameter has one rate, so layer_decay cannot tell the layers of a "
             "stack apart. Give each layer its own parameter."
         )
-
-
-def _non_finite(works: Sequence[GroupTensors], powers: NDArray[np.float64]) -> str:
-    names = [name for work in works for name in work.names]
-    culprit = names[int(np.argmax(np.nan_to_num(powers, nan=np.inf)))]
-    return f"The gradient of {culprit!r} is not finite"

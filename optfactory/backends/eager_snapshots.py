@@ -1,36 +1,37 @@
 """The eager engines' state, to and from a `Snapshot`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.extras import is_slot, packed, unpacked
-from optfactory.engines.functional.operands import NUMPY
+from optfactory.backends.extras import packed, unpacked
+from optfactory.core.slots import slot_names
+from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.in_place.compact_state import expanded
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
-from optfactory.errors import StateError
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
 
-def add_states(snapshot: Snapshot, library: Library, works: Sequence[GroupTensors]) -> None:
+def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTensors]) -> None:
     """Fill in each parameter's slots and hyperparameters, and what others keep beside them."""
-    for work in works:
-        rule, bound = work.settings.rule, work.settings.bound
-        numbers = {name: work.settings.options[name] for name in rule.numbers}
-        for name, param, held in zip(work.names, work.params, work.states, strict=True):
+    for group in groups:
+        rule, bound = group.settings.rule, group.settings.bound
+        names = slot_names(rule)
+        numbers = {name: group.settings.options[name] for name in rule.numbers}
+        for name, param, held in zip(group.names, group.params, group.states, strict=True):
             library.check_state(name, held)
-            own = {key: value for key, value in held.items() if is_slot(rule, key)}
+            own = {key: value for key, value in held.items() if key in names}
             if others := {key: value for key, value in held.items() if key not in own}:
                 snapshot.extras[name] = packed(library, others)
             if bound.state_dtype != "float32":
                 own = expanded(library, name, param, own)
             arrays = {key: library.to_numpy(array) for key, array in own.items()}
-            snapshot.slots[name] = _turned(arrays, work, name, ParameterInfo.to_canonical)
+            snapshot.slots[name] = _turned(arrays, group, name, ParameterInfo.to_canonical)
             snapshot.options[name], snapshot.switches[name] = numbers, dict(bound.switches)
-    as_stored = {name for work in works if not _turns(work) for name in work.names}
+    as_stored = {name for group in groups if not _turns(group) for name in group.names}
     snapshot.infos = [
         replace(info, axes=None) if info.axes and info.name in as_stored else info
         for info in snapshot.infos
@@ -38,10 +39,10 @@ def add_states(snapshot: Snapshot, library: Library, works: Sequence[GroupTensor
 
 
 def saved_slots(
-    snapshot: Snapshot, library: Library, work: GroupTensors, name: str, param: Array
+    snapshot: Snapshot, library: Library, group: GroupTensors, name: str, param: Array
 ) -> dict[str, Array]:
     """One parameter's slots, as the library's arrays in the parameter's layout."""
-    saved = _turned(snapshot.slots.get(name, {}), work, name, ParameterInfo.to_stored)
+    saved = _turned(snapshot.slots.get(name, {}), group, name, ParameterInfo.to_stored)
     return {key: library.from_numpy(values, param) for key, values in saved.items()}
 
 
@@ -50,24 +51,16 @@ def saved_extras(snapshot: Snapshot, library: Library, name: str, like: Array) -
     return unpacked(library, snapshot.extras.get(name), like) or {}
 
 
-def cannot_hold(name: str, values: Mapping[str, float]) -> StateError:
-    """The error for saved hyperparameters that would not be those of the resumed run."""
-    return StateError(
-        f"{name!r} was saved with {dict(values)}, which its group here cannot hold. Build the "
-        "optimizer on the same groups or, to go on with this one's values, pass new_recipe=True."
-    )
-
-
-def _turns(work: GroupTensors) -> bool:
+def _turns(group: GroupTensors) -> bool:
     """Whether state is saved in PyTorch's layout. Slots of other shapes cannot be transposed."""
-    return not any(slot.shape for slot in work.settings.rule.state.values())
+    return not any(slot.shape for slot in group.settings.rule.state.values())
 
 
 def _turned(
-    arrays: dict[str, Any], work: GroupTensors, name: str, turn: Callable[..., Any]
+    arrays: dict[str, Any], group: GroupTensors, name: str, turn: Callable[..., Any]
 ) -> dict[str, Any]:
     """A transposed parameter's slots, on their way to or from PyTorch's layout."""
-    info = work.layouts.get(name)
-    if info is None or not info.axes or not _turns(work):
+    info = group.layouts.get(name)
+    if info is None or not info.axes or not _turns(group):
         return arrays
     return {key: turn(info, NUMPY, x) if x.ndim else x for key, x in arrays.items()}

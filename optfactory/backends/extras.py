@@ -4,16 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.core.bound_rule import is_range
 from optfactory.engines.in_place.library import Library
 from optfactory.errors import StateError
-from optfactory.rules import Array, Rule
-from optfactory.rules.declaration import RESERVED_SLOTS
-
-
-def is_slot(rule: Rule, key: Any) -> bool:
-    """Whether this key of a parameter's state is the optimizer's own."""
-    return key in rule.state or key in RESERVED_SLOTS or (isinstance(key, str) and is_range(key))
+from optfactory.rules import Array
 
 
 def is_plain(value: Any) -> bool:

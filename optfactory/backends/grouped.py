@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from statistics import mode
 from typing import Any
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun, check_one_rate_each
-from optfactory.backends.eager_snapshots import cannot_hold
-from optfactory.engines.in_place.part import Settings
+from optfactory.core.hyperparameters import Settings, refuse_departures, restored
+from optfactory.core.progress import initial_progress
 from optfactory.errors import OptFactoryError, unknown
-from optfactory.recipe import pipeline
 from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
@@ -30,7 +28,7 @@ class GroupedRun(EagerRun):
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
-        self.progress = pipeline.initial_progress(recipe)
+        self.progress = initial_progress(recipe)
         self.options: dict[str, Any] = dict(recipe.optimizer.options) | self.scheduled()
         self.all_infos: list[ParameterInfo] = []
         self.groups: dict[Group, list[int]] = {}
@@ -86,8 +84,7 @@ class GroupedRun(EagerRun):
         if self._settled[0] != self.options:
             base_lr = self.recipe.optimizer.options["lr"]
             earlier = self._settled[1] or [
-                Settings(group.optimizer.rule, group.optimizer.options, self.recipe)
-                for group in self.groups
+                Settings(self.recipe, group.optimizer) for group in self.groups
             ]
             settings = [
                 own.revised([*group.options(self.options, base_lr).values()])
@@ -111,28 +108,12 @@ class GroupedRun(EagerRun):
     def staged_options(
         self, snapshot: Snapshot, scheduled: Mapping[str, float]
     ) -> Callable[[], None]:
-        base, main = self.recipe.optimizer.options, self.options | dict(scheduled)
-        saved = [snapshot.options.get(info.name, {}) for info in self.all_infos]
-        # Groups with a scaled rate go first, so that an unscaled one has the last word.
-        for group in sorted(self.groups, key=lambda group: group.lr_scale == 1):
-            for name in group.follows - scheduled.keys():
-                scale = group.lr_scale if name == "lr" else 1
-                values = [saved[i][name] for i in self.groups[group] if name in saved[i]]
-                if scale and values:
-                    # Dividing rounds, so a value that already fits is left alone.
-                    fits = (value := mode(values)) == self.options[name] * scale
-                    main[name] = self.options[name] if fits else value / scale
-        departures: dict[int, dict[str, float]] = {}
-        for group, own in self.groups.items():
-            options = group.options(main, base["lr"])
-            for position in own:
-                for name, value in saved[position].items():
-                    if not self.is_same(name, value, options.get(name, value)):
-                        departures.setdefault(position, {})[name] = value
+        saved = {i: snapshot.options.get(info.name, {}) for i, info in enumerate(self.all_infos)}
+        fitted, departures = restored(self.recipe, self.groups, saved, self.options, scheduled)
         set_departures = self.staged_departures(departures, snapshot)
 
         def commit() -> None:
-            self.options.update(main)
+            self.options.update(fitted, **scheduled)
             set_departures()
 
         return commit
@@ -141,7 +122,5 @@ class GroupedRun(EagerRun):
         self, departures: Mapping[int, Mapping[str, float]], snapshot: Snapshot
     ) -> Callable[[], None]:
         """As `staged_options`, for the saved values, by position, that differ from a group's."""
-        if departures:
-            position, values = next(iter(departures.items()))
-            raise cannot_hold(self.all_infos[position].name, values)
+        refuse_departures({self.all_infos[i].name: values for i, values in departures.items()})
         return lambda: None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optfactory.backends.traced import ArrayFunctions
-from optfactory.core.bound_rule import SIXTEEN_BIT
+from optfactory.core.slots import SIXTEEN_BIT
 
 
 def _astype(x: jax.Array, dtype: str) -> jax.Array:
@@ -74,6 +74,7 @@ FUNCTIONS = ArrayFunctions(
     astype=_astype,
     sign=jnp.sign,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
+    cond=jax.lax.cond,
     concatenate=lambda arrays: jnp.concatenate([_whole(x) for x in arrays]),
     view=jax.lax.bitcast_convert_type,
     matmul=lambda a, b: _whole(a) @ _whole(b),
@@ -81,6 +82,6 @@ FUNCTIONS = ArrayFunctions(
     computed_once=_computed_once,
     offsets=_offsets,
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
-    take=lambda x, indices: jnp.take(x, indices, mode="clip"),
+    take=lambda x, indices, axis=0: jnp.take(_whole(x), indices, axis, mode="clip"),
 )
 FUNCTIONS.flushes_denormals = True

@@ -5,29 +5,29 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 """
 
 import math
-import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Run, Snapshot
-from optfactory.backends.traced_snapshots import main_options, to_arrays, to_snapshot
+from optfactory.backends.traced_snapshots import to_arrays, to_snapshot
+from optfactory.core.hyperparameters import refuse_departures, restored
+from optfactory.core.report import OUT_OF_RANGE, needs_grad_norm, notify, report_skips
+from optfactory.engines.functional.functions import ArrayFunctions, dtype_name
 from optfactory.engines.functional.layout import StateSpec
-from optfactory.engines.functional.operands import ArrayFunctions, dtype_name
-from optfactory.engines.functional.update import OUT_OF_RANGE, Step, TracedUpdate
+from optfactory.engines.functional.update import Step, TracedUpdate
 from optfactory.errors import (
     ArgumentError,
     EngineError,
-    NonFiniteError,
-    OptFactoryWarning,
+    StateError,
     at,
     shown,
 )
 from optfactory.observing import Observer, Time, Update
+from optfactory.recipe.groups import members
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.pipeline import option_of
 from optfactory.recipe.schedules.ranges import check_range
 from optfactory.rules import Array
 
@@ -103,7 +103,7 @@ class TracedRun(Run):
     @property
     def measures(self) -> bool:
         """Whether an observer needs the gradient norm."""
-        return any(observer.needs_grad_norm for observer in self.observers)
+        return needs_grad_norm(self.observers)
 
     def add_observer(self, observer: Observer) -> None:
         if isinstance(observer, Time):
@@ -115,9 +115,9 @@ class TracedRun(Run):
 
     def notify(self, applied: Array, updates: Array, lr: Array, grad_norm: Array) -> None:
         """Tell the observers of a call, given its results on the host."""
-        for observer in list(self.observers) if applied else ():
+        if self.observers and applied:
             norm = None if grad_norm < 0 else float(grad_norm)
-            observer.on_update(Update(int(updates) - 1, as_float(lr), norm, math.nan))
+            notify(self.observers, Update(int(updates) - 1, as_float(lr), norm, math.nan))
 
     def check_skips(self, skips: int, warn: bool = False, state: Any = None) -> None:
         """Raise after too many skips in a row, or one for a hyperparameter that is out of range.
@@ -133,17 +133,9 @@ class TracedRun(Run):
                 "An update was skipped, because a hyperparameter was out of its range, or a weight "
                 "decay was set and the update was given no parameters."
             )
-        limit = self.recipe.max_skips
-        if skips > limit:
-            if state is None:
-                self.write(None, {"skips": np.array(limit, "int32")}, {})
-            raise NonFiniteError(
-                f"At least {limit + 1} updates in a row had NaN or infinite gradients, which is "
-                "past max_skips. They were skipped, and changed no weight."
-            )
-        if skips and warn:
-            message = "An update was skipped, because its gradients held NaN or infinity."
-            warnings.warn(message, OptFactoryWarning, stacklevel=4)
+        if skips > self.recipe.max_skips and state is None:
+            self.write(None, {"skips": np.array(self.recipe.max_skips, "int32")}, {})
+        report_skips(self.recipe, skips, "The gradients held NaN or infinity", warn)
 
     def check_ranges(self, state: Any) -> None:
         """Raise if a hyperparameter of the next update is out of its range."""
@@ -151,7 +143,7 @@ class TracedRun(Run):
         for name, value in self._floats({**hyperparams, **update.scheduled(arrays)}).items():
             base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
             with at(name):
-                check_range(option_of(self.recipe, name), value, base, ", so no update is applied")
+                check_range(self.recipe.option(name), value, base, ", so no update is applied")
 
     def check_state(self, arrays: Mapping[str, Array], state: Any) -> None:
         """Raise what a compiled update could not."""
@@ -203,8 +195,32 @@ class TracedRun(Run):
             for name in update.progress
         }
         scheduled = self._floats(update.scheduled(progress))
-        main = main_options(update, self._floats(hyperparams), scheduled, snapshot.options)
-        return self.write(state, arrays, main)
+        names = [info.name for info in update.infos]
+        groups = {group: [names[i] for i in own] for group, own in members(update.groups).items()}
+        current = self._floats(hyperparams)
+        fitted, departures = restored(self.recipe, groups, snapshot.options, current, scheduled)
+        refuse_departures(departures)
+        return self.write(state, arrays, fitted)
+
+    def model_weights(self) -> list[Array]:
+        """The parameters as they stand. With `set_model_weights`, it serves `eval_weights`."""
+        raise EngineError("This backend cannot put other weights in its model.")
+
+    def set_model_weights(self, weights: Sequence[Array]) -> None:
+        """Replace the parameters."""
+
+    def swap_in_eval_weights(self) -> Callable[[], None]:
+        update, arrays, hyperparams = self.read(None)
+        kept, updates = self.model_weights(), int(self.to_numpy(arrays["updates"]))
+        self.set_model_weights(update.eval_weights(kept, arrays, hyperparams))
+
+        def swap_out() -> None:
+            stepped = int(self.to_numpy(self.read(None)[1]["updates"])) != updates
+            self.set_model_weights(kept)
+            if stepped:  # A step that was compiled earlier could not refuse.
+                raise StateError("The optimizer has stepped inside eval_weights, which spoils it.")
+
+        return swap_out
 
     def _floats(self, numbers: Mapping[str, Array]) -> dict[str, float]:
         return {name: as_float(self.to_numpy(number)) for name, number in numbers.items()}

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.backends.declaration import Snapshot, is_saved_value
-from optfactory.core.bound_rule import is_range
-from optfactory.engines.functional.compact import Coder
+from optfactory.backends.declaration import Snapshot
+from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
+from optfactory.engines.functional.compact import PackCoder
+from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.functional.layout import Bucket
-from optfactory.engines.functional.operands import NUMPY, Trace
+from optfactory.engines.functional.operands import Trace
 from optfactory.engines.functional.update import TracedUpdate
-from optfactory.errors import StateError
 from optfactory.rules import Array
 
 
@@ -30,9 +30,8 @@ def to_snapshot(
         for name, slot in bucket.slots.items():
             for position, part in _parts(bucket, name, arrays):
                 info = update.infos[position]
-                own_shape = slot.scalar or slot.shape
                 slots[info.name][name] = np.asarray(
-                    part if own_shape else info.to_canonical(NUMPY, part)
+                    info.to_canonical(NUMPY, part) if slot.scope == "element" else part
                 )
     infos = [info for info in update.infos if info.name in options]
     progress = {name: arrays[name].item() for name in update.progress}
@@ -65,35 +64,32 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
     def saved(bucket: Bucket, position: int, name: str) -> Array:
         info, slot = update.infos[position], bucket.slots[name]
         array = snapshot.slots[info.name].get(name)
-        if array is None or (spoilt and name in ("grad_sum", "micro_batches")):
-            shape = info.canonical_shape or ()
-            shape = () if slot.scalar else (slot.shape(shape) or ()) if slot.shape else shape
+        if array is None or (spoilt and name in (GRAD_SUM, MICRO_BATCHES)):
+            shape = slot.shape(info.canonical_shape or ()) or ()
             array = np.full(shape, bucket.bound.initial_value(slot, bucket.group.optimizer.options))
-        return array if slot.scalar or slot.shape else info.to_stored(NUMPY, array)
+        return info.to_stored(NUMPY, array) if slot.scope == "element" else array
 
     for bucket in update.buckets:
         for name, slot in bucket.slots.items():
             if slot.scalar:
                 arrays[f"{bucket.key}:{name}"] = [saved(bucket, p, name) for p in bucket.positions]
             for pack in bucket.packs:
-                if (key := f"{pack.key}:{name}") in update.specs and not is_range(name):
+                if (key := f"{pack.key}:{name}") in update.specs and slot.scope != "block":
                     arrays[key] = pack.join(NUMPY, [saved(bucket, p, name) for p in pack.positions])
     for coder, keys in _coders(update):
         specs = {name: update.specs[key] for name, key in keys.items()}
         blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
         values = {name: arrays[key] for name, key in keys.items() if key in arrays}
-        arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank).items()}
+        arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank, None).items()}
     return {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
 
 
-def _coders(update: TracedUpdate) -> Iterator[tuple[Coder, dict[str, str]]]:
-    """For each block with compact state: its coder on the host, and its arrays' keys by slot."""
+def _coders(update: TracedUpdate) -> Iterator[tuple[PackCoder, dict[str, str]]]:
+    """For each pack with compact state: its coder on the host, and its arrays' keys by slot."""
     for bucket in update.buckets:
-        compact = bucket.bound.compact_slots(bucket.dtype)
-        names = [name for name in bucket.slots if name in compact or is_range(name)]
-        for pack in bucket.packs if compact else ():
-            trace = Trace(NUMPY, update.wide)
-            coder = Coder(NUMPY, trace, bucket.bound, bucket.dtype, pack.shapes)
+        names = [name for name, x in bucket.slots.items() if x.coded or x.scope == "block"]
+        for pack in bucket.packs if names else ():
+            coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, pack.shapes)
             yield coder, {name: f"{pack.key}:{name}" for name in names}
 
 
@@ -105,36 +101,3 @@ def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[
             values = group.options(main, update.recipe.optimizer.options["lr"])
             found[info.name] = {name: values[name] for name in group.optimizer.rule.numbers}
     return found
-
-
-def main_options(
-    update: TracedUpdate,
-    now: Mapping[str, float],
-    scheduled: Mapping[str, float],
-    saved: Mapping[str, Mapping[str, float]],
-) -> dict[str, float]:
-    """The main optimizer's numbers that give each parameter its saved ones, or a refusal.
-
-    `scheduled` holds the schedules' values at the saved update. The result leaves those out.
-    """
-    main = {name: value for name, value in now.items() if name not in scheduled}
-    per_unit = _options(update, dict.fromkeys(main, 1.0))
-    at_zero = _options(update, dict.fromkeys(main, 0.0))
-    for option in main:
-        for name, values in saved.items():
-            unit = per_unit.get(name, {}).get(option)
-            if unit and option in values and not at_zero[name][option]:
-                main[option] = values[option] / unit
-                break
-    first = _options(update, {})
-    for name, values in _options(update, {**main, **scheduled}).items():
-        for option, value in values.items():
-            wanted = saved.get(name, {}).get(option, value)
-            base = first[name][option] if option in scheduled else 0.0
-            if not is_saved_value(wanted, value, base):
-                raise StateError(
-                    f"{name!r} was saved with {option}={wanted:g}, and would go on with {value:g}: "
-                    "on this backend the recipe fixes how groups differ. Give the recipe such a "
-                    "group. Then, or to take the recipe's values, load with new_recipe=True."
-                )
-    return main

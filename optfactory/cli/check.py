@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 def check(
     name: Annotated[
         str,
-        typer.Argument(metavar="NAME", help="An optimizer, schedule or backend, or module:rule."),
+        typer.Argument(metavar="NAME", help="A plugin's name, or module:rule."),
     ],
     options: Annotated[
         list[str] | None,
-        typer.Argument(metavar="KEY=VALUE", help="Options of the optimizer or schedule."),
+        typer.Argument(metavar="KEY=VALUE", help="Options of the optimizer, wrapper or schedule."),
     ] = None,
     backend: Annotated[
         list[str] | None, typer.Option(help="Check on this backend only. Repeatable.")
@@ -33,7 +33,7 @@ def check(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the conformance suite on an optimizer, a schedule or a backend."""
+    """Run the conformance suite on an optimizer, wrapper, schedule or backend."""
     from optfactory.recipe.overrides import override_pairs
     from optfactory.testing.conformance import ConformanceError
 
@@ -69,12 +69,14 @@ def _checks(
         if backends or options:
             raise ArgumentError(f"{name!r} is a backend. Narrow its checks with --optimizer.")
         return conformance.backend_checks(name, rules)
-    if not is_optimizer and not registry.claims("schedules", name):
-        kinds = ("optimizers", "builders", "schedules", "backends")
+    if not is_optimizer and not registry.claims(("wrappers", "schedules"), name):
+        kinds = ("optimizers", "builders", "wrappers", "schedules", "backends")
         raise unknown("optimizer, schedule or backend", name, registry.names(kinds))
     if rules:
         raise ArgumentError(f"{name!r} is no backend. Narrow its checks with --backend.")
     checks = conformance.rule_checks if is_optimizer else conformance.schedule_checks
+    if not is_optimizer and registry.claims("wrappers", name):
+        checks = conformance.wrapper_checks
     # A wrong name or option should fail before the frameworks are imported.
     checks(name, (), options)
     if backends is None:

@@ -11,7 +11,7 @@ from optfactory.errors import ArgumentError, unknown
 
 
 def describe(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="An optimizer or a schedule.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An optimizer, wrapper or schedule.")],
     convention: Annotated[
         str | None, typer.Option(help="Show the arguments as this framework has them.")
     ] = None,
@@ -30,20 +30,20 @@ def _facts(name: str, convention: str | None, backend: str) -> dict[str, Any]:
     from optfactory import lookup
     from optfactory.cli import facts
 
-    kinds = ("optimizers", "builders", "schedules")
+    kinds = ("optimizers", "builders", "wrappers", "schedules")
     known = [entry for entry in registry.entries() if entry.kind.startswith(kinds)]
     claimed = {e.kind for e in known if e in registry.claims(e.kind, name)}
     if not claimed and not set(name) & set(".:"):
         raise unknown("optimizer or schedule", name, {entry.name for entry in known})
-    is_schedule = claimed == {"schedules"}
-    if not is_schedule and lookup.find_rule(name):
+    is_optimizer = claimed not in ({"schedules"}, {"wrappers"})
+    if is_optimizer and lookup.find_rule(name):
         return facts.rule_facts(name, convention)
     if convention:
         raise ArgumentError(f"{name!r} has no conventions: only portable optimizers do.")
-    if is_schedule:
-        return facts.schedule_facts(name)
+    if not is_optimizer:
+        return (facts.wrapper_facts if "wrappers" in claimed else facts.schedule_facts)(name)
     prefix = name.partition(".")[0].lower()
-    homes = sorted(kind.removeprefix("builders.") for kind in claimed - {"schedules"})
+    homes = sorted(kind.removeprefix("builders.") for kind in claimed - {"wrappers", "schedules"})
     homes += {registry.BACKEND_ALIASES.get(prefix, prefix)} & set(registry.list_backends())
     return facts.native_facts(name, backend or next(iter(homes), "pytorch"))
 

@@ -134,7 +134,7 @@ def _rates(recipe: "Recipe", steps: Iterable[int]) -> list[dict[str, Any]]:
 
 def _model_facts(recipes: dict[str, "Recipe"], model: str, dtype: str) -> dict[str, Any]:
     from optfactory.cli.models import group_facts, read_model
-    from optfactory.core.bound_rule import DTYPES
+    from optfactory.core.slots import DTYPES
     from optfactory.options import Choice
 
     if len(recipes) > 1:

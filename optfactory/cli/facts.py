@@ -11,7 +11,7 @@ from optfactory.factory import find_native_builder
 from optfactory.options import REQUIRED, Choice, Count, Number, Option, Switch
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.recipe.schedules.declaration import Length, Schedule
-from optfactory.rules import Rule
+from optfactory.rules import Rule, Wrapper
 
 ARGUMENT_HEADERS = ("Argument", "Default", "Values", "Also spelled", "Meaning")
 CONVENTION_HEADERS = ("Convention", "Defaults", "Adds", "Lacks", "Formula")
@@ -29,7 +29,8 @@ def rule_facts(name: str, convention: str | None = None) -> dict[str, Any]:
         "formula": inspect.getdoc(rule.update) or "",
         "arguments": _arguments(rule.options),
         "betas": list(rule.betas),
-        "state": {slot: declaration.when for slot, declaration in rule.state.items()},
+        "state": {name: slot.when for name, slot in rule.state.items() if not slot.shared},
+        "shared": [name for name, slot in rule.state.items() if slot.shared],
         "elementwise": rule.elementwise,
         "fallback": rule.fallback and rule.fallback.optimizer,
         "conventions": {other: _departures(declared, other) for other in declared.conventions},
@@ -57,6 +58,18 @@ def schedule_facts(name: str) -> dict[str, Any]:
         "kind": "schedule",
         "summary": schedule.summary,
         "arguments": _arguments(schedule.options),
+    }
+
+
+def wrapper_facts(name: str) -> dict[str, Any]:
+    """A wrapper's summary, formula and arguments."""
+    wrapper = registry.find("wrappers", name, Wrapper)
+    return {
+        "name": name.strip().lower(),
+        "kind": "wrapper",
+        "summary": wrapper.summary,
+        "formula": inspect.getdoc(wrapper.wrap) or "",
+        "arguments": _arguments(wrapper.options),
     }
 
 
@@ -89,6 +102,7 @@ def remarks(facts: Mapping[str, Any]) -> list[str]:
     sentences = {
         "betas": f"betas=({cell(facts.get('betas'))}) sets those together.",
         "state": f"State per parameter: {cell(slots)}.",
+        "shared": f"Shared by all parameters: {cell(facts.get('shared'))}.",
         "fallback": f"Parameters that it does not suit are updated by {facts.get('fallback')}.",
     }
     return [sentence for key, sentence in sentences.items() if facts.get(key)]

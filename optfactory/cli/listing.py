@@ -8,7 +8,7 @@ from optfactory import registry
 from optfactory.cli.arguments import AsJson
 from optfactory.cli.output import print_json, say_wrapped
 
-_KINDS = ("backends", "schedules", "observers", "dialects", "catalogs")
+_KINDS = ("wrappers", "backends", "schedules", "observers", "dialects", "catalogs")
 
 
 def list_plugins(

@@ -10,7 +10,8 @@ from typing import Any
 
 from optfactory import factory, registry
 from optfactory.backends import Backend
-from optfactory.core.bound_rule import ACCUMULATION, bind_rule, working_dtype
+from optfactory.core.bound_rule import ACCUMULATION, bind_rule
+from optfactory.core.contract import outline
 from optfactory.errors import ArgumentError
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
@@ -95,12 +96,8 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     """Counters are left out: their size is each backend's choice, and slight."""
     if (shape := info.canonical_shape) is None:
         return 0
-    spec, scheduled = group.optimizer, group.follows & recipe.schedules.keys()
-    formula = bind_rule(spec.rule, spec.options, scheduled, state_dtype=recipe.state_dtype)
-    slots = formula.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
-    codes, total = formula.compact_slots(dtype), 0
-    for name, slot in slots.items():
-        own = slot.shape(shape) if slot.shape else shape
-        if own is not None and not slot.scalar:
-            total += math.prod(own) * _BYTES[codes.get(name, working_dtype(dtype))]
-    return total
+    bound = bind_rule(recipe, group.optimizer, scheduled=group.follows & recipe.schedules.keys())
+    outline(bound)
+    slots = bound.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
+    shapes = [(slot.shape(shape), slot.dtype) for slot in slots.values() if not slot.scalar]
+    return sum(math.prod(own) * _BYTES[stored] for own, stored in shapes if own is not None)

@@ -1,25 +1,30 @@
 """A rule with its switches fixed, and everything that happens to one parameter in an update."""
 
-import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
-from types import SimpleNamespace
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from optfactory.core import compensation
-from optfactory.core.contract import Restricted, rehearse
+from optfactory.core.slots import (
+    COMPENSATION,
+    GRAD_SUM,
+    MICRO_BATCHES,
+    SIXTEEN_BIT,
+    STEP,
+    SlotSpec,
+    range_names,
+    started_name,
+    starts_late,
+    working_dtype,
+)
 from optfactory.core.variance import MEAN, SQUARE
-from optfactory.errors import ArgumentError, PluginError
-from optfactory.recipe.pipeline import accumulated
-from optfactory.rules import Array, Namespace, Rule, Slot
+from optfactory.errors import PluginError
+from optfactory.recipe.model import Recipe
+from optfactory.recipe.optimizer import OptimizerSpec
+from optfactory.rules import Array, Namespace, Number, Rule, Update, Values
 from optfactory.rules.declaration import MeanSquare
-
-SIXTEEN_BIT = ("float16", "bfloat16")
-DTYPES = ("float32", "float64", *SIXTEEN_BIT)
-
-BLOCK = 128
-"""How many values of int8 state share one range."""
 
 STATE_ERRORS = {"float32": 0.0, "bfloat16": 2.0**-7, "int8": 2.0**-4}
 """`h.state_error`: about how far, as a share of itself, storing may move a slot's value."""
@@ -30,44 +35,31 @@ SLOW_DECAY = 0.99
 CLIP_VALUE = "clip:value"
 """The number that holds a recipe's limit on each gradient value. No rule can use this name."""
 
-
-def working_dtype(dtype: str) -> str:
-    """The dtype of the arithmetic and state for parameters of this dtype."""
-    return "float32" if dtype in SIXTEEN_BIT else dtype
+Named = Mapping[str, Array]
 
 
-def range_names(name: str) -> tuple[str, str]:
-    """The slots that hold the range of each block of an int8 slot. No rule can use these names."""
-    return f"{name}:top", f"{name}:bottom"
+class ContractError(PluginError):
+    """A rule does what its declaration does not allow."""
 
 
-def is_range(name: str) -> bool:
-    """Whether this is one of the `range_names`."""
-    return name.endswith(range_names(""))
-
-
-def block_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of the ranges for a parameter of this shape."""
-    return (-(-math.prod(shape) // BLOCK),)
-
-
-class Code(str):
-    """The name of the dtype that stores a compact slot, and how the slot uses it."""
-
-    variance = False
-    """Whether it holds a mean square as a variance: see `compact.variance`."""
-    slow = False
-    """Whether it holds a slow average, for which int8 needs a grid that stays in place."""
+def check_use(rule: Rule, what: str, is_sum: bool = False) -> None:
+    """Refuse a use of a whole tensor, if engines may pack, shard or transpose this rule's."""
+    if rule.elementwise or (rule.norms_only and not is_sum):
+        cure = "set elementwise=False" if rule.elementwise else "not set norms_only"
+        cure += ", and to be fused norms_only=True" if is_sum else ""
+        raise ContractError(f"The rule uses {what}, which needs a whole tensor, so it must {cure}.")
 
 
 @dataclass(frozen=True, eq=False)
 class BoundRule:
-    """All that is static about an update, so one formula is one kernel per dtype.
+    """All that is static about an update, so one bound rule is one kernel per dtype.
 
-    Get one from `bind_rule`, which makes equal formulas one object.
+    Get one from `bind_rule`, which makes equal ones one object. `rule` is inside the recipe's
+    wrappers. The parameters of one `family` have their totals and shared slots in common.
     """
 
     rule: Rule
+    family: str
     switches: tuple[tuple[str, Any], ...]
     present: tuple[str, ...]
     clips_values: bool = False
@@ -76,47 +68,24 @@ class BoundRule:
     """The slots that are slow averages, if the state is int8."""
     pausing: bool = False
 
-    counter = "step"
-
-    def __post_init__(self) -> None:
-        def run(xp: Namespace, tensor: Array) -> None:
-            state = {k: 1.0 if slot.scalar else tensor for k, slot in self.slots("float32").items()}
-            self.apply(xp, "float32", tensor, tensor, state, dict.fromkeys(self.numbers, 0.5))
-
-        if self.elementwise or self.rule.norms_only:
-            rehearse(self.rule, run)
+    counter = STEP
 
     @cached_property
     def _statics(self) -> dict[str, Any]:
         given = {"stack": 0, "state_error": STATE_ERRORS[self.state_dtype], "pausing": self.pausing}
         return {**given, **self.rule.constants, **dict(self.switches)}
 
+    @cached_property
+    def _late(self) -> list[str]:
+        return [name for name in self.present if starts_late(self.rule.state[name])]
+
+    @cached_property
+    def _check(self) -> Callable[[str, bool], None] | None:
+        return partial(check_use, self.rule) if self.rule.fusable else None
+
     @property
     def numbers(self) -> tuple[str, ...]:
         return (*self.rule.numbers, CLIP_VALUE) if self.clips_values else self.rule.numbers
-
-    @property
-    def elementwise(self) -> bool:
-        return self.rule.elementwise
-
-    def slots(self, dtype: str) -> dict[str, Slot]:
-        """The state of a parameter of this dtype, starting with its update counter."""
-        own = {name: self.rule.state[name] for name in self.present}
-        rounding = {"compensation": Slot()} if dtype in SIXTEEN_BIT else {}
-        coded = [name for name, code in self.compact_slots(dtype).items() if code == "int8"]
-        ranges = {key: Slot(shape=block_shape) for name in coded for key in range_names(name)}
-        return {self.counter: Slot(scalar=True), **own, **rounding, **ranges}
-
-    def compact_slots(self, dtype: str) -> dict[str, Code]:
-        """The slots that are stored in a code, with its name. `compact.codes` runs the formula."""
-        if self.state_dtype == "float32":
-            return {}
-        own = {k: Code(self.state_dtype) for k in self.present if not self.rule.state[k].scalar}
-        for name in own.keys() & self.slow:
-            own[name].slow = True
-        if self.stores_variance:
-            own[SQUARE].variance = True
-        return own | ({"compensation": Code("bfloat16")} if dtype in SIXTEEN_BIT else {})
 
     @property
     def stores_variance(self) -> bool:
@@ -124,13 +93,55 @@ class BoundRule:
         centered = isinstance(self.rule.state.get(SQUARE), MeanSquare) and MEAN in self.present
         return centered and self.state_dtype != "float32"
 
-    def initial_value(self, slot: Slot, options: Mapping[str, Any]) -> Any:
+    @cache  # noqa: B019 (`bind_rule` keeps every instance anyway.)
+    def slots(self, dtype: str) -> dict[str, SlotSpec]:
+        """The state of a parameter of this dtype, starting with its update counter."""
+        specs = {self.counter: SlotSpec("tensor"), **self._declared(False, working_dtype(dtype))}
+        if dtype in SIXTEEN_BIT:
+            coded = self.state_dtype != "float32"
+            specs[COMPENSATION] = SlotSpec(
+                "element", "bfloat16" if coded else "float32", coded=coded
+            )
+        ranges = [
+            key for name, x in specs.items() if x.dtype == "int8" for key in range_names(name)
+        ]
+        return specs | dict.fromkeys(ranges, SlotSpec("block", "float32"))
+
+    @cached_property
+    def shared(self) -> dict[str, SlotSpec]:
+        """The family's state, which a run keeps in its `progress` under `shared_key`."""
+        return self._declared(True, "number")
+
+    def shared_key(self, name: str) -> str:
+        return f"{self.family}:{name}"
+
+    def coded(self, dtype: str) -> dict[str, SlotSpec]:
+        """The slots that are stored in a code."""
+        return {name: spec for name, spec in self.slots(dtype).items() if spec.coded}
+
+    def _declared(self, shared: bool, dtype: str) -> dict[str, SlotSpec]:
+        specs, number = {}, SlotSpec("model" if shared else "tensor")
+        for name in (name for name in self.present if self.rule.state[name].shared == shared):
+            slot = self.rule.state[name]
+            spec = SlotSpec("element", dtype, slot.initial, weights=slot.weights)
+            if slot.scalar:
+                spec = replace(number, start=slot.initial)
+            elif slot.shape:
+                shape = partial(slot.shape, **{key: self._statics[key] for key in slot.options})
+                spec = replace(spec, scope="own", own_shape=shape)
+            elif self.state_dtype != "float32" and not slot.weights:
+                variance, slow = self.stores_variance and name == SQUARE, name in self.slow
+                spec = replace(
+                    spec, dtype=self.state_dtype, coded=True, variance=variance, slow=slow
+                )
+            specs[name] = spec
+        return specs | {started_name(name): number for name in self._late if name in specs}
+
+    def initial_value(self, spec: SlotSpec, options: Mapping[str, Any]) -> Any:
         """What a slot is filled with at first."""
-        if isinstance(slot.initial, str):
-            return {**self._statics, **options}[slot.initial]
-        return (
-            slot.initial({**self._statics, **options}) if callable(slot.initial) else slot.initial
-        )
+        if isinstance(spec.start, str):
+            return {**self._statics, **options}[spec.start]
+        return spec.start({**self._statics, **options}) if callable(spec.start) else spec.start
 
     def apply(
         self,
@@ -138,14 +149,14 @@ class BoundRule:
         dtype: str,
         grad: Array,
         param: Array,
-        state: Mapping[str, Array],
-        numbers: Mapping[str, Array],
+        state: Named,
+        numbers: Named,
         scale: Array = 1.0,
-    ) -> tuple[Array, dict[str, Array]]:
-        """Return the increment, in the working dtype, and the state slots that changed.
+    ) -> Update:
+        """Return the increment, in the working dtype, and the slots that changed.
 
-        `dtype` is the parameter's, and `grad` is in the working dtype. `scale` multiplies the
-        gradient: it unscales, averages and clips.
+        `dtype` is the parameter's, and `grad` is in the working dtype. `state` holds the values of
+        the parameter's slots and of the shared ones. `scale` unscales, averages and clips.
         """
         t = state[self.counter] + 1
         grad = scaled(grad, -scale if self._statics["maximize"] else scale)
@@ -153,36 +164,56 @@ class BoundRule:
             grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
         weight = param
         if dtype in SIXTEEN_BIT:
-            param, weight = compensation.widened(xp, dtype, param, state["compensation"])
-        own = SimpleNamespace(**{name: state.get(name) for name in self.rule.state})
-        h = SimpleNamespace(**{**self._statics, **numbers}, t=t)
-        if self.rule.elementwise or self.rule.norms_only:
-            xp = Restricted(xp, self.rule)
-        increment, changed = self.rule.update(xp, grad, weight, own, h)
-        for name in changed.keys() - set(self.present):
-            raise PluginError(f"The rule returned the slot {name!r}, which it does not have.")
+            param, weight = compensation.widened(xp, dtype, param, state[COMPENSATION])
+        checked, own, h = self._arguments(xp, weight, state, numbers, t)
+        increment, changed = self.rule.update(checked, grad, weight, own, h)
+        if unknown := changed.keys() - self.present:
+            raise ContractError(
+                f"The rule returned the slot {min(unknown)!r}, which it does not have."
+            )
         changed = {**changed, self.counter: t}
+        for name in self._late:
+            changed = {name: getattr(own, name), **changed, started_name(name): 1.0}
         if dtype in SIXTEEN_BIT:
             exact = weight + increment
-            increment, changed["compensation"] = compensation.rounded(xp, dtype, param, exact)
+            increment, changed[COMPENSATION] = compensation.rounded(xp, dtype, param, exact)
         return increment, changed
+
+    def eval_weights(
+        self, xp: Namespace, dtype: str, param: Array, state: Named, numbers: Named
+    ) -> Array:
+        """The weights to evaluate, in the working dtype, from the arguments of `apply`."""
+        assert self.rule.eval_weights is not None
+        weight, t = xp.astype(param, working_dtype(dtype)), state[self.counter]
+        if dtype in SIXTEEN_BIT:
+            weight = xp.where(xp.isfinite(weight), exact_weights(xp, dtype, param, state), weight)
+        checked, own, h = self._arguments(xp, weight, state, numbers, t)
+        return xp.where(t > 0, self.rule.eval_weights(checked, weight, own, h), weight)
+
+    def _arguments(
+        self, xp: Namespace, weight: Array, state: Named, numbers: Named, t: Array
+    ) -> tuple[Namespace, Values, Values]:
+        """The rule's `xp`, `state` and `h`."""
+        own = {name: state.get(name) for name in self.rule.state}
+        h = Values(**{**self._statics, **numbers}, t=t)
+        for name in self._late:
+            slot = self.rule.state[name]
+            first = weight if slot.weights else getattr(h, str(slot.initial))
+            own[name] = started(xp, state, name, first)
+        return xp.checked_by(self._check, not self.rule.elementwise), Values(**own), h
 
 
 class _Accumulation(BoundRule):
     """Adds gradients to the window's sum, and leaves the parameter alone."""
 
-    counter = "micro_batches"
+    counter = MICRO_BATCHES
     numbers = ()
-    elementwise = True
 
-    def __init__(self) -> None:
-        pass
-
-    def __repr__(self) -> str:
-        return "ACCUMULATION"
-
-    def slots(self, dtype: str) -> dict[str, Slot]:
-        return {self.counter: Slot(scalar=True), "grad_sum": Slot()}
+    def slots(self, dtype: str) -> dict[str, SlotSpec]:  # type: ignore[override]
+        return {
+            self.counter: SlotSpec("tensor"),
+            GRAD_SUM: SlotSpec("element", working_dtype(dtype)),
+        }
 
     def apply(
         self,
@@ -190,40 +221,51 @@ class _Accumulation(BoundRule):
         dtype: str,
         grad: Array,
         param: Array,
-        state: Mapping[str, Array],
-        numbers: Mapping[str, Array],
+        state: Named,
+        numbers: Named,
         scale: Array = 1.0,
-    ) -> tuple[Array, dict[str, Array]]:
-        seen = state[self.counter]
-        total = accumulated(xp, state["grad_sum"], scaled(grad, scale), seen < 1)
-        return None, {"grad_sum": total, self.counter: seen + 1}
+    ) -> Update:
+        seen, grad = state[self.counter], scaled(grad, scale)
+        # The first gradient overwrites the sum, so that never needs clearing.
+        total = xp.where(seen < 1, grad, state[GRAD_SUM] + grad)
+        return None, {GRAD_SUM: total, self.counter: seen + 1}
 
 
-ACCUMULATION: BoundRule = _Accumulation()
+_NO_RULE = Rule(update=lambda *_: (None, {}), options={"lr": Number(0.0)})
+ACCUMULATION: BoundRule = _Accumulation(_NO_RULE, "", (), ())
+
+
+def exact_weights(xp: Namespace, dtype: str, param: Array, state: Named) -> Array:
+    """The weights as a rule sees them: for 16 bits, with what rounding has left over."""
+    if dtype in SIXTEEN_BIT:
+        return compensation.widened(xp, dtype, param, state[COMPENSATION])[1]
+    return param
+
+
+def started(xp: Namespace, state: Named, name: str, first: Array) -> Array:
+    """The value of a slot that starts late."""
+    return xp.where(state[started_name(name)] == 0, first, state[name])
 
 
 def scaled(array: Array, factor: Array) -> Array:
     """`array * factor`, without the work when the factor is known to be 1."""
-    return array if isinstance(factor, int | float) and factor == 1 else array * factor
+    return array if isinstance(factor, (int, float)) and factor == 1 else array * factor
 
 
 def bind_rule(
-    rule: Rule,
-    options: Mapping[str, Any],
-    scheduled: Iterable[str] = (),
-    clips_values: bool = False,
-    state_dtype: str = "float32",
+    recipe: Recipe,
+    spec: OptimizerSpec,
+    options: Mapping[str, Any] | None = None,
+    scheduled: Collection[str] | None = None,
     fixed: bool = False,
 ) -> BoundRule:
-    """Return the formula for these option values. A scheduled option counts as not zero.
+    """Bind one of a recipe's optimizers to its own option values, or to these.
 
-    A `fixed` formula is kept, as in a trace, even if a number is written that needs another.
+    An option that is `scheduled`, by default in the recipe, counts as not zero. A `fixed` bound
+    rule is kept, as in a trace, even if a number is written that needs another.
     """
-    if state_dtype != "float32" and not rule.elementwise:
-        raise ArgumentError(
-            f"state_dtype={state_dtype!r} is for elementwise rules, such as adamw, and this "
-            f"recipe has one that works on whole tensors. {rule.summary}".strip()
-        )
+    rule, options = recipe.rule_of(spec), spec.options if options is None else options
+    scheduled = recipe.schedules if scheduled is None else scheduled
     values = {**rule.constants, **options}
     switches = tuple((name, options[name]) for name in rule.options if name not in rule.numbers)
     present = tuple(
@@ -231,12 +273,12 @@ def bind_rule(
         for name, slot in rule.state.items()
         if slot.when is None or slot.when in scheduled or values[slot.when]
     )
-    # A scheduled value goes by its default, so that a run has one formula wherever it is resumed.
+    # A scheduled value goes by its default, so that a run has one kernel wherever it is resumed.
     usual = values | {name: rule.options[name].default for name in rule.options.keys() & scheduled}
     slow = tuple(
         name
         for name, slot in rule.state.items()
-        if state_dtype == "int8" and slot.decay and usual[slot.decay] > SLOW_DECAY
+        if recipe.state_dtype == "int8" and slot.decay and usual[slot.decay] > SLOW_DECAY
     )
     # Pausing costs a pass over memory, so a write alone calls for it only where a number asks.
     pausing = any(
@@ -245,7 +287,15 @@ def bind_rule(
         for slot in map(rule.state.__getitem__, present)
         for option in slot.pauses
     )
-    return _interned(rule, switches, present, clips_values, state_dtype, slow, pausing)
+    clips = recipe.clip_value is not None
+    return _interned(
+        rule, family(spec), switches, present, clips, recipe.state_dtype, slow, pausing
+    )
+
+
+def family(spec: OptimizerSpec) -> str:
+    """An optimizer's name and convention, as one word that any checkpoint can hold in a key."""
+    return re.sub(r"\W", "_", f"{spec.name} {spec.convention or ''}".strip())
 
 
 _interned = cache(BoundRule)

@@ -1,93 +1,117 @@
-"""Hold a rule to its word that it is elementwise.
+"""Rehearse a rule without values: refuse one that breaks its contract, and learn its passes."""
 
-Engines pack, shard and transpose the tensors of such a rule, so whatever it asked of a whole tensor
-would be answered for something else.
-"""
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
 
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from optfactory.core.bound_rule import BoundRule, ContractError
+from optfactory.core.program import Program, Reduction, Tracer, first_sum, trace
+from optfactory.core.symbols import Scope
+from optfactory.errors import ArgumentError, EngineError
+from optfactory.rules.ieee import ieee
 
-from optfactory.errors import PluginError
-from optfactory.rules import Array, Namespace, Rule
-
-_OPERATORS = "add sub mul truediv pow and or"
-_WHOLE_ATTRIBUTES = (
-    "T all any dim dot flatten max mean min ndim norm numel ravel reshape shape size std sum "
-    "transpose var view"
-).split()
+_SHAPES = (4, 3), (3,), (4, 3, 2, 2)
 
 
-class WholeTensorError(PluginError):
-    """A rule uses a whole tensor, and its declaration says that it does not."""
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """What an executor must know of a rule before it calls it.
+
+    `reductions` are in the order of the rule's calls. A matrix rule has only its totals
+    there. A rule that is `local` can run on any piece of a tensor, if it is given their results.
+    `branches` is as in `Tracer`.
+    """
+
+    reductions: tuple[Reduction, ...]
+    local: bool
+    branches: bool = False
+
+    @cached_property
+    def totals(self) -> tuple[Reduction, ...]:
+        return tuple(reduction for reduction in self.reductions if reduction.total)
+
+    @cached_property
+    def pointwise(self) -> bool:
+        """Whether tensors may be joined, since the rule takes no sum over one of them."""
+        return self.local and len(self.reductions) == len(self.totals)
+
+    @cached_property
+    def passes(self) -> int:
+        """How many reading passes come before the update."""
+        return max((reduction.level + 1 for reduction in self.reductions), default=0)
 
 
-def _refuse(rule: Rule, what: str) -> NoReturn:
-    cure = "set elementwise=False" if rule.elementwise else "not set norms_only"
-    if rule.elementwise and rule.norms_only and what != "xp.norm":
-        cure += ", and not norms_only"
-    raise WholeTensorError(f"The rule uses {what}, which needs a whole tensor, so it must {cure}.")
-
-
-class Restricted(Namespace):
-    """An engine's `xp`, less what an elementwise or `norms_only` rule may not call."""
-
-    def __init__(self, xp: Namespace, rule: Rule) -> None:
-        vars(self).update(vars(xp))
-        self._rule = rule
-
-    def norm(self, x: Array) -> Array:
-        return _refuse(self._rule, "xp.norm") if self._rule.elementwise else super().norm(x)
-
-    def mean(self, *arguments: Any, **keywords: Any) -> Array:
-        _refuse(self._rule, "xp.mean")
-
-    def reshape(self, *arguments: Any, **keywords: Any) -> Array:
-        _refuse(self._rule, "xp.reshape")
-
-    def permute_dims(self, *arguments: Any, **keywords: Any) -> Array:
-        _refuse(self._rule, "xp.permute_dims")
-
-
-class _Probe:
-    """Stands for every tensor. Real ones cannot be made to refuse `@` or `.shape`."""
-
-    dtype = "float32"
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-
-    def same(self, *operands: Any) -> "_Probe":
-        return self
-
-    def __matmul__(self, other: Any) -> NoReturn:
-        _refuse(self._rule, "@")
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        _refuse(self._rule, "an index")
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError("A probe has no value.")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        # A `norms_only` rule that reads these is given single tensors, on the array engine.
-        if self._rule.elementwise and name in _WHOLE_ATTRIBUTES:
-            _refuse(self._rule, f".{name}")
-        raise AttributeError(name)
-
-
-for _name in (*_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split())):
-    setattr(_Probe, f"__{_name}__", _Probe.same)
-for _name in "lt le gt ge eq ne neg pos abs invert".split():
-    setattr(_Probe, f"__{_name}__", _Probe.same)
-
-
-def rehearse(rule: Rule, run: Callable[[Namespace, Array], object]) -> None:
-    """Call `run(xp, tensor)` without values, so that a refusal comes before any update."""
-    probe = _Probe(rule)
+@cache
+def outline(bound: BoundRule) -> Outline:
+    """Raise `PluginError` if the rule breaks its contract, in the same words on every backend."""
     try:
-        run(Namespace(SimpleNamespace(**dict.fromkeys(vars(Namespace), probe.same))), probe)
-    except WholeTensorError:
-        raise
-    except Exception:  # Any other fault is better told by real arrays.
-        return
+        program = trace(bound, "float32")
+    except EngineError:
+        found = _on_whole_tensors(bound)
+    else:
+        _check_scopes(bound, program)
+        found = Outline(tuple(program.reductions), _is_steady(bound, program))
+    if bound.state_dtype != "float32" and not found.local:
+        raise ArgumentError(
+            f"state_dtype={bound.state_dtype!r} is for elementwise rules, such as adamw, and this "
+            f"recipe has one that works on whole tensors. {bound.rule.summary}".strip()
+        )
+    return found
+
+
+def check_totals(bounds: Iterable[BoundRule]) -> None:
+    """Raise unless the groups of each family take their totals in step."""
+    levels: dict[str, list[int]] = {}
+    for bound in bounds:
+        own = [total.level for total in outline(bound).totals]
+        if levels.setdefault(bound.family, own) != own:
+            raise ContractError(
+                f"Two groups of {bound.family} have switches under which it calls xp.total "
+                "differently, so their sums cannot be added. Give them the same switches."
+            )
+
+
+def _check_scopes(bound: BoundRule, program: Program) -> None:
+    for index, (name, spec) in enumerate(bound.slots("float32").items()):
+        new = program.slots.get(index)
+        if bound.rule.fusable and spec.scalar and new is not None and not new.scalar:
+            raise ContractError(f"The scalar slot {name!r} was given an array.")
+    for column, new in program.shared.items():
+        if new.scope > Scope.MODEL:
+            name = list(bound.shared)[column - 1 - len(bound.shared)]
+            raise ContractError(
+                f"The shared slot {name!r} depends on one tensor. Use xp.total for that."
+            )
+
+
+def _is_steady(bound: BoundRule, program: Program) -> bool:
+    """Whether the rule takes the same reductions when `is_zero` lets it take short cuts."""
+    if not program.reductions:
+        return True
+    short = Tracer(bound, "float32")
+    try:
+        short.run(number=ieee(0.0))
+    except Exception:
+        return False
+    before, after = ([(r.total, r.p) for r in x.reductions] for x in (program, short))
+    if before.count((True, None)) != after.count((True, None)):
+        raise ContractError("The rule calls xp.total under is_zero. Call it whatever the numbers.")
+    return before == after
+
+
+def _on_whole_tensors(bound: BoundRule) -> Outline:
+    """Shapes may steer such a rule, so each total gets a pass of its own."""
+    totals: list[Reduction] = []
+    branches = False
+    for shape in _SHAPES:
+        tracer = Tracer(bound, "float32", shape)
+        try:
+            _check_scopes(bound, tracer.run())
+        except ContractError:
+            raise
+        except Exception:  # Any other fault is better told by real arrays.
+            pass
+        totals = max(totals, [r for r in tracer.reductions if r.total], key=len)
+        branches |= tracer.branches
+    in_turn = (r._replace(level=k, column=first_sum(bound) + k) for k, r in enumerate(totals))
+    return Outline(tuple(in_turn), bound.rule.elementwise, branches)

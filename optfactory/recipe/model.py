@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from optfactory.errors import unknown
 from optfactory.options import Choice, Count, Frozen, Number, Option
 from optfactory.recipe.entries import GroupEntry
-from optfactory.recipe.optimizer import OptimizerSpec
+from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.schedules.spec import ScheduleSpec
+from optfactory.recipe.wrappers import WrapperSpec, wrapped
+from optfactory.rules import Rule
 from optfactory.rules.namespace import NUMBERS
 
 CLIP_OPTIONS: dict[str, Option] = {
@@ -31,7 +34,7 @@ POLICY_OPTIONS: dict[str, Option] = {
     "max_skips": Count(100, "Updates that may be skipped in a row before that is an error."),
     "state_dtype": Choice(
         "float32",
-        "How an elementwise rule's state is stored. int8 is scaled block by block.",
+        "How state is stored, but not a matrix rule's. int8 is scaled block by block.",
         choices=("float32", "bfloat16", "int8"),
     ),
 }
@@ -69,11 +72,31 @@ class Recipe:
     max_skips: int = 100
     state_dtype: str = "float32"
     source: str = field(default="", compare=False)
+    wrap: tuple[WrapperSpec, ...] = ()
 
     @property
     def clip_value(self) -> float | None:
         """The limit on each gradient value, if that is how the recipe clips."""
         return self.clip.limit if self.clip and self.clip.kind == "value" else None
+
+    @cached_property
+    def checks_gradients(self) -> bool:
+        """Whether an update must read all gradients before it changes anything."""
+        return self.nonfinite != "allow" or (self.clip is not None and self.clip.kind != "value")
+
+    def option(self, name: str) -> Number:
+        """The declaration of one of the main optimizer's numbers."""
+        return cast(Number, self.optimizer.rule.options[name])
+
+    def rule_of(self, spec: OptimizerSpec) -> Rule:
+        """The rule of one of this recipe's optimizers, inside the recipe's wrappers."""
+        return wrapped(spec.rule, self.wrap)
+
+    def optimizers(self) -> list[OptimizerSpec]:
+        """The main optimizer, the groups' own, and the fallbacks of all those."""
+        specs = [self.optimizer, *(entry.optimizer for entry in self.groups if entry.optimizer)]
+        names = [spec.rule.fallback.optimizer for spec in specs if spec.rule.fallback]
+        return specs + [parse_optimizer(name, allow_imports=True)[0] for name in names]
 
     def value_at(self, name: str, t: int) -> float:
         """A hyperparameter's value at 0-based update `t`, before any metric is reported."""
@@ -91,6 +114,7 @@ class Recipe:
         used = {
             "schedule": self.schedules,
             "groups": self.groups,
+            "wrap": self.wrap,
             "clip": self.clip,
             "accumulate": self.accumulate > 1,
             "nonfinite": self.nonfinite != "allow",
@@ -106,6 +130,7 @@ class Recipe:
             "schedule": schedules.pop("lr", None),
             "schedules": schedules,
             "groups": [entry.to_dict() for entry in self.groups],
+            "wrap": [spec.to_dict() for spec in self.wrap],
             "clip": self.clip and self.clip.to_dict(),
         }
         policies = {name: getattr(self, name) for name in POLICY_OPTIONS}

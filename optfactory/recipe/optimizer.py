@@ -59,7 +59,7 @@ def parse_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, s
     named = {"name": section} if isinstance(section, str) else section
     head, given = split_keys(named, "name", "convention")
     with at("name"):
-        name = _check_name(head.get("name"), allow_imports)
+        name = checked_name(head.get("name"), allow_imports, "an optimizer's name, such as 'adamw'")
         declared = lookup.find_rule(name)
     with at("convention"):
         convention = _convention_name(head.get("convention"))
@@ -72,9 +72,10 @@ def parse_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, s
     return OptimizerSpec(name, Frozen(with_defaults(rule.options, values)), convention), set(values)
 
 
-def _check_name(name: Any, allow_imports: bool) -> str:
+def checked_name(name: Any, allow_imports: bool, expected: str) -> str:
+    """A plugin's name, or `module:attribute`, as recipes store it."""
     if not isinstance(name, str):
-        raise ArgumentError(f"Expected an optimizer's name, such as 'adamw', got {shown(name)}.")
+        raise ArgumentError(f"Expected {expected}, got {shown(name)}.")
     if ":" in name and not allow_imports:
         raise ArgumentError(
             f"{shown(name)} would import a module, and so run its code. If you trust the recipe, "

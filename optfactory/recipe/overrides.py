@@ -64,7 +64,7 @@ def _as_section(node: Any, above: tuple[str, ...]) -> dict[Any, Any]:
         return dict(node or {})
     if above[-1:] == ("clip",):
         return {"norm": node}
-    if above[-1:] == ("optimizer",) or _is_schedule(above):
+    if above[-1:] == ("optimizer",) or "wrap" in above[-2:] or _is_schedule(above):
         return {"name": node}
     raise ArgumentError(f"This key cannot be set in {shown(node)}, which is a single value.")
 

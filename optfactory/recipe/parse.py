@@ -16,8 +16,9 @@ from optfactory.recipe.entries import parse_entries
 from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.schedules.spec import RunLength, ScheduleSpec, parse_schedule
+from optfactory.recipe.wrappers import parse_wrappers
 
-SECTIONS = ("optimizer", "schedule", "schedules", "groups", "clip")
+SECTIONS = ("optimizer", "schedule", "schedules", "groups", "wrap", "clip")
 KEYS = (*SECTIONS, *POLICY_OPTIONS, "$schema")
 
 
@@ -40,6 +41,8 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     schedules = _parse_schedules(sections, optimizer, run)
     with at("groups"):
         groups = parse_entries(sections.get("groups", ()), optimizer, allow_imports)
+    with at("wrap"):
+        wrap = parse_wrappers(sections.get("wrap", ()), allow_imports)
     with at("clip"):
         clip = _parse_clip(sections["clip"]) if "clip" in sections else None
     policies = check_given(
@@ -47,7 +50,7 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     )
     policies.setdefault("nonfinite", "skip" if clip else "allow")
     policies = with_defaults(POLICY_OPTIONS, policies)
-    return Recipe(optimizer, Frozen(schedules), groups, clip, source=source, **policies)
+    return Recipe(optimizer, Frozen(schedules), groups, clip, source=source, wrap=wrap, **policies)
 
 
 def _refuse_portable_features(optimizer: OptimizerSpec, sections: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from optfactory.recipe.entries import EFFECTS, SELECTORS
 from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS
 from optfactory.recipe.optimizer import CONVENTION_ALIASES
 from optfactory.recipe.schedules.declaration import CLOCK, Length, Phases, Schedule
-from optfactory.rules import Rule
+from optfactory.rules import Rule, Wrapper
 from optfactory.rules.declaration import EXECUTION_HINTS
 
 Schema: TypeAlias = dict[str, Any]
@@ -22,6 +22,8 @@ def recipe_schema(*, plugins: bool = True) -> Schema:
     """Return the schema. Without `plugins`, it names only what optfactory itself provides."""
     rules: dict[str, Rule] = _declared("optimizers", Rule, plugins)
     schedules: dict[str, Schedule] = _declared("schedules", Schedule, plugins)
+    wrappers: dict[str, Wrapper] = _declared("wrappers", Wrapper, plugins)
+    wrapper_name = {"anyOf": [*_any_case(wrappers), _text("[:@]")]}
     native = {e.name for e in registry.entries() if plugins and e.kind.startswith("builders.")}
     # Catalog entries, imports and `name@distribution` check their own arguments.
     optimizer_name = {"anyOf": [*_any_case([*rules, *sorted(native)]), _text("[.:@]")]}
@@ -52,6 +54,8 @@ def recipe_schema(*, plugins: bool = True) -> Schema:
             | {"properties": _properties(phase_keys), "unevaluatedProperties": False},
             "group": _group(rules.values()),
             "clip": _clip(),
+            "wrapper": _short_or_long(wrapper_name, _by_name("wrapper", wrapper_name, wrappers)),
+            **{f"wrapper.{name}": _wrapper(found) for name, found in wrappers.items()},
             **{f"optimizer.{name}": _optimizer(rule) for name, rule in rules.items()},
             **{f"schedule.{name}": _schedule(found) for name, found in schedules.items()},
         },
@@ -183,6 +187,13 @@ def _group(rules: Iterable[Rule]) -> Schema:
     return _object(hyperparameters | own) | {"dependentRequired": {"layers": ["layer_decay"]}}
 
 
+def _wrapper(wrapper: Wrapper) -> Schema:
+    return {
+        "description": wrapper.summary,
+        **_object({"name": True, **_properties(wrapper.options)}),
+    }
+
+
 def _clip() -> Schema:
     limits = ("norm", "tensor_norm", "value")
     one_limit = [form for name in limits for form in _one_spelling(name, CLIP_OPTIONS[name])]
@@ -198,6 +209,7 @@ def _recipe(rules: Iterable[Rule]) -> Schema:
         for key, name in rule.spellings.items()
         if name in rule.numbers
     }
+    wrapper = _ref("wrapper")
     sections = {
         "$schema": {"type": "string"},
         "optimizer": _ref("optimizer"),
@@ -208,6 +220,7 @@ def _recipe(rules: Iterable[Rule]) -> Schema:
             "additionalProperties": _ref("schedule"),
         },
         "groups": {"type": ["array", "null"], "items": _ref("group")},
+        "wrap": {"if": {"type": ["array", "null"]}, "then": {"items": wrapper}, "else": wrapper},
         "clip": _ref("clip"),
     }
     return _object(sections | _properties(POLICY_OPTIONS)) | {"required": ["optimizer"]}

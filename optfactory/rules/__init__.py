@@ -2,18 +2,22 @@
 
 from optfactory.options import REQUIRED, Choice, Count, Number, Numbers, Switch
 from optfactory.rules.common import (
+    before_decay,
     beta,
     bias_correction,
     decay_options,
     epsilon,
     is_zero,
     learning_rate,
+    moved,
     weight_decay,
+    with_adjusted_step,
     with_weight_decay,
 )
 from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 from optfactory.rules.unsupported import Unsupported
+from optfactory.rules.wrappers import Wrapper
 
 __all__ = [
     "REQUIRED",
@@ -31,12 +35,16 @@ __all__ = [
     "Unsupported",
     "Update",
     "Values",
+    "Wrapper",
+    "before_decay",
     "beta",
     "bias_correction",
     "decay_options",
     "epsilon",
     "is_zero",
     "learning_rate",
+    "moved",
     "weight_decay",
+    "with_adjusted_step",
     "with_weight_decay",
 ]

@@ -3,7 +3,7 @@
 import math
 
 from optfactory.options import Number, Numbers
-from optfactory.rules.common import is_zero, learning_rate, weight_decay
+from optfactory.rules.common import before_decay, is_zero, learning_rate, weight_decay
 from optfactory.rules.declaration import Convention, Rule, Shape, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
@@ -25,6 +25,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     # Both root mean squares are left as norms, since the tensor's size cancels.
     size = xp.maximum(xp.norm(param), h.eps[1] * root_size)
     step *= size / xp.maximum(xp.norm(step), h.d * root_size) * (-h.d * xp.minimum(h.lr, h.t**-0.5))
+    step = before_decay(xp, step, grad, h)
     if not is_zero(h.weight_decay):
         step = xp.add_scaled(step, param, -h.lr * h.weight_decay)
     return step, new

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from optfactory.options import Number, Option, Switch
 from optfactory.rules.common import (
+    before_decay,
     beta,
     bias_correction,
     decay_options,
@@ -67,7 +68,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     eps = h.eps if h.eps_before_correction else h.eps * xp.sqrt(c2)
     increment = -h.eta * h.lr * xp.sqrt(c2) / c1 * m / (xp.sqrt(v) + eps)
     if not is_zero(h.weight_decay_rate):
-        increment = increment - h.eta * h.weight_decay_rate * param
+        increment = before_decay(xp, increment, grad, h) - h.eta * h.weight_decay_rate * param
     return increment, new
 
 

@@ -1,10 +1,14 @@
 """Options and formula pieces that several rules share."""
 
+from collections.abc import Callable
 from functools import wraps
+from typing import TypeAlias
 
 from optfactory.options import Number, Option, Switch
 from optfactory.rules.declaration import Formula, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+
+Adjustment: TypeAlias = Callable[[Namespace, Array, Array], Array]
 
 PAUSES = "A momentum that is scheduled to zero leaves the buffer as it is."
 
@@ -83,13 +87,50 @@ def with_weight_decay(update: Formula) -> Formula:
 
     @wraps(update)
     def decayed(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
-        if is_zero(h.weight_decay):
-            return update(xp, grad, param, state, h)
-        # A traced decay may be zero too, and zero times an infinite weight would be NaN.
-        decaying = xp.where(h.weight_decay == 0, 0.0, param)
-        if not h.decoupled_weight_decay:
-            return update(xp, grad + h.weight_decay * decaying, param, state, h)
-        increment, new_state = update(xp, grad, param, state, h)
-        return increment - h.lr * h.weight_decay * decaying, new_state
+        decays = not is_zero(h.weight_decay)
+        if decays and not h.decoupled_weight_decay:
+            grad = grad + h.weight_decay * decaying(xp, param, h)
+        step, new_state = update(xp, grad, param, state, h)
+        step = before_decay(xp, step, grad, h)
+        if decays and h.decoupled_weight_decay:
+            step = step - h.lr * h.weight_decay * decaying(xp, param, h)
+        return step, new_state
 
     return decayed
+
+
+def decaying(xp: Namespace, param: Array, h: Values) -> Array:
+    """The weights that decay. A traced decay may be zero, and zero times infinity would be NaN."""
+    return xp.where(h.weight_decay == 0, 0.0, param)
+
+
+def before_decay(xp: Namespace, step: Array, grad: Array, h: Values, sign: int = 1) -> Array:
+    """Let wrappers such as `cautious` adjust a step that decoupled decay is yet to join.
+
+    A formula calls this once, unless it has no such decay or is `with_weight_decay`. `sign` is -1
+    if the step is to be subtracted from the weights.
+    """
+    pending = getattr(h, "_adjustments", [])
+    while pending:
+        adjust = pending.pop(0)
+        step = adjust(xp, step, grad) if sign > 0 else -adjust(xp, -step, grad)
+    return step
+
+
+def moved(xp: Namespace, param: Array, increment: Array, h: Values) -> Array:
+    """The weights after this increment, in the form that lets a compiler compute them only once."""
+    return param + xp.where(getattr(h, "_moves", True), increment, -0.0)
+
+
+def with_adjusted_step(update: Formula, *adjustments: Adjustment) -> Formula:
+    """Pass a formula's step through each `adjust(xp, step, grad)`, ahead of decoupled decay."""
+
+    @wraps(update)
+    def adjusted(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+        pending = getattr(h, "_adjustments", [])
+        pending[:0] = adjustments
+        h = Values(**vars(h) | {"_adjustments": pending})
+        increment, new_state = update(xp, grad, param, state, h)
+        return before_decay(xp, increment, grad, h), new_state
+
+    return adjusted

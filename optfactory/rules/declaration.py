@@ -29,23 +29,35 @@ _MAXIMIZE = Switch(False, "Ascend the objective instead of descending it.")
 
 @dataclass(frozen=True)
 class Slot:
-    """One piece of per-parameter state.
+    """One piece of state. By default it holds one value for each weight, and starts at 0.
 
-    `initial` is its starting value, the name of the option that holds it, or a function of the
-    options. With `when`, the slot exists only while that option is on or not zero, and is None
-    otherwise. A `scalar` slot is one number that depends on `h` alone. In a matrix rule, `shape`
-    maps the parameter's shape to the slot's, or to None for no slot. For an average of signed
-    values, `decay` names the option that it is multiplied by, so that int8 state can keep a slow
-    one from drifting. If `when` is scheduled and one of the options in `pauses` is on, `h.pausing`
-    tells the rule to leave the slot alone while `when` is zero.
+    Attributes:
+        initial: The starting value, the name of the option that holds it, or a function of the
+            options.
+        when: The slot exists only while this option is on or not zero, and is None otherwise.
+        scalar: One number for the parameter. It may depend on `h` and on reductions.
+        shared: With `scalar`, one number for all of the rule's parameters. It may depend on `h`,
+            on other shared slots and on `xp.total`.
+        weights: The slot starts as the parameter, and is never made compact.
+        shape: In a matrix rule, maps the parameter's shape to the slot's, or to None for no slot.
+        options: The static options that `shape` also gets, as keywords.
+        decay: For an average of signed values, the option that it is multiplied by, so that int8
+            state can keep a slow one from drifting.
+        pauses: If `when` is scheduled and one of these options is on, `h.pausing` tells the rule
+            to leave the slot alone while `when` is zero.
+        optional: A saved state may lack the slot, which then starts afresh.
     """
 
     initial: float | str | Callable[[Mapping[str, Any]], float] = 0.0
     when: str | None = None
     scalar: bool = False
-    shape: Callable[[Shape], Shape | None] | None = None
+    shape: Callable[..., Shape | None] | None = None
     decay: str | None = None
     pauses: tuple[str, ...] = ()
+    shared: bool = False
+    weights: bool = False
+    options: tuple[str, ...] = ()
+    optional: bool = False
 
 
 class MeanSquare(Slot):
@@ -90,8 +102,10 @@ class Rule:
     `constants` are formula switches that only conventions set. `native_names` gives, by backend,
     the names under which the built optimizer shows its options. A rule that is not `elementwise`
     gets whole tensors, laid out as PyTorch does (`[out, in, *kernel]`), and is not fused,
-    unless it is `norms_only`: elementwise but for calls of `xp.norm`, none of which depends on
-    another. A CPU runs such a rule in two passes.
+    unless it is `norms_only`: elementwise but for `xp.sum`, `mean`, `norm` and `total`.
+
+    `eval_weights(xp, param, state, h)` returns the weights to evaluate and ship, if those are not
+    the ones that training steps.
     """
 
     plugin_kind: ClassVar[str] = "optimizers"
@@ -106,25 +120,44 @@ class Rule:
     elementwise: bool = True
     fallback: Fallback | None = None
     norms_only: bool = False
+    eval_weights: Callable[[Namespace, Array, Values, Values], Array] | None = None
     interface: int = 1
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "elementwise", self.elementwise and not self.norms_only)
         object.__setattr__(self, "options", {**self.options, "maximize": _MAXIMIZE})
         if not isinstance(self.options.get("lr"), Number):
             raise PluginError("A rule needs an option 'lr' that is a Number.")
         for name in (*self.options, *self.state):
             if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in ("t", *RESERVED_SLOTS):
                 raise PluginError(f"A rule cannot have an option or slot named {name!r}.")
-        for name in self.spellings.keys() & _RESERVED_OPTIONS:
+        if reserved := self.spellings.keys() & _RESERVED_OPTIONS:
+            name = min(reserved)
             raise PluginError(f"A rule cannot have an option named {name!r}: optfactory reads it.")
         for name, slot in self.state.items():
-            for option in (slot.when, slot.initial, slot.decay):
-                if isinstance(option, str) and option not in {**self.options, **self.constants}:
-                    raise PluginError(f"The slot {name!r} names the unknown option {option!r}.")
-            if slot.shape and self.elementwise:
-                raise PluginError(f"The slot {name!r} has a shape, so set elementwise=False.")
-            if slot.shape and self.norms_only:
-                raise PluginError(f"The slot {name!r} has a shape, so the rule is not norms_only.")
+            if fault := self._slot_fault(slot):
+                raise PluginError(f"The slot {name!r} {fault}.")
+
+    def _slot_fault(self, slot: Slot) -> str | None:
+        for option in (slot.when, slot.initial, slot.decay, *slot.options):
+            if isinstance(option, str) and option not in {**self.options, **self.constants}:
+                return f"names the unknown option {option!r}"
+        if moving := set(slot.options) & set(self.numbers):
+            return f"takes its shape from {min(moving)!r}, which must be static, as a Count is"
+        faults = {
+            "has a shape, so set elementwise=False": slot.shape and self.elementwise,
+            "has a shape, so the rule is not norms_only": slot.shape and self.norms_only,
+            "has options, and no shape that takes them": slot.options and not slot.shape,
+            "is shared, so set scalar=True": slot.shared and not slot.scalar,
+            "starts as the weights, so it takes no initial, scalar or shape": slot.weights
+            and (slot.initial or slot.scalar or slot.shape),
+        }
+        return next(filter(faults.get, faults), None)
+
+    @property
+    def fusable(self) -> bool:
+        """Whether the rule is elementwise, but for any reductions."""
+        return self.elementwise or self.norms_only
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
@@ -138,7 +171,7 @@ class Rule:
     @cached_property
     def betas(self) -> tuple[str, ...]:
         """The options that `betas=` sets, in order."""
-        names = tuple(sorted(name for name in self.options if re.fullmatch(r"beta\d", name)))
+        names = tuple(sorted(name for name in self.numbers if re.fullmatch(r"beta\d", name)))
         return names if len(names) > 1 else ()
 
     @cached_property

@@ -1,7 +1,13 @@
 """LAMB."""
 
 from optfactory.rules.adam import CHAINER_NAMES, EPS_ROOT, MOMENT_SLOTS, adam_options
-from optfactory.rules.common import bias_correction, is_zero, trust_ratio, weight_decay
+from optfactory.rules.common import (
+    before_decay,
+    bias_correction,
+    is_zero,
+    trust_ratio,
+    weight_decay,
+)
 from optfactory.rules.declaration import Convention, Rule, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
@@ -18,7 +24,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     root = xp.sqrt(v if is_zero(h.eps_root) else v + h.eps_root * c2)
     root += h.eps * xp.sqrt(c2)
     # u is `scale * step`. The factor joins the last product, which saves a pass.
-    step, scale = m / root, xp.sqrt(c2) / bias_correction(xp, h.beta1, h.t)
+    step = before_decay(xp, m / root, grad, h, sign=-1)
+    scale = xp.sqrt(c2) / bias_correction(xp, h.beta1, h.t)
     shrink = h.lr * h.weight_decay if h.decay_first else 0.0
     if not (h.decay_first or is_zero(h.weight_decay)):
         step += h.weight_decay / scale * param

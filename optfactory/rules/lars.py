@@ -2,6 +2,7 @@
 
 from optfactory.options import Number, Switch
 from optfactory.rules.common import (
+    before_decay,
     epsilon,
     is_zero,
     learning_rate,
@@ -26,10 +27,11 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     ratio = trust_ratio(xp, xp.norm(param), xp.norm(grad), h.trust_coefficient, h.eps)
     step = grad * (-h.lr * ratio)
     if state.momentum_buffer is None:
-        return step, {}
+        return before_decay(xp, step, grad, h), {}
     buffer = h.momentum * state.momentum_buffer
     buffer -= step
-    return step - h.momentum * buffer if h.nesterov else -buffer, {"momentum_buffer": buffer}
+    step = step - h.momentum * buffer if h.nesterov else -buffer
+    return before_decay(xp, step, grad, h), {"momentum_buffer": buffer}
 
 
 lars = Rule(

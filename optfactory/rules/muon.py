@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from optfactory.options import Choice, Count, Number, Numbers, Switch
-from optfactory.rules.common import is_zero, learning_rate, weight_decay
+from optfactory.rules.common import before_decay, is_zero, learning_rate, weight_decay
 from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
@@ -34,6 +34,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
         step *= -h.lr * 0.2 * math.sqrt(max(rows, columns))
     else:
         step *= -h.lr * math.sqrt(max(1, rows / columns))
+    step = before_decay(xp, step, grad, h)
     if not is_zero(h.weight_decay):
         step = xp.add_scaled(step, param, -h.lr * h.weight_decay)
     return step, {"momentum_buffer": buffer}

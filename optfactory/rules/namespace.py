@@ -3,10 +3,10 @@
 import math
 import sys
 from collections.abc import Callable
-from copy import copy
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+from optfactory.errors import PluginError
 from optfactory.rules.ieee import ieee, plain
 
 Array: TypeAlias = Any
@@ -15,6 +15,12 @@ Array: TypeAlias = Any
 Values: TypeAlias = SimpleNamespace
 """Named values read as attributes: a rule's `h` and `state`."""
 
+UNREHEARSED = (
+    "The rule calls xp.total where it did not when it was built. Call it only in update, whatever "
+    "the shape, and ahead of any function that is not xp's."
+)
+
+_NUMBER_TYPES = float, int, complex
 _LARGEST_LOG = math.log(sys.float_info.max)
 # Both sides of a `where` are evaluated, so these give NaN or infinity where `math` would raise.
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -33,6 +39,11 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_number(x: Array) -> bool:
+    """Whether this is a Python number, and no array."""
+    return isinstance(x, _NUMBER_TYPES)
+
+
 class Namespace:
     """Array API names that also take Python numbers, and keep the dtype of their arrays.
 
@@ -43,6 +54,8 @@ class Namespace:
 
     _dtype: str | None = None
     _ieee = False
+    _keeps_shapes = False
+    _check: Callable[[str, bool], None] | None = None
 
     def __init__(self, module: Any = None, **overrides: Callable[..., Any]) -> None:
         self._module = module
@@ -53,16 +66,34 @@ class Namespace:
 
         With `ieee_floats`, the numbers that it returns are `ieee.Float`s.
         """
-        other = copy(self)
-        other._dtype, other._ieee = dtype, ieee_floats
+        return self._with(_dtype=dtype, _ieee=ieee_floats)
+
+    def with_functions(self, **overrides: Callable[..., Any]) -> "Namespace":
+        """A copy for an engine, with these functions in place of its own."""
+        return self._with(_overrides=self._overrides | overrides)
+
+    def checked_by(self, check: Callable[[str, bool], None] | None, sums: bool) -> "Namespace":
+        """A copy for one rule, which may take `sums`.
+
+        `check(what, is_sum)` hears of each call that needs a whole tensor, and may raise.
+        """
+        return self._with(_check=check, _keeps_shapes=sums)
+
+    def _with(self, **attributes: Any) -> "Namespace":
+        other = Namespace()
+        other.__dict__ = self.__dict__ | attributes
         return other
+
+    def _uses(self, name: str, is_sum: bool = False) -> None:
+        if self._check:
+            self._check(f"xp.{name}", is_sum)
 
     def _function(self, name: str) -> Callable[..., Any]:
         return self._overrides.get(name) or getattr(self._module, name)
 
     def _apply(self, name: str, *operands: Array) -> Array:
         for operand in operands:
-            if not isinstance(operand, (float, int, complex)):
+            if not isinstance(operand, _NUMBER_TYPES):
                 return self._function(name)(*operands)
         number = _ON_NUMBERS[name](*operands)
         return ieee(number) if self._ieee else number
@@ -109,7 +140,9 @@ class Namespace:
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         """Choose by value. Use it wherever a choice depends on an array, a number or `h.t`."""
         if isinstance(condition, bool):
-            chosen = a if condition else b
+            chosen, other = (a, b) if condition else (b, a)
+            if self._keeps_shapes and is_number(chosen) and not is_number(other):
+                return self.where(other == other, chosen, chosen)  # A sum counts it per value.
             return ieee(chosen) if self._ieee else chosen
         chosen = self._function("where")(condition, plain(a), plain(b))
         if self._dtype and isinstance(a, int | float) and isinstance(b, int | float):
@@ -125,12 +158,6 @@ class Namespace:
         if "add_unless" in self._overrides:
             return self._function("add_unless")(x, addend, excess, slack)
         return self.where(excess <= slack, x + addend, x)
-
-    # The rest need a whole tensor, so only a rule with `elementwise=False` may call them.
-
-    def norm(self, x: Array) -> Array:
-        """The L2 norm of all of a tensor's values."""
-        return self._function("norm")(x)
 
     def lerp(self, start: Array, end: Array, share: Array) -> Array:
         """`start + share * (end - start)`, in one pass where the framework has it."""
@@ -156,15 +183,107 @@ class Namespace:
         """The machine epsilon of a float32 or float64 tensor."""
         return 2.0**-52 if "64" in (self._dtype or str(x.dtype)) else 2.0**-23
 
-    def mean(self, x: Array, axis: int) -> Array:
-        """The mean along one axis, which is kept with length 1."""
-        return self._function("mean")(x, axis=axis, keepdims=True)
+    # Reductions, for a rule that is not `elementwise`. A number counts as a tensor of one value.
+
+    def sum(self, x: Array) -> Array:
+        """The sum of all of a tensor's values."""
+        self._uses("sum", True)
+        return x if is_number(x) else self._function("sum")(self._counted(x))
+
+    def norm(self, x: Array) -> Array:
+        """The L2 norm of all of a tensor's values."""
+        self._uses("norm", True)
+        return self.abs(x) if is_number(x) else self._function("norm")(self._counted(x))
+
+    def mean(self, x: Array, axis: int | None = None) -> Array:
+        """The mean of all of a tensor's values, which is 0 if it has none.
+
+        In a matrix rule, it may be along one `axis`, which is kept with length 1.
+        """
+        self._uses("mean", axis is None)
+        if axis is not None:
+            return self._function("mean")(x, axis=axis, keepdims=True)
+        return x if is_number(x) else self.sum(x) / self._overrides.get("size", _size)(x)
+
+    def total(self, x: Array) -> Array:
+        """The sum over every parameter of this rule that has a gradient, on every rank."""
+        self._uses("total", True)
+        if "total" not in self._overrides:
+            raise PluginError(UNREHEARSED)
+        return self._function("total")(self._counted(x))
+
+    def _counted(self, x: Array) -> Array:
+        """Frameworks sum a comparison in integers."""
+        return self.where(x, 1.0, 0.0) if "bool" in str(getattr(x, "dtype", "")) else x
+
+    # The rest are for matrix rules.
 
     def reshape(self, x: Array, shape: tuple[int, ...]) -> Array:
+        self._uses("reshape")
         return self._function("reshape")(x, shape)
 
     def permute_dims(self, x: Array, axes: tuple[int, ...]) -> Array:
+        self._uses("permute_dims")
         return self._function("permute_dims")(x, axes)
+
+    def argsort(self, x: Array, axis: int = -1, descending: bool = False) -> Array:
+        """The indices that sort the values along an axis. Equal values keep their order."""
+        self._uses("argsort")
+        return self._function("argsort")(-x if descending else x, axis=axis)
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        """The slices at these indices: a vector from `argsort`, or a list or range."""
+        if isinstance(indices, list | tuple | range):
+            indices = [range(x.shape[axis])[index] for index in indices]
+        self._uses("take")
+        return self._function("take")(x, indices, axis=axis)
+
+    def cond(
+        self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
+        """Call one of two functions, which return an array or a tuple of arrays of equal shapes."""
+        self._uses("cond")
+        if "cond" in self._overrides and not is_number(condition):
+            return self._function("cond")(condition, if_true, if_false)
+        return if_true() if condition else if_false()
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """A symmetric matrix's eigenvalues, ascending, and its eigenvectors as columns."""
+        vectors, _, values = self._decomposed("eigh", x, lambda w, v: (v, None, w))
+        return values, vectors
+
+    def qr(self, x: Array) -> tuple[Array, Array]:
+        """`q` with orthonormal columns, and the upper triangular `r`, whose product is `x`."""
+        q, r, _ = self._decomposed("qr", x, lambda q, r: (q, r, None))
+        return q, r
+
+    def svd(self, x: Array) -> tuple[Array, Array, Array]:
+        """`u`, the descending singular values and `vh`, each with `min(rows, columns)` of them."""
+        u, vh, s = self._decomposed("svd", x, lambda u, s, vh: (u, vh, s), full_matrices=False)
+        return u, s, vh
+
+    def _decomposed(
+        self, name: str, x: Array, ordered: Callable[..., Any], **keywords: Any
+    ) -> tuple[Array, Array, Array]:
+        """A basis in columns, the factor that goes with it in rows, and the spectrum.
+
+        Frameworks differ in the basis's signs, and in whether NaN raises. Here the cubes of each
+        column have a positive sum, and NaN gives NaN.
+        """
+        self._uses(name)
+        decompose = self._overrides.get(name) or getattr(self._module.linalg, name)
+        spoilt = self.sum(x * 0.0)
+        columns, rows, values = ordered(
+            *decompose(self.where(self.isfinite(x), x, 0.0), **keywords)
+        )
+        signs = self.where(self.mean(columns * columns * columns, -2) < 0, -1.0, 1.0) + spoilt
+        if rows is not None:
+            rows = rows * self.reshape(signs, (*signs.shape[:-2], signs.shape[-1], 1))
+        return columns * signs, rows, None if values is None else values + spoilt
+
+
+def _size(x: Array) -> int:
+    return max(math.prod(x.shape), 1)
 
 
 NUMBERS = Namespace()

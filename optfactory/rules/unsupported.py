@@ -16,7 +16,7 @@ class Unsupported:
 
 
 _NATIVE = "For that, use the framework's own optimizer."
-_AVERAGING = "It averages the weights. " + _NATIVE
+_AVERAGING = "Average the weights with a recipe's wrap: {name: ema, decay: ...}."
 _DECAY_MASK = "Exempt parameters with a recipe's groups, as in {max_ndim: 1, weight_decay: 0}."
 _STATE_DTYPE = Unsupported(None, "Use a recipe's state_dtype, on a backend that has it.")
 
@@ -29,7 +29,7 @@ BY_FRAMEWORK = {
         "loss_scale_factor": Unsupported(None, "Use the framework's loss scaling wrapper."),
         "use_ema": Unsupported(False, _AVERAGING),
         "ema_momentum": Unsupported(0.99, _AVERAGING),
-        "ema_overwrite_frequency": Unsupported(None, _AVERAGING),
+        "ema_overwrite_frequency": Unsupported(None, _NATIVE),
     },
     "optax": {
         "mask": Unsupported(None, _DECAY_MASK),

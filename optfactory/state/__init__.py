@@ -25,6 +25,7 @@ def save_state(opt: Any, path: str | os.PathLike[str], *, state: Any = None) -> 
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
+        run.check_training("save the optimizer")
         snapshot = replace(run.snapshot(state), framework=run.framework)
         file.write(path, run.recipe.to_dict(), snapshot)
 
@@ -47,6 +48,7 @@ def load_state(
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
+        run.check_training("load a state")
         with at("skip"):
             globs = () if skip in (None, (), []) else Texts(None, "").check(skip)
         recipe, saved, intact = file.read(path)
@@ -68,7 +70,8 @@ def load_state(
             pairs = pair(saved, running, rename, globs, refreeze=new_recipe)
             if saved.framework not in (None, run.framework):
                 check_gates(saved, running, pairs)
-            snapshot = fitted(saved, running, run.recipe, pairs)
+            rewrapped = recipe.get("wrap", []) != run.recipe.to_dict().get("wrap", [])
+            snapshot = fitted(saved, running, run.recipe, pairs, rewrapped)
             if not intact:  # Last, since any other finding says more.
                 raise StateError("The file is damaged: its contents do not fit its checksum.")
             if running.former:

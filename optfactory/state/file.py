@@ -12,13 +12,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.core.progress import COUNTERS
+from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES
 from optfactory.errors import ArgumentError, StateError, shown
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.state import checksum
 from optfactory.state.writing import write_atomically
 
 FORMAT, VERSION = "optfactory-state", 1
-COUNTERS = ("updates", "micro_batches", "skips")
 MAX_HEADER_BYTES = 100_000_000
 
 
@@ -185,9 +186,9 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
             raise ValueError(f"it lists {shown(name)} twice")
         snapshot.infos.append(info)
         slots = snapshot.slots[name] = {slot: arrays[_key(name, slot)] for slot in entry["slots"]}
-        for counter in slots.keys() & {"step", "micro_batches"}:
+        for counter in slots.keys() & COUNTS:
             _count(_key(name, counter), slots[counter].item())
-        if ("grad_sum" in slots) != ("micro_batches" in slots):
+        if (GRAD_SUM in slots) != (MICRO_BATCHES in slots):
             raise ValueError(f"{shown(name)} has only half of an accumulation window")
         snapshot.switches[name] = _typed(entry.get("switches", {}), dict)
         options = snapshot.options[name] = _typed(entry["options"], dict)
@@ -215,7 +216,7 @@ def _overflowed(metadata: dict[str, str], snapshot: Snapshot) -> bool:
     if "overflowed" in metadata:
         return metadata["overflowed"] == "true"
     # Release 0.1.0 recorded an overflow only as NaN in the window's sums.
-    sums = (own["grad_sum"] for own in snapshot.slots.values() if own.get("micro_batches"))
+    sums = (own[GRAD_SUM] for own in snapshot.slots.values() if own.get(MICRO_BATCHES))
     return snapshot.framework == "pytorch" and any(np.isnan(total).any() for total in sums)
 
 

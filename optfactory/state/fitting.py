@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.engines.functional.operands import NUMPY
+from optfactory.core.slots import STEP, needed_names, slot_names
+from optfactory.engines.functional.functions import NUMPY
 from optfactory.errors import OptFactoryWarning, StateError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, kernel_axes
@@ -43,8 +44,13 @@ def _is_recurrent(info: ParameterInfo) -> bool:
     return info.kind == "recurrent" if info.kind else bool(_RECURRENT_NAME.search(info.name))
 
 
-def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[Pair]) -> Snapshot:
-    """Return what `Run.restore` should take over. A parameter in no pair starts afresh."""
+def fitted(
+    saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[Pair], rewrapped: bool
+) -> Snapshot:
+    """Return what `Run.restore` should take over. A parameter in no pair starts afresh.
+
+    A run that is `rewrapped` has other wrappers than the file, whose slots are dropped.
+    """
     if saved.progress["micro_batches"] >= recipe.accumulate:
         raise StateError("The state was saved inside a longer accumulation window than this one.")
     progress = {key: saved.progress.get(key, value) for key, value in running.progress.items()}
@@ -56,8 +62,7 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[P
     result.groups = [
         ([renamed[x] for x in own if x in renamed], keys) for own, keys in saved.groups
     ]
-    specs = [recipe.optimizer, *(entry.optimizer for entry in recipe.groups if entry.optimizer)]
-    rules = [spec.rule for spec in specs]
+    rules = [recipe.rule_of(spec) for spec in recipe.optimizers()]
     by_shape = any(rule.fallback for rule in rules) or any(
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
@@ -76,7 +81,7 @@ def fitted(saved: Snapshot, running: Snapshot, recipe: Recipe, pairs: Sequence[P
             switches = saved.switches.get(old.name, {}), running.switches.get(new.name, {})
             _check_switches(new.name, *switches)
         result.slots[new.name] = _slots(
-            new.name, saved.slots[old.name], running.slots.get(new.name, {}), rules
+            new.name, saved.slots[old.name], running.slots.get(new.name, {}), rules, rewrapped
         )
         result.options[new.name] = {} if unsettled else saved.options.get(old.name, {})
         _check_options(new.name, result.options[new.name], running.options.get(new.name, {}), rules)
@@ -120,19 +125,21 @@ def _shapes(slots: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _slots(
-    name: str, saved: Mapping[str, Any], running: Mapping[str, Any], rules: list[Rule]
+    name: str, saved: Mapping[str, Any], running: Mapping[str, Any], rules: list[Rule], drop: bool
 ) -> dict[str, Any]:
     """A parameter that is lazy or has had no gradient has no slots, on either side."""
-    if not (saved and "step" in running):
+    if not (saved and STEP in running):
         return dict(saved)
-    # These come and go with an option's value, the weights' dtype, or accumulation.
+    # These come and go with an option's value, the weights' dtype, accumulation or a wrapper.
     switched = {key for rule in rules for key, slot in rule.state.items() if slot.when}
-    optional = switched | set(RESERVED_SLOTS) - {"step"}
+    optional = {key for rule in rules for key in slot_names(rule) - needed_names(rule)} - {STEP}
     # Until its first update, a parameter may have only its share of an open window.
-    for key in sorted(running.keys() - saved.keys() - optional if saved.keys() - optional else ()):
-        raise StateError(f"The saved state of {name!r} lacks {key!r}.")
-    for key in sorted(saved.keys() - running.keys() - optional):
-        raise StateError(f"The saved state of {name!r} has {key!r}: it is another optimizer's.")
+    if saved.keys() - optional and (lacking := running.keys() - saved.keys() - optional):
+        raise StateError(f"The saved state of {name!r} lacks {min(lacking)!r}.")
+    if not drop and (alien := saved.keys() - running.keys() - optional):
+        raise StateError(
+            f"The saved state of {name!r} has {min(alien)!r}: it is another optimizer's."
+        )
     for key in sorted(saved.keys() & running.keys()):
         if saved[key].shape != np.shape(running[key]):
             raise StateError(

@@ -1,4 +1,8 @@
-"""The `chainer.Optimizer` that every portable rule gets."""
+"""The `chainer.Optimizer` that every portable rule gets.
+
+Uses private interfaces: a parameter's `_grad`, `_data` and `_loss_scale`, and the hook tables.
+Chainer's last release is pinned.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,9 +13,9 @@ import numpy as np
 
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.core.progress import initial_progress
 from optfactory.errors import StateError
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.pipeline import initial_progress
 
 
 class _MainHyperparameter(Hyperparameter):
@@ -93,7 +97,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                 [None if m else g for m, g in zip(missing, _gradients(params), strict=True)]
             )
         elif (run := self.optfactory_run).recipe.accumulate > 1:
-            run.step(run.works(_gradients(params)), found_inf=True)
+            run.step(run.group_tensors(_gradients(params)), found_inf=True)
         self.call_hooks("post")
         for param, was_missing in zip(params, missing, strict=True):
             if was_missing and param.array is not None:
@@ -104,7 +108,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         run = self.optfactory_run
         params, rules = run.params, run.rules
         if _are_treated_alike(params, rules):
-            run.step(run.works(grads), 1 / float(params[0]._loss_scale or 1.0))
+            run.step(run.group_tensors(grads), 1 / float(params[0]._loss_scale or 1.0))
             return
         ours = [
             p.update_rule is rule and rule.enabled for p, rule in zip(params, rules, strict=True)
@@ -117,7 +121,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                 grads[position] = _gradients([param])[0]
             else:
                 grads[position] = None
-        run.step(run.works(grads))
+        run.step(run.group_tensors(grads))
         frozen = run.frozen
         for position, (param, rule) in enumerate(zip(params, rules, strict=True)):
             if grads[position] is not None:
@@ -130,6 +134,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
         run = self.optfactory_run
         if not isinstance(serializer, chainer.Deserializer):
+            run.check_training("save the optimizer")
             self._serialize_rules(serializer)
             marks = {"former": run.former, "overflowed": run.window_overflowed}
             for key, value in (run.progress | marks).items():

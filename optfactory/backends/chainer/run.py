@@ -1,4 +1,8 @@
-"""A link's parameters and update rules, as the eager pipeline needs them."""
+"""A link's parameters and update rules, as the eager pipeline needs them.
+
+Uses private interfaces: a parameter's `_data` and `_loss_scale`, and a rule's `_state` and hooks.
+Chainer's last release is pinned.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,13 +14,16 @@ from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS
-from optfactory.engines.in_place.part import GroupTensors, Settings
+from optfactory.core.contract import outline
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.progress import initial_progress
+from optfactory.core.step import step
+from optfactory.engines.in_place.executor import InPlaceExecutor
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import check_dtype
-from optfactory.engines.in_place.runner import Runner
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.recipe.pipeline import initial_progress
 
 
 class ChainerRun(GroupedRun):
@@ -119,37 +126,39 @@ class ChainerRun(GroupedRun):
         self.notice_new_arrays()
         return super().infos()
 
-    def works(self, grads: Sequence[Any] | None = None) -> list[GroupTensors]:
+    def group_tensors(self, grads: Sequence[Any] | None = None) -> list[GroupTensors]:
         """`grads` goes by the order of `params`."""
         self.notice_new_arrays()
         arrays = [param._data[0] for param in self.params]
         states = [rule._state for rule in self.rules]
         columns: list[Any] = [arrays, grads or [None] * len(arrays), states]
-        works = []
+        per_group = []
         for settings, names, own in zip(
             self.settings(), self._names, self.groups.values(), strict=True
         ):
             whole = len(own) == len(arrays)
             arrays_, grads_, states_ = columns if whole else _picked(columns, own)
-            works.append(GroupTensors(settings, names, arrays_, grads_, states_, self.layouts))
+            per_group.append(GroupTensors(settings, names, arrays_, grads_, states_, self.layouts))
         if any([rule.hyperparam.overrides for rule in self.rules]):
             return [
                 split
-                for work, own in zip(works, self.groups.values(), strict=True)
-                for split in self._split(work, own)
+                for tensors, own in zip(per_group, self.groups.values(), strict=True)
+                for split in self._split(tensors, own)
             ]
-        return works
+        return per_group
 
-    def _split(self, work: GroupTensors, own: Sequence[int]) -> list[GroupTensors]:
-        """One work for each distinct set of per-parameter overrides."""
+    def _split(self, tensors: GroupTensors, own: Sequence[int]) -> list[GroupTensors]:
+        """One group for each distinct set of per-parameter overrides."""
         keys = [tuple(self.rules[position].hyperparam.overrides.items()) for position in own]
-        works = []
+        per_group = []
         for key in dict.fromkeys(keys):
-            settings = Settings(work.settings.rule, work.settings.options | dict(key), self.recipe)
+            settings = Settings(
+                self.recipe, tensors.settings.spec, tensors.settings.options | dict(key)
+            )
             rows = [row for row, other in enumerate(keys) if other == key]
-            names, arrays, grads, states = _picked(work[1:5], rows)
-            works.append(GroupTensors(settings, names, arrays, grads, states, work.layouts))
-        return works
+            names, arrays, grads, states = _picked(tensors[1:5], rows)
+            per_group.append(GroupTensors(settings, names, arrays, grads, states, tensors.layouts))
+        return per_group
 
     def snapshot(self, state: Any) -> Snapshot:
         overridden = [([rule.name], [*rule.hyperparam.overrides]) for rule in self.rules]
@@ -207,20 +216,23 @@ class ChainerRun(GroupedRun):
 
     def check_snapshot(self, states: Mapping[str, Mapping[str, Any]]) -> None:
         """Raise if some parameter's saved state does not fit it."""
-        for work in self.works():
-            for name, array in zip(work.names, work.params, strict=True):
+        for tensors in self.group_tensors():
+            for name, array in zip(tensors.names, tensors.params, strict=True):
                 if array is not None and states.get(name):
-                    self.allocate(work.settings, name, array, dict(states[name]))
+                    self.allocate(tensors.settings, name, array, dict(states[name]))
 
     def update_alone(self, rule: UpdateRule, param: Any) -> None:
         """Update one parameter, outside the optimizer's update."""
-        if self.recipe.clip or self.recipe.accumulate > 1 or self.recipe.nonfinite != "allow":
+        recipe = self.recipe
+        couples = any(x.bound.shared or outline(x.bound).totals for x in self.settings())
+        if couples or recipe.clip or recipe.accumulate > 1 or recipe.nonfinite != "allow":
             raise ArgumentError("This recipe needs all gradients at once. Call optimizer.update().")
+        self.check_training("step")
         rule._hookable.call_hooks("pre", (rule, param))
         grads = [param.grad if own is rule else None for own in self.rules]
-        runner, works = Runner(self.library, self.engine), self.works(grads)
-        runner.take(works)
-        runner.apply(works, 1 / float(param._loss_scale or 1.0))
+        executor = InPlaceExecutor(self.library, self.engine)
+        executor.groups = self.group_tensors(grads)
+        step(recipe, executor, dict(self.progress), 1 / float(param._loss_scale or 1.0))
         rule._hookable.call_hooks("post", (rule, param))
 
 

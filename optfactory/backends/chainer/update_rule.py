@@ -7,10 +7,9 @@ from typing import Any
 import chainer
 import numpy as np
 
-from optfactory.core.bound_rule import range_names
+from optfactory.core.slots import slot_names
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.optimizer import OptimizerSpec
-from optfactory.rules.declaration import RESERVED_SLOTS
 
 # How Chainer's own optimizers name the same state in their snapshots.
 _NATIVE_SLOTS = {
@@ -91,9 +90,8 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
                 return None
             return None if value is None or np.asarray(value).dtype == object else np.array(value)
 
-        rule = self.hyperparam._spec.rule
-        ranges = (name for key in rule.state for name in range_names(key))
-        keys = {*rule.state, *RESERVED_SLOTS, *ranges, *self._state}
+        rule = self.run.recipe.rule_of(self.hyperparam._spec)
+        keys = {*slot_names(rule), *self._state}
         state = {key: value for key in keys if (value := stored(key)) is not None}
         count = serializer("t", 0)
         native = count and not state.keys() & rule.state.keys()
@@ -105,7 +103,7 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         for key, slot in rule.state.items() if count else ():
             # Which slots a shape calls for is checked later. Chainer's own rules have none such.
             needed = native and values[slot.when] if slot.when else native or not slot.shape
-            if needed and key not in state:
+            if needed and key not in state and not (slot.optional or slot.shared):
                 raise StateError(
                     f"The snapshot has no {key!r} for {self.name!r}: it is another optimizer's."
                 )

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,7 @@ class JaxRun(TracedRun):
         self._whole, self._numbers = Binding(recipe, target), adjustable(recipe)
         self._bindings = {_signature(target): self._whole}
         self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
+        self._evaluated = jax.jit(self._eval_weights, inline=True)
         self._shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), target
         )
@@ -201,6 +202,22 @@ class JaxRun(TracedRun):
         if self.observers:
             jax.debug.callback(self.notify, *seen)
         return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
+
+    def swap_in_eval_weights(self) -> NoReturn:
+        raise ArgumentError(
+            "On JAX, eval_weights needs state= and params=, and returns the weights."
+        )
+
+    def eval_weights(self, state: Any, params: Any) -> Any:
+        if params is None:
+            self.swap_in_eval_weights()
+        return with_parameters(params, self._evaluated(_own_state(state), parameter_tree(params)))
+
+    def _eval_weights(self, state: State, tree: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(tree)
+        layout, arrays, numbers = disassemble(self._bind(tree), state, self._numbers)
+        weights = layout.update.eval_weights(leaves, arrays, numbers)
+        return jax.tree.unflatten(treedef, map(_sharded_like, leaves, weights))
 
     def _find(self, state: Any) -> tuple[Layout, dict[str, Any], dict[str, Any]]:
         """Open a state with no parameters at hand: for the latest tree that it fits best."""

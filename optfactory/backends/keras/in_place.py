@@ -15,8 +15,9 @@ from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.backends.traced import TracedUpdate, as_float
-from optfactory.core.bound_rule import ACCUMULATION, is_range
-from optfactory.engines.in_place.part import GroupTensors, Settings
+from optfactory.core.hyperparameters import Settings
+from optfactory.engines.in_place.executor import InPlaceExecutor
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.recipe.parameters import ParameterInfo
 
 
@@ -29,7 +30,7 @@ class InPlaceRun(EagerRun):
         super().__init__(update.recipe, engine)
         self._layout = update
         self._addresses: list[int] = []
-        self._works: list[GroupTensors] = []
+        self._tensors: list[GroupTensors] = []
         self._lr = self._first_lr = float(self.recipe.optimizer.options["lr"])
         self._halves = [p for b in update.buckets if b.dtype == "float16" for p in b.positions]
         self._scalars = {
@@ -40,7 +41,7 @@ class InPlaceRun(EagerRun):
         }
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def take(
+    def apply(
         self,
         grads: Sequence[Any],
         params: Sequence[Any],
@@ -61,15 +62,15 @@ class InPlaceRun(EagerRun):
         for key, vector in self._scalars.items():
             vector.copy_(arrays[key])
         for index, bucket in enumerate(self._layout.buckets):
-            work, options = self._works[index], bucket.group.options(main, self._first_lr)
-            settings = work.settings.revised([options[name] for name in work.settings.options])
+            tensors, options = self._tensors[index], bucket.group.options(main, self._first_lr)
+            settings = tensors.settings.with_options(options)
             own = [self._turned(grads[position], position) for position in bucket.positions]
-            self._works[index] = work._replace(settings=settings, grads=own)
+            self._tensors[index] = tensors._replace(settings=settings, grads=own)
         self._norm = None
         try:
-            self.flush(None, None) if flush else self.step(self._works)
+            self.flush(None, None) if flush else self.step(self._tensors)
         finally:
-            self._works = [work._replace(grads=[]) for work in self._works]
+            self._tensors = [tensors._replace(grads=[]) for tensors in self._tensors]
             for key, vector in self._scalars.items():
                 arrays[key].copy_(vector)
             measured: dict[str, float] = {} if self._norm is None else {"grad_norm": self._norm}
@@ -79,15 +80,15 @@ class InPlaceRun(EagerRun):
     def _take_wide_grads(self) -> None:
         """Gradients that were unscaled in float32 would underflow in their variables' float16."""
         self._halves = []
-        self._updater = self.runner(self.library, self.engine, wide_grads=True)
-        self._accumulator = self.runner(self.library, self.engine, ACCUMULATION, wide_grads=True)
+        accumulates = self.recipe.accumulate > 1
+        self.executor = InPlaceExecutor(self.library, self.engine, accumulates, wide_grads=True)
 
     def bind(self, params: Sequence[Any], arrays: Mapping[str, Any]) -> None:
         """Make the views, unless every tensor is still where it was."""
         addresses = [x.data_ptr() for x in (*params, *arrays.values()) if x is not None]
         if addresses == self._addresses:
             return
-        self._addresses, self._works = addresses, []
+        self._addresses, self._tensors = addresses, []
         for bucket in self._layout.buckets:
             states: dict[int, dict[str, Any]] = {position: {} for position in bucket.positions}
             for name, slot in bucket.slots.items():
@@ -100,23 +101,22 @@ class InPlaceRun(EagerRun):
                     if (array := arrays.get(f"{pack.key}:{name}")) is not None:
                         parts = (
                             pack.split_ranges(array.detach())
-                            if is_range(name)
+                            if slot.scope == "block"
                             else pack.split(PLATFORM.functions, array.detach())
                         )
                         for position, part in zip(pack.positions, parts, strict=True):
                             states[position][name] = (
-                                part if slot.shape else self._turned(part, position)
+                                self._turned(part, position) if slot.scope == "element" else part
                             )
-            spec = bucket.group.optimizer
             names = [self._layout.infos[position].name for position in states]
             own = [
                 self._turned(self._param(params[position], position, bucket.dtype), position)
                 for position in states
             ]
-            settings = Settings(spec.rule, spec.options, self.recipe)
+            settings = Settings(self.recipe, bucket.group.optimizer)
             infos = map(self._layout.infos.__getitem__, states)
             stacks = {info.name: replace(info, axes=None) for info in infos if info.stack}
-            self._works.append(
+            self._tensors.append(
                 GroupTensors(settings, names, own, [], list(states.values()), stacks)
             )
 
@@ -130,12 +130,12 @@ class InPlaceRun(EagerRun):
         """The tensor in PyTorch's layout, for a rule that can tell the difference."""
         group = self._layout.groups[position]
         rule = group and group.optimizer.rule
-        if tensor is None or not rule or rule.elementwise or rule.norms_only:
+        if tensor is None or not rule or rule.fusable:
             return tensor
         return self._layout.infos[position].to_canonical(PLATFORM.functions, tensor)
 
-    def works(self) -> list[GroupTensors]:
-        return self._works
+    def group_tensors(self) -> list[GroupTensors]:
+        return self._tensors
 
     def infos(self) -> list[ParameterInfo]:
         pairs = zip(self._layout.infos, self._layout.groups, strict=True)

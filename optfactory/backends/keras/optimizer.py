@@ -1,4 +1,7 @@
-"""A recipe as a Keras 3 optimizer."""
+"""A recipe as a Keras 3 optimizer.
+
+Uses private interfaces: the base class's variables and helpers, as its own subclasses do.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,8 +16,8 @@ from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.run import LACKS, KerasRun
 from optfactory.backends.traced import as_float, check_traceable
-from optfactory.core.bound_rule import SIXTEEN_BIT
-from optfactory.engines.in_place.part import checked_value
+from optfactory.core.hyperparameters import checked_value
+from optfactory.core.slots import SIXTEEN_BIT
 from optfactory.errors import ArgumentError, TargetError, at
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
@@ -141,12 +144,14 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
+        self.optfactory_run.check_training("save the optimizer")
         self.optfactory_run.fetch()
         super().save_own_variables(store)
         checkpoints.save(self.optfactory_run, store)
 
     def load_own_variables(self, store: Any) -> None:
         run = self.optfactory_run
+        run.check_training("load a state")
         after_loading, run.after_loading = run.after_loading, None
         if (count := checkpoints.load(run, store)) and after_loading:
             after_loading(count)

@@ -1,4 +1,7 @@
-"""The little that differs between the frameworks that Keras runs on."""
+"""The little that differs between the frameworks that Keras runs on.
+
+Uses private interfaces: the call stack. A model that is not found there counts as none.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -9,6 +12,7 @@ from typing import Any
 import keras
 
 from optfactory.backends.traced import ArrayFunctions
+from optfactory.engines.functional.functions import branch
 from optfactory.errors import ArgumentError, TargetError
 
 _OPS = ArrayFunctions(
@@ -16,6 +20,7 @@ _OPS = ArrayFunctions(
     asarray=keras.ops.convert_to_tensor,
     astype=keras.ops.cast,
     permute_dims=keras.ops.transpose,
+    cond=keras.ops.cond,
     only_if=lambda condition, compute, usual: keras.ops.cond(condition, compute, lambda: usual),
 )
 _OPS.flushes_denormals = True
@@ -64,7 +69,9 @@ def _torch() -> Platform:
         astype=lambda x, dtype: x.to(getattr(torch, dtype)),
         view=lambda x, dtype: x.view(getattr(torch, dtype)),
         permute_dims=torch.permute,
-        take=lambda x, indices: x.index_select(0, indices),
+        take=lambda x, indices, axis=0: x.index_select(axis, indices),
+        argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
+        cond=branch,
     )
     return Platform(functions, dense, updating=torch.no_grad, in_place=True)
 

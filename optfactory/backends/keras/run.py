@@ -1,4 +1,7 @@
-"""The traced engine over Keras variables."""
+"""The traced engine over Keras variables.
+
+Uses private interfaces: how an optimizer tracks variables, and a variable's `_value`.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +20,7 @@ from optfactory.backends.keras.layout import Layout, sharding
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
-from optfactory.core.bound_rule import working_dtype
+from optfactory.core.slots import working_dtype
 from optfactory.errors import ArgumentError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
@@ -148,6 +151,7 @@ class KerasRun(TracedRun):
 
     def step(self, grads: Sequence[Any], flush: bool = False) -> None:
         """Take one micro-batch, with a gradient or None for each variable."""
+        self.check_training("step")
         with PLATFORM.updating():
             grads = [None if grad is None else PLATFORM.dense(grad) for grad in grads]
             scales = {
@@ -179,7 +183,7 @@ class KerasRun(TracedRun):
             and all(p is None or p.is_contiguous() for p in params)
         ):
             discards = accumulates and arrays["micro_batches"].item() < 0
-            self._in_place.take(grads, params, arrays, numbers, flush)
+            self._in_place.apply(grads, params, arrays, numbers, flush)
             if discards:
                 self._assign(windows.without_discarded(self.update, arrays))
             self._show(self._in_place.scheduled().get("lr"))
@@ -233,6 +237,24 @@ class KerasRun(TracedRun):
 
     def _params(self) -> list[Any]:
         return [None if variable is None else _value(variable) for variable in self.variables]
+
+    def swap_in_eval_weights(self) -> Callable[[], None]:
+        with PLATFORM.updating():
+            return super().swap_in_eval_weights()
+
+    def model_weights(self) -> list[Any]:
+        # Assigning may write into a variable's own memory, and a compiled step may donate that.
+        return [
+            keras.ops.zeros(info.shape, dtype) if param is None else keras.ops.copy(param)
+            for param, info, dtype in zip(
+                self._params(), self.layout.infos, self.layout.dtypes, strict=True
+            )
+        ]
+
+    def set_model_weights(self, weights: Sequence[Any]) -> None:
+        for variable, value in zip(self.variables, weights, strict=True):
+            if variable is not None:
+                variable.assign(value)
 
     def add_observer(self, observer: Observer) -> None:
         if PLATFORM.call_host is None:

@@ -56,10 +56,12 @@ class NumpyRun(GroupedRun):
         self.assign(describe(params))
         self.tied = {other: info.name for info in self.all_infos for other in info.other_names}
         self.known = frozenset(params)
-        for work in self.works():
-            for name, param, state in zip(work.names, work.params, work.states, strict=True):
+        for tensors in self.group_tensors():
+            for name, param, state in zip(
+                tensors.names, tensors.params, tensors.states, strict=True
+            ):
                 check_writeable(name, param)
-                self.allocate(work.settings, name, param, state)
+                self.allocate(tensors.settings, name, param, state)
         self.check_engine()
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
@@ -79,7 +81,7 @@ class NumpyRun(GroupedRun):
             del self.state[key]
         self.state.update(others)
 
-    def works(self, grads: Mapping[str, Any] | None = None) -> list[GroupTensors]:
+    def group_tensors(self, grads: Mapping[str, Any] | None = None) -> list[GroupTensors]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
         layouts = self.layouts
         return [
@@ -118,7 +120,7 @@ class Optimizer:
             for other, name in run.tied.items():
                 if (share := grads.pop(other, None)) is not None:
                     grads[name] = _summed(name, grads.get(name), other, share)
-        run.step(run.works(grads))
+        run.step(run.group_tensors(grads))
 
     def __getattr__(self, spelling: str) -> Any:
         if spelling.startswith("_") or spelling == "optfactory_run":  # Asked for while copying.

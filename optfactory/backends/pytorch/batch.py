@@ -1,4 +1,7 @@
-"""Many tensors as one operand, which records a formula for `foreach.write` to run."""
+"""Many tensors as one operand, which records a formula for `foreach.write` to run.
+
+Uses private interfaces: `torch._foreach_*`, on which torch.optim is built too.
+"""
 
 import math
 import operator
@@ -132,6 +135,8 @@ def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
     if torch.is_tensor(a) != torch.is_tensor(b):
         dtype = (a if torch.is_tensor(a) else b).dtype
         a, b = fitted(a, dtype), fitted(b, dtype)
+    elif not torch.is_tensor(a) and (a, b) == (1, 0):
+        return condition.float()
     elif not torch.is_tensor(a):
         # PyTorch would round two numbers to float32.
         wide = torch.float32 if condition.device.type == "mps" else torch.float64
@@ -197,6 +202,8 @@ XP = Namespace(
     astype=_astype,
     norm=torch.linalg.vector_norm,
     permute_dims=torch.permute,
+    argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
+    take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
     lerp=_lerp,
     add_unless=_add_unless,
     add_scaled=_add_scaled,

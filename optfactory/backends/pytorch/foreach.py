@@ -1,6 +1,8 @@
 """Run a recorded formula in few `_foreach` calls: in place, and with products folded into sums.
 
 Each call is a pass over memory, and each new tensor costs about as much again.
+
+Uses private interfaces: `torch._foreach_*`, on which torch.optim is built too.
 """
 
 from collections import Counter
@@ -19,8 +21,7 @@ _LARGEST_FACTOR = 1e30
 
 def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensors, Batch]]) -> None:
     """As `Library.write`, for the results that are batches."""
-    working = torch.float64 if params[0].dtype == torch.float64 else torch.float32
-    evaluation = _Evaluation([increment, *(new for _, new in slots)], slots, working)
+    evaluation = _Evaluation([increment, *(new for _, new in slots)], slots, _working(params))
     if increment is not None:
         name, operands, factor = evaluation.term(increment)
         addends = list(map(evaluation.number, operands))
@@ -35,6 +36,18 @@ def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensor
     for stored, new in results:
         if new is not stored:
             torch._foreach_copy_(list(stored), new)
+
+
+def evaluated(batch: Batch) -> Tensors:
+    """The batch's tensors. Nothing that it reads is overwritten."""
+    leaf = batch
+    while leaf.operands:
+        leaf = next(operand for operand in leaf.operands if isinstance(operand, Batch))
+    return list(_Evaluation([batch], [], _working(leaf.tensors)).number(batch))
+
+
+def _working(tensors: Tensors) -> torch.dtype:
+    return torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
 
 
 def _add(name: str, base: Tensors, addends: list[Any], factor: float) -> Any:

@@ -9,8 +9,8 @@ from optfactory.backends.pytorch.sharding import is_dtensor
 from optfactory.backends.pytorch.tensors import VERSION
 from optfactory.backends.pytorch.trainers import caller
 from optfactory.core.bound_rule import BoundRule
+from optfactory.core.contract import outline
 from optfactory.errors import TargetError
-from optfactory.recipe import pipeline
 from optfactory.recipe.model import Recipe
 
 # The attributes that these libraries set on the parameters that they cut up.
@@ -45,10 +45,10 @@ def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> 
             )
     elif library := cut_by(param):
         needs = {
-            "clipping by norm or checking for NaN": pipeline.checks_gradients(recipe),
-            "this rule": not bound.elementwise,
+            "clipping by norm or checking for NaN": recipe.checks_gradients,
+            "this rule": not bound.rule.elementwise,
         }
-        for need in filter(needs.get, needs):
+        if need := next(filter(needs.get, needs), None):
             raise TargetError(
                 f"{library} leaves each rank a fragment of {name!r}, and {need} needs whole "
                 f"tensors. {_ADVICE}"
@@ -57,16 +57,19 @@ def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> 
 
 def check_shapes_are_whole(params: Sequence[Any]) -> None:
     """Raise if a recipe that selects by shape would see flattened fragments."""
-    for library in filter(None, map(cut_by, params)):
+    if library := next(filter(None, map(cut_by, params)), None):
         raise TargetError(
             f"{library} has changed the parameters' shapes, and this recipe goes by shape. "
             "Select by name, or shard with fully_shard (FSDP2)."
         )
 
 
-def check_model_is_whole(recipe: Recipe, params: Sequence[Any]) -> None:
+def check_model_is_whole(
+    recipe: Recipe, params: Sequence[Any], bounds: Sequence[BoundRule]
+) -> None:
     """Raise if other ranks hold other parameters, and the recipe decides on all at once."""
-    if recipe.nonfinite == "allow" and not (recipe.clip and recipe.clip.kind == "norm"):
+    summing = next((bound.family for bound in bounds if outline(bound).totals), None)
+    if not (summing or recipe.nonfinite != "allow" or (recipe.clip and recipe.clip.kind == "norm")):
         return
     meshes = {param.device_mesh.size() for param in params if is_dtensor(param)}
     if caller("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer"):
@@ -75,6 +78,8 @@ def check_model_is_whole(recipe: Recipe, params: Sequence[Any]) -> None:
         cause = "The parameters' mesh leaves out some ranks, as a pipeline stage's does"
     else:
         return
+    if summing:
+        raise TargetError(f"{cause}, and {summing} sums over all of them. {_ADVICE}")
     raise TargetError(
         f"{cause}, and the recipe's global norm or NaN check needs every gradient. Remove `clip` "
         "and `nonfinite` from the recipe, and do that before step()."

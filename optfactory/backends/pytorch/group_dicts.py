@@ -18,7 +18,7 @@ from optfactory.rules.declaration import EXECUTION_HINTS
 
 # `kind` and `layers` are left to users, who label groups so.
 _ONLY_IN_RECIPES = {
-    *("layer_decay", "schedule", "schedules", "clip", "convention", "engine"),
+    *("layer_decay", "schedule", "schedules", "wrap", "clip", "convention", "engine"),
     *POLICY_OPTIONS,
     *SELECTORS.keys() - {"kind"},
 }

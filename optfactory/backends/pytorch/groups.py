@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
-from optfactory.engines.in_place.part import Settings
+from optfactory.core.hyperparameters import Settings
 from optfactory.errors import ArgumentError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import parse_optimizer
@@ -67,12 +67,12 @@ class GroupReader:
         self.metadata = group[METADATA]
         head = {"name": self.metadata["optimizer"], "convention": self.metadata["convention"]}
         spec, _ = parse_optimizer(head, allow_imports=True)
-        self.rule = spec.rule
+        self.spec, self.rule = spec, recipe.rule_of(spec)
         self.keys = [native_key(self.rule, name) for name in self.rule.options]
         self._get = itemgetter(*self.keys)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
-        self._settings = self._scaled = Settings(self.rule, spec.options, recipe)
+        self._settings = self._scaled = Settings(recipe, spec)
         self.is_scaled = self.is_keyed = False
 
     def is_for(self, group: Mapping[str, Any]) -> bool:

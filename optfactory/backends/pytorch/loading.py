@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optfactory.backends.extras import is_slot
 from optfactory.backends.pytorch.groups import (
     METADATA,
     ONLY_WHEN_ADDED,
@@ -31,14 +30,13 @@ from optfactory.backends.pytorch.takeover import (
     saved_progress,
     torch_may_have_trained,
 )
-from optfactory.core.bound_rule import is_range
-from optfactory.engines.in_place.part import Settings
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES, STEP, needed_names, slot_names
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
 
-_COUNTS = {"step", "micro_batches"}
-_ONLY_OURS = set(RESERVED_SLOTS) - {"step"}
+_ONLY_OURS = set(RESERVED_SLOTS) - {STEP}
 """The slots that torch.optim carries along, and does not keep up."""
 _TORCH_SLOTS = set(
     "acc_delta col_var exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer "
@@ -81,7 +79,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         keep_differences(run, name, groups, matches)
     for own, names, match in zip(settings, run.names, matches, strict=True):
         for name, key in zip(names, match.keys, strict=True):
-            for count in _COUNTS:
+            for count in COUNTS:
                 if (value := saved["state"].get(key, {}).get(count)) is not None:
                     _check_slot(own.rule, name, count, value)
     live = _has_moved_on(run, saved)
@@ -92,9 +90,10 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     for own, group, names, match in zip(
         settings, run.param_groups, run.names, matches, strict=True
     ):
+        known = slot_names(own.rule)
         for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
-            slots = {k: x for k, x in held.items() if is_slot(own.rule, k)}
+            slots = {k: x for k, x in held.items() if k in known}
             others = _others(name, param, held, slots, METADATA in (match.group or ()))
             slots = {k: x for k, x in slots.items() if x is not None and k not in stale}
             if slots or run.state.get(param):
@@ -104,7 +103,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     progress = dict(run.progress) if live else saved_progress(run, saved, taken_over)
     overflowed = run.window_overflowed if live else notes.get("overflowed")
     if overflowed is None:  # Release 0.1.0 noted nothing, but left NaN in the sums.
-        sums = (x["grad_sum"] for x in map(states.get, run.state) if x and x.get("micro_batches"))
+        sums = (x[GRAD_SUM] for x in map(states.get, run.state) if x and x.get(MICRO_BATCHES))
         overflowed = any(bool(total.isnan().any()) for total in sums)
     _warn_of_differences(run, saved, notes, live)
     # Another's rates are taken as they are, even if they are level.
@@ -189,19 +188,19 @@ def _state(
     run: TorchRun, settings: Settings, name: str, param: torch.Tensor, held: Mapping[str, Any]
 ) -> dict[str, Any]:
     own = run.state.get(param, {})
-    if "step" in own and not is_distributed() and _kinds(held) == _kinds(own):
+    if STEP in own and not is_distributed() and _kinds(held) == _kinds(own):
         return {key: value.clone() for key, value in held.items()}  # There is nothing to convert.
     for key, value in held.items():
         _check_slot(settings.rule, name, key, value)
     state = {key: value.clone() if torch.is_tensor(value) else value for key, value in held.items()}
     # torch.optim.SGD counts no steps. All that matters to it is whether it has taken one.
-    state.setdefault("step", int(bool(held.keys() - _ONLY_OURS)))
+    state.setdefault(STEP, int(bool(held.keys() - _ONLY_OURS)))
     if torch.nn.parameter.is_lazy(param):  # It is fitted when the parameter first has a gradient.
         return state
     run.allocate(settings, name, param, state)
-    for key in state.keys() - held.keys() - set(RESERVED_SLOTS) if float(state["step"]) else ():
-        if not is_range(key) and settings.rule.state[key].when is None:
-            raise StateError(f"The saved state of {name!r} lacks {key!r}.")
+    lacking = (state.keys() & needed_names(settings.rule)) - held.keys()
+    if lacking and float(state[STEP]):
+        raise StateError(f"The saved state of {name!r} lacks {min(lacking)!r}.")
     return state
 
 
@@ -214,7 +213,7 @@ def _kinds(state: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _check_slot(rule: Rule, name: str, key: str, value: Any) -> None:
-    if key in _COUNTS or (key in rule.state and rule.state[key].scalar):
+    if key in COUNTS or (key in rule.state and rule.state[key].scalar):
         fault = _number_fault(key, value)
     else:
         fault = None if torch.is_tensor(value) else "no tensor"
@@ -225,4 +224,4 @@ def _check_slot(rule: Rule, name: str, key: str, value: Any) -> None:
 def _number_fault(key: str, value: Any) -> str | None:
     if not (value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Real)):
         return "not one number"
-    return "no count" if key in _COUNTS and not 0 <= float(value) < math.inf else None
+    return "no count" if key in COUNTS and not 0 <= float(value) < math.inf else None

@@ -23,10 +23,11 @@ from optfactory.backends.pytorch.sharding import (
 )
 from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, linked
 from optfactory.backends.pytorch.targets import GivenGroup
-from optfactory.engines.in_place.part import Settings
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.progress import initial_progress
+from optfactory.core.slots import MICRO_BATCHES, STEP
 from optfactory.engines.in_place.planning import check_dtype
 from optfactory.errors import StateError, TargetError
-from optfactory.recipe import pipeline
 from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
@@ -62,11 +63,14 @@ class Membership(EagerRun):
     param_groups: list[dict[str, Any]]
     state: dict[Any, Any]
     defaults: dict[str, Any]
+    floor = -1.0
+    stepped_groups = 0
+    """This and `floor` are as `scales.lost_scales` takes them."""
     _target: _Target | None = None
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
-        self.progress = pipeline.initial_progress(recipe)
+        self.progress = initial_progress(recipe)
         self.frozen: list[torch.Tensor] = []
         self.described: dict[str, ParameterInfo] = {}
         self.names: list[list[str]] = []
@@ -108,6 +112,8 @@ class Membership(EagerRun):
         for reader, group in zip(readers, made, strict=True):
             reader.write_scheduled(group, self.scheduled())
             settings = reader.read(group)
+            if is_distributed():
+                fragments.check_model_is_whole(self.recipe, params, [settings.bound])
             for param in group["params"]:
                 if is_distributed():
                     fragments.check_parameter(self.recipe, settings.bound, names[param], param)
@@ -120,6 +126,10 @@ class Membership(EagerRun):
         had_names = any("param_names" in group for group in self.param_groups[:1])
         self.param_groups += made
         self._readers += readers
+        if others := [
+            x.spec for x in readers if any(slot.shared for slot in x.rule.state.values())
+        ]:
+            self.progress.update(initial_progress(self.recipe, others) | self.progress)
         self.names += listed
         self.state.update(states)
         self.frozen += [param for param in params if param in frozen]
@@ -245,7 +255,6 @@ class Membership(EagerRun):
         seen = set(map(id, params_of(self.param_groups)))
         by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
         if is_distributed():
-            fragments.check_model_is_whole(self.recipe, params)
             fragments.check_shapes_are_whole(params if by_shape else ())
         for param, info in zip(params, infos, strict=True):
             if id(param) in seen:
@@ -306,10 +315,10 @@ class Membership(EagerRun):
 
 def is_untouched(state: Mapping[Any, Any]) -> bool:
     """Whether a parameter's state has seen no gradient, and so is still as it was made."""
-    return not (float(state.get("step", 0)) or float(state.get("micro_batches", 0)))
+    return not (float(state.get(STEP, 0)) or float(state.get(MICRO_BATCHES, 0)))
 
 
 def needs_state(param: torch.Tensor, state: Mapping[Any, Any]) -> bool:
     """Whether a parameter lacks the state that its next update will need."""
-    will_train = param.requires_grad or "micro_batches" in state
-    return "step" not in state and will_train and not torch.nn.parameter.is_lazy(param)
+    will_train = param.requires_grad or MICRO_BATCHES in state
+    return STEP not in state and will_train and not torch.nn.parameter.is_lazy(param)

@@ -173,10 +173,12 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     recording = torch.is_grad_enabled()
     _set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
-        works = run.works(stepping=True)
-        run.step(works, scale, None if found_inf is None else bool(found_inf))
+        per_group = run.group_tensors(stepping=True)
+        run.step(per_group, scale, None if found_inf is None else bool(found_inf))
         if scale != 1:  # As GradScaler leaves them, for whoever logs them.
-            if grads := [grad for work in works for grad in work.grads if grad is not None]:
+            if grads := [
+                grad for tensors in per_group for grad in tensors.grads if grad is not None
+            ]:
                 torch._foreach_mul_(grads, scale)
         if found_inf:
             report_overflow()

@@ -18,11 +18,12 @@ from optfactory.backends.pytorch.membership import Membership, needs_state
 from optfactory.backends.pytorch.scales import lost_scales, next_floor, pending_keys
 from optfactory.backends.pytorch.sharding import (
     ShardableTensors,
-    ShardRunner,
-    combined_powers,
+    ShardDispatcher,
     is_distributed,
+    reshard_modules,
 )
-from optfactory.engines.in_place.part import GroupTensors, Settings
+from optfactory.core.hyperparameters import Settings
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.errors import EngineError, StateError
 from optfactory.recipe.model import Recipe
 
@@ -31,11 +32,8 @@ _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed")
 
 class TorchRun(Membership):
     framework = "pytorch"
-    library, runner = ShardableTensors(), ShardRunner
-    transient = (*Membership.transient, "_looked_up", "_outside", "_plain_rates")
-    floor = -1.0
-    stepped_groups = 0
-    """This and `floor` are as `scales.lost_scales` takes them."""
+    library, dispatcher = ShardableTensors(), ShardDispatcher
+    transient = (*Membership.transient, "_looked_up", "_plain_rates")
     has_torch_scheduler = False
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
@@ -48,27 +46,26 @@ class TorchRun(Membership):
     def _start_engines(self) -> None:
         super()._start_engines()
         self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
-        self._outside: list[dict[str, Any]] = []
         self._plain_rates: list[float] = []
 
-    def works(self, stepping: bool = False) -> list[GroupTensors]:
+    def group_tensors(self, stepping: bool = False) -> list[GroupTensors]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise EngineError(
                 "A CUDA graph would replay this step's count and hyperparameters for ever. Call "
                 "step outside the graph, or build the framework's own optimizer, as 'torch.Adam'."
             )
-        works: list[GroupTensors] = []
+        per_group: list[GroupTensors] = []
         states, groups = self._states(), self.param_groups
         settings = self._settings(stepping)
         for index, own in enumerate(settings):
             params = groups[index]["params"]
             grads = [*map(_GRAD, params)]
-            works.append(
+            per_group.append(
                 GroupTensors(own, self.names[index], params, grads, states[index], self.described)
             )
         if is_distributed():
-            self._check_sharding(works)
-        return works
+            self._check_sharding(per_group)
+        return per_group
 
     def _settings(self, stepping: bool) -> list[Settings]:
         """What each group's next update would use. Only a step writes scaled rates back."""
@@ -121,16 +118,13 @@ class TorchRun(Membership):
                 self.follow_names()
             states = [[self.state[p] for p in group["params"]] for group in groups]
             inside = {id(state) for own in states for state in own}
-            self._outside = [x for x in self.parameter_states() if id(x) not in inside]
+            self.executor.idle_states = [x for x in self.parameter_states() if id(x) not in inside]
             self._looked_up = self._state_objects(), states
         return states
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
         super().resume_at(progress, overflowed)
         self._plain_rates = []
-
-    def idle_states(self) -> list[dict[str, Any]]:
-        return self._outside
 
     def _state_objects(self) -> list[Any]:
         objects = [*self.state.values()]
@@ -139,15 +133,15 @@ class TorchRun(Membership):
             objects += group["params"]
         return objects
 
-    def _check_sharding(self, works: Sequence[GroupTensors]) -> None:
+    def _check_sharding(self, per_group: Sequence[GroupTensors]) -> None:
         """accelerate shards the model after the optimizer is built, and swaps the parameters."""
-        params = [param for work in works for param in work.params]
+        params = [param for tensors in per_group for param in tensors.params]
         if _same_objects(params, self._checked):
             return
-        fragments.check_model_is_whole(self.recipe, params)
-        for work in works:
-            for name, param in zip(work.names, work.params, strict=True):
-                fragments.check_parameter(self.recipe, work.settings.bound, name, param)
+        fragments.check_model_is_whole(self.recipe, params, [x.settings.bound for x in per_group])
+        for tensors in per_group:
+            for name, param in zip(tensors.names, tensors.params, strict=True):
+                fragments.check_parameter(self.recipe, tensors.settings.bound, name, param)
         self._checked = params
 
     def settle_state(self) -> None:
@@ -155,6 +149,7 @@ class TorchRun(Membership):
 
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
+        self.check_training("save the optimizer")
         self.follow_names()
         self._follow_tensors()
         for reader, group, names in zip(self.readers(), self.param_groups, self.names, strict=True):
@@ -163,8 +158,17 @@ class TorchRun(Membership):
                 if needs_state(param, held):
                     self.allocate(reader.read(group), name, param, self.state[param])
 
-    def whole_powers(self, powers: Any, works: Sequence[GroupTensors], p: float) -> Any:
-        return combined_powers(powers, works, p) if is_distributed() else powers
+    def swap_in_eval_weights(self) -> Callable[[], None]:
+        with torch.no_grad():
+            reshard_modules()
+            swap_out = super().swap_in_eval_weights()
+
+        def leave() -> None:
+            with torch.no_grad():
+                reshard_modules()
+                swap_out()
+
+        return leave
 
     def snapshot(self, state: Any) -> Snapshot:
         params = params_of(self.param_groups)

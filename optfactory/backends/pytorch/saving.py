@@ -10,7 +10,7 @@ from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed
-from optfactory.core.bound_rule import is_range
+from optfactory.core.slots import is_range
 from optfactory.recipe.model import Recipe
 from optfactory.rules.sgd import UNSTARTED
 
@@ -64,7 +64,7 @@ def loop_settings(recipe: Recipe) -> dict[str, Any]:
     """The parts of a recipe that loading cannot restore, since no group holds them."""
     plain = recipe.to_dict()
     bases = {name: recipe.optimizer.options[name] for name in recipe.schedules}
-    sections = ("schedule", "schedules", "clip", "accumulate")
+    sections = ("schedule", "schedules", "wrap", "clip", "accumulate")
     return {"optimizer": bases} | {key: plain.get(key) for key in sections}
 
 
@@ -96,7 +96,7 @@ def _bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
     """
     for group in saved["param_groups"]:
         states = [saved["state"].get(key, {}) for key in group["params"]]
-        coded = [x for state in states for key, x in state.items() if is_range(str(key))]
+        coded = [x for state in states for key, x in state.items() if is_range(key)]
         if group.get("centered"):  # Its compact `square_avg` holds a variance.
             coded += [state["square_avg"] for state in states if "square_avg" in state]
         if coded:

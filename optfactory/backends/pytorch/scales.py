@@ -71,7 +71,7 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
     if not blind and all("initial_lr" in group for group in groups):
         starts = [float(group["initial_lr"]) for group in groups]
         if not (differ and _proportional(rates, starts)):
-            return ones  # timm's scheduler is at work.
+            return ones  # timm's scheduler is at tensors.
     stated = all(
         key == 1 or "lr" not in group[METADATA].get("from_defaults", ())
         for group, key in zip(groups, keys, strict=True)

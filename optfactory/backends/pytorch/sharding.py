@@ -1,10 +1,12 @@
 """Parameters that are DTensors, as FSDP2 and tensor parallelism make them.
 
-The optimizer's state is DTensors too, which is what distributed checkpoints need. An elementwise
-formula runs on the local shards. Any other gathers one parameter at a time.
+The optimizer's state is DTensors too, which is what distributed checkpoints need. A rule that
+is elementwise, but for any sums, runs on the local shards. Any other gathers one parameter
+at a time.
+
+Uses private interfaces: a DTensor's `_local_tensor`, and the registry of FSDP2's modules.
 """
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optfactory.backends.pytorch.tensors import TorchTensors
-from optfactory.engines.in_place.part import GroupTensors, Scale
-from optfactory.engines.in_place.runner import Runner
+from optfactory.core.contract import outline
+from optfactory.engines.in_place.dispatch import Dispatcher
+from optfactory.engines.in_place.part import GroupTensors
 from optfactory.rules import Array
 
 # Importing it takes a second, and no DTensor exists until someone else has.
@@ -55,7 +58,7 @@ def _placed(array: Any, like: Any) -> Any:
 
 
 class ShardableTensors(TorchTensors):
-    """Formulas get whole tensors, and each rank keeps its share of what they return."""
+    """Matrix rules get whole tensors, and each rank keeps its share of what they return."""
 
     def describe(self, arrays: Sequence[Tensor]) -> object:
         shards = [_local(x) for x in arrays if is_dtensor(x)] if is_distributed() else ()
@@ -92,49 +95,68 @@ def _own_share(arrays: Sequence[Tensor], operand: Array) -> tuple[Sequence[Tenso
     return arrays, operand
 
 
-class ShardRunner(Runner):
-    """Shows the engines plain tensors in place of DTensors, where the formula is elementwise."""
+class ShardDispatcher(Dispatcher):
+    """Shows the engines local shards in place of DTensors, where the rule can run on those."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._distributed = False
         self._local_states: dict[int, dict[str, Any]] = {}
-        self._sharded: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
+        self._localised: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
+        self._dtensors: dict[int, tuple[Any, bool]] = {}
+        """By position, each parameter that is one, and whether it has a gradient."""
 
-    def take(self, works: Sequence[GroupTensors]) -> None:
-        self._sharded = []
-        self._distributed = _DTENSORS in sys.modules and is_distributed()
-        if not self._distributed:
-            super().take(works)
+    def bind_grads(self, groups: Sequence[GroupTensors]) -> None:
+        self.is_sharded = _DTENSORS in sys.modules and is_distributed()
+        if not self.is_sharded:
+            super().bind_grads(groups)
             return
-        super().take([self._localised(work) for work in works])
-        self._local_states = {id(state): local for _, state, local in self._sharded}
-        for param, state, local in self._sharded:
+        pairs = enumerate(
+            x for group in groups for x in zip(group.params, group.grads, strict=True)
+        )
+        self._dtensors = {i: (p, grad is not None) for i, (p, grad) in pairs if is_dtensor(p)}
+        self._localised = []
+        super().bind_grads([self._local_group(group) for group in groups])
+        self._local_states = {id(state): local for _, state, local in self._localised}
+        for param, state, local in self._localised:
             for key, shard in local.items():
                 if shard is not _local(state.get(key)):  # Planning made or replaced it.
                     state[key] = _as_dtensor(shard, param) if shard.ndim else shard
                     local[key] = _local(state[key])
 
-    def _localised(self, work: GroupTensors) -> GroupTensors:
-        if not (self._bound or work.settings.bound).elementwise:
-            return work
-        params, grads, states = list(work.params), list(work.grads), list(work.states)
+    def _local_group(self, group: GroupTensors) -> GroupTensors:
+        if not outline(self._bound or group.settings.bound).local:
+            return group
+        params, grads, states = list(group.params), list(group.grads), list(group.states)
+        sizes = {}
         for i, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
             if is_dtensor(param):
                 local = states[i] = self._local_states.get(id(state), {})
                 local.clear()
                 local.update({key: _local(array) for key, array in state.items()})
-                params[i] = _local(param)
+                params[i], sizes[group.names[i]] = _local(param), param.numel()
                 grads[i] = None if grad is None else _local(_placed(grad, param))
-                self._sharded.append((param, state, local))
-        return work._replace(params=params, grads=grads, states=states)
+                self._localised.append((param, state, local))
+        return group._replace(params=params, grads=grads, states=states, whole_sizes=sizes)
 
-    def apply(self, works: Sequence[GroupTensors], scale: Scale) -> None:
-        super().apply(works, scale)
-        if self._bound is None and self._distributed:
-            # A DTensor counts its versions apart from its shard's.
-            pairs = [pair for work in works for pair in zip(work.params, work.grads, strict=True)]
-            self._library.written([p for p, grad in pairs if grad is not None and is_dtensor(p)])
+    def mark_written(self) -> None:
+        """A DTensor counts its versions apart from its shard's."""
+        self._library.written([param for param, has_grad in self._dtensors.values() if has_grad])
+
+    def over_ranks(self, shares: NDArray[np.float64], largest: bool = False) -> NDArray[np.float64]:
+        """The result is equal on every rank. A plain tensor is whole already."""
+        alike: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
+        for position, (param, _) in self._dtensors.items() if self.is_sharded else ():
+            split = tuple(i for i, how in enumerate(param.placements) if not how.is_replicate())
+            alike.setdefault((param.device_mesh, split), []).append(position)
+        if alike and largest:  # A maximum over ranks can lose a NaN.
+            shares = np.where(np.isnan(shares), np.inf, shares)
+        operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        for (mesh, split), positions in alike.items():
+            own = torch.from_numpy(shares[positions]).to(mesh.device_type)
+            for axis in split:
+                dist.all_reduce(own, operation, mesh.get_group(axis))
+            shares[positions] = own.cpu().numpy()
+        return shares
 
 
 def _as_dtensor(shard: Tensor, like: Any) -> Any:
@@ -143,21 +165,12 @@ def _as_dtensor(shard: Tensor, like: Any) -> Any:
     )
 
 
-def combined_powers(
-    powers: NDArray[np.float64], works: Sequence[GroupTensors], p: float
-) -> NDArray[np.float64]:
-    """Each whole gradient's powers, equal on every rank. A plain tensor is whole already."""
-    alike: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
-    for position, param in enumerate(param for work in works for param in work.params):
-        if is_dtensor(param):
-            split = tuple(i for i, how in enumerate(param.placements) if not how.is_replicate())
-            alike.setdefault((param.device_mesh, split), []).append(position)
-    # A maximum over ranks can lose a NaN.
-    powers = np.where(np.isnan(powers), np.inf, powers) if alike else powers
-    operation = dist.ReduceOp.MAX if math.isinf(p) else dist.ReduceOp.SUM
-    for (mesh, split), positions in alike.items():
-        shares = torch.from_numpy(powers[positions]).to(mesh.device_type)
-        for axis in split:
-            dist.all_reduce(shares, operation, mesh.get_group(axis))
-        powers[positions] = shares.cpu().numpy()
-    return powers
+def reshard_modules() -> None:
+    """FSDP2's root keeps its gathered weights after a forward pass, and would not see a change."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and hasattr(fsdp, "FSDPModule") and is_distributed():
+        for module in list(
+            sys.modules["torch.distributed._composable_state"]._module_state_mapping
+        ):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

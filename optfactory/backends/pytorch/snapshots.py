@@ -1,21 +1,20 @@
 """What a state file holds of `param_groups`, and of keys that others put in `state`."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.eager_snapshots import cannot_hold
 from optfactory.backends.extras import is_plain, packed, unpacked
 from optfactory.backends.pytorch.groups import METADATA, read, scheduled_value, write
+from optfactory.backends.pytorch.membership import Membership
 from optfactory.backends.pytorch.scales import next_floor
+from optfactory.core.hyperparameters import refuse_departures, restored
+from optfactory.recipe.groups import Group
 
-if TYPE_CHECKING:
-    from optfactory.backends.pytorch.run import TorchRun
 
-
-def completed(run: "TorchRun", snapshot: Snapshot) -> Snapshot:
+def completed(run: Membership, snapshot: Snapshot) -> Snapshot:
     """Add the groups, and the state that belongs to no parameter."""
     snapshot.ordered = True
     for reader, group, names in zip(run.readers(), run.param_groups, run.names, strict=True):
@@ -29,12 +28,12 @@ def completed(run: "TorchRun", snapshot: Snapshot) -> Snapshot:
     return snapshot
 
 
-def _others(run: "TorchRun") -> dict[Any, Any]:
+def _others(run: Membership) -> dict[Any, Any]:
     return {key: value for key, value in run.state.items() if not torch.is_tensor(key)}
 
 
 def staged_groups(
-    run: "TorchRun", snapshot: Snapshot, scheduled: Mapping[str, float]
+    run: Membership, snapshot: Snapshot, scheduled: Mapping[str, float]
 ) -> Callable[[], None]:
     """As `EagerRun.staged_options`."""
     run.follow_names()
@@ -51,19 +50,16 @@ def staged_groups(
             scale = rates[0] / saved["lr"] if rates and saved["lr"] else 1.0
         else:  # Release 0.1.0 saved the rate without the key.
             scale = 1.0 if snapshot.framework == run.framework else group.get("lr_scale", 1.0)
-        for option in reader.rule.numbers:
-            unit = (scale or 1.0) if option == "lr" else 1.0
-            values = {name: own[option] for name, own in options.items() if option in own}
-            if option in new[METADATA]["scheduled"]:
-                write(reader.rule, new, option, scheduled_value(new[METADATA], option, scheduled))
-            elif option == "lr" and found:
-                new["lr"] = saved["lr"]
-            elif values:
-                write(reader.rule, new, option, next(iter(values.values())) / unit)
-            for name, value in values.items():
-                held = float(read(reader.rule, new, option))
-                if not run.is_same(option, value, held * (scale if option == "lr" else 1.0)):
-                    raise cannot_hold(name, {option: value})
+        fixed = {"lr": saved["lr"]} if found else {}
+        own = new[METADATA]
+        fixed |= {option: scheduled_value(own, option, scheduled) for option in own["scheduled"]}
+        current = {option: float(read(reader.rule, new, option)) for option in reader.rule.numbers}
+        # Each group here has values of its own to follow.
+        alone = {Group(reader.spec, frozenset(current), scale): names}
+        fitted, departures = restored(run.recipe, alone, options, current, fixed)
+        refuse_departures(departures)
+        for option, value in (fitted | fixed).items():
+            write(reader.rule, new, option, value)
         staged.append(new)
     others = unpacked(run.library, snapshot.shared_extras, None) or {}
 

@@ -12,8 +12,8 @@ from optfactory.backends.pytorch.groups import METADATA, native_key, params_of, 
 from optfactory.backends.pytorch.pairing import Group, Match
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
+from optfactory.core.progress import initial_progress
 from optfactory.errors import OptFactoryWarning, StateError
-from optfactory.recipe.pipeline import initial_progress
 from optfactory.rules.declaration import Rule
 
 _UNCOUNTED = ("sgd", "muon")
@@ -122,7 +122,13 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
 
 def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
     metadata = saved["param_groups"][0].get(METADATA, {})
-    fresh = initial_progress(run.recipe)
+    fresh = initial_progress(run.recipe, [reader.spec for reader in run.readers()])
+    if (
+        not metadata
+        and _steps(saved)
+        and any(slot.shared for x in run.readers() for slot in x.spec.rule.state.values())
+    ):
+        raise StateError("The state is another package's, and lacks this rule's shared slots.")
     progress = {
         key: metadata.get("progress", fresh).get(key, value) for key, value in fresh.items()
     }

@@ -114,6 +114,10 @@ class TorchTensors(Library):
             foreach.write(params, None, batches)
         super().write(params, increment, [slot for slot in slots if not isinstance(slot[1], Batch)])
 
+    def sums(self, operand: Array) -> Tensor:
+        tensors = foreach.evaluated(operand) if isinstance(operand, Batch) else [operand]
+        return torch.stack([tensor.sum() for tensor in tensors])
+
     def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
         for array in arrays:
             array.add_(operand)

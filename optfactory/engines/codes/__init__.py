@@ -1,1 +1,1 @@
-"""State in fewer bytes than float32: the codes, and the engines' use of them on arrays."""
+"""State in fewer bytes than float32: the codes, and the update around them."""

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import BLOCK
+from optfactory.core.slots import BLOCK
 from optfactory.engines.codes.codes import BFLOAT16, BINADE, MAGNITUDE, Bits
 from optfactory.rules import Array, Namespace
 
@@ -40,7 +41,7 @@ def array_bits(
     )
 
 
-def row_lengths(sizes: Sequence[int]) -> Array:
+def row_lengths(sizes: Sequence[int], width: int = BLOCK) -> NDArray[np.float32]:
     """A column of how many values each row holds, where each array starts on a new row."""
-    rows = [np.minimum(np.arange(size, 0, -BLOCK), BLOCK) for size in sizes]
+    rows = [np.minimum(np.arange(size, 0, -width), width) for size in sizes]
     return np.concatenate(rows).astype("float32")[:, None]

@@ -10,16 +10,10 @@ evenly from its smallest level above zero to its largest. Every value so keeps t
 precision, and none that is tiny beside its neighbours becomes zero under a division.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
-from optfactory.core.bound_rule import BoundRule, Code, range_names, working_dtype
-from optfactory.core.variance import (
-    MEAN,
-    SQUARE,
-    to_mean_square,
-    to_variance,
-)
+from optfactory.core.slots import SlotSpec, range_names
 from optfactory.rules import Array, Namespace
 
 OCTAVE = 2.0**23
@@ -52,19 +46,6 @@ class Bits(NamedTuple):
     smaller: Callable[[Array, Array], Array]
     block_max: Callable[[Array], Array]
     block_min: Callable[[Array], Array]
-
-
-def slot_kinds(bound: BoundRule, dtype: str) -> list[str]:
-    """For each slot in turn: `counter`, `range`, or the dtype that its values are stored in."""
-    compact = bound.compact_slots(dtype)
-    return [
-        "counter"
-        if slot.scalar
-        else "range"
-        if slot.shape
-        else compact.get(name, working_dtype(dtype))
-        for name, slot in bound.slots(dtype).items()
-    ]
 
 
 def dither(xp: Namespace, lane: Array, t: Array) -> Array:
@@ -164,7 +145,7 @@ def to_int8(
 def encode(
     xp: Namespace,
     bits: Bits,
-    code: Code,
+    spec: SlotSpec,
     name: str,
     x: Array,
     chance: Array,
@@ -172,42 +153,12 @@ def encode(
     unsteady: bool = False,
 ) -> dict[str, Array]:
     """The arrays that hold one slot, by name. Where the code holds a variance, `x` is that."""
-    if code == "bfloat16":
+    if spec.dtype == "bfloat16":
         marked, arrays = name, {name: to_bfloat16(bits, x, chance)}
     else:
         top, marked = range_names(name)
-        results = to_int8(xp, bits, x, chance, last_top, unsteady, code.slow)
+        results = to_int8(xp, bits, x, chance, last_top, unsteady, spec.slow)
         arrays = dict(zip((name, top, marked), results, strict=True))
-    if code.variance:
+    if spec.variance:
         arrays[marked] = -xp.abs(arrays[marked])
     return arrays
-
-
-def apply(
-    bound: BoundRule,
-    xp: Namespace,
-    bits: Bits,
-    dtype: str,
-    grad: Array,
-    param: Array,
-    state: Mapping[str, Array],
-    numbers: Mapping[str, Array],
-    scale: Array,
-) -> tuple[Array, dict[str, Array]]:
-    """As `BoundRule.apply`, on state as it is stored, but cast to the working dtype."""
-    compact, values = bound.compact_slots(dtype), dict(state)
-    for name in (name for name, code in compact.items() if code == "int8"):
-        top, bottom = (state[key] for key in range_names(name))
-        values[name] = from_int8(xp, bits, state[name], top, bottom, compact[name].variance)
-    if bound.stores_variance:
-        values[SQUARE] = to_mean_square(xp, values[SQUARE], values[MEAN])
-    increment, changed = bound.apply(xp, dtype, grad, param, values, numbers, scale)
-    if bound.stores_variance:
-        changed[SQUARE] = to_variance(xp, changed[SQUARE], changed[MEAN])
-    for name in (name for name in compact if name in changed):
-        new, chance = changed[name], dither(xp, bits.lane, changed[bound.counter])
-        if isinstance(new, int | float) or getattr(new, "scalar", False):
-            new = new + 0.0 * bits.lane
-        last_top = state.get(range_names(name)[0])
-        changed |= encode(xp, bits, compact[name], name, new, chance, last_top)
-    return increment, changed

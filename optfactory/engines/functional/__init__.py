@@ -1,1 +1,1 @@
-"""A whole recipe as one pure function, for frameworks that trace or compile the update."""
+"""The executor for frameworks that trace the update: it returns new arrays, and changes none."""

@@ -1,4 +1,4 @@
-"""How parameters are batched, and which arrays hold their state."""
+"""How parameters are packed, and which arrays hold their state."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -7,21 +7,22 @@ from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import (
-    ACCUMULATION,
-    BLOCK,
-    BoundRule,
-    bind_rule,
-    is_range,
-    working_dtype,
-)
-from optfactory.engines.functional.compact import stored_as
-from optfactory.engines.functional.operands import ArrayFunctions, Offset, dtype_name
-from optfactory.recipe.groups import Group, members
+from optfactory.core.bound_rule import ACCUMULATION, BoundRule, bind_rule
+from optfactory.core.contract import check_totals, outline
+from optfactory.core.progress import COUNTERS, initial_progress
+from optfactory.core.slots import BLOCK, COUNTS, DTYPES, SlotSpec
+from optfactory.engines.codes.arrays import row_lengths
+from optfactory.engines.functional.compact import int8_filling
+from optfactory.engines.functional.functions import ArrayFunctions, Offset, dtype_name
+from optfactory.errors import TargetError
+from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array, Slot
+from optfactory.recipe.schedules.ranges import may_leave_range
+from optfactory.recipe.stacks import with_structure
+from optfactory.rules import Array
 
 SMALL = 16384
 """Up to this many values, copying a tensor into a pack costs less than its own kernels."""
@@ -29,8 +30,6 @@ MANY, MANY_SHAPES = 16, 4
 """The fewest small tensors worth packing, to run fewer kernels, or shapes, to compile fewer."""
 ROW = 32
 """The least width of a pack. Narrower rows would not fill a processor's vectors."""
-
-COUNTERS = ("step", "micro_batches", "updates", "skips")
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class Pack:
-    """What a formula runs on: one parameter, or small ones packed into the rows of one matrix.
+    """What a rule runs on: one parameter, or small ones packed into the rows of one matrix.
 
     Zeros fill a packed parameter's last row, so that each row is one parameter's. `positions`
-    index the model's parameters, and `seats` their batch's vectors.
+    index the model's parameters, and `indices` their bucket's vectors.
     """
 
     key: str
@@ -86,7 +85,7 @@ class Pack:
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
-        """Where each packed parameter begins in the flattened pack; for one alone, its seat."""
+        """Where each packed parameter begins in the flattened pack; for one alone, its index."""
         if not self.packed:
             return self.indices
         return tuple(row * self._width for row in (0, *accumulate(self._rows[:-1])))
@@ -100,6 +99,14 @@ class Pack:
             for start, shape in zip(self.starts, self.shapes, strict=True)
         ]
 
+    def row_lengths(self) -> NDArray[np.float32]:
+        """A column of how many values each row of a pack holds."""
+        return row_lengths([math.prod(shape) for shape in self.shapes], self._width)
+
+    def first_rows(self) -> NDArray[np.bool_]:
+        """A column that marks each packed parameter's first row."""
+        return np.isin(np.arange(self.shape[0]) * self._width, self.starts)[:, None]
+
     def split_ranges(self, array: Array) -> list[Array]:
         """Each parameter's share of an array with one value for each block of compact state."""
         if not self.packed:
@@ -108,7 +115,7 @@ class Pack:
         return [array[end - rows : end, 0] for end, rows in zip(ends, self._rows, strict=True)]
 
     def pick(self, functions: ArrayFunctions, offset: Offset, vector: Array) -> Array:
-        """This block's elements of a batch's vector, shaped to broadcast against it."""
+        """This pack's elements of a bucket's vector, shaped to broadcast against it."""
         if not self.packed:
             return functions.reshape(functions.rows(vector, offset(self.starts[0]), 1), ())
         indices = functions.asarray(np.repeat(self.indices, self._rows), "int32")
@@ -117,7 +124,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Parameters of one group and dtype. Each scalar slot is one vector, with a seat for each."""
+    """Parameters of one group and dtype. Each scalar slot is one vector, with a value for each."""
 
     key: str
     group: Group
@@ -125,47 +132,91 @@ class Bucket:
     dtype: str
     positions: tuple[int, ...]
     packs: tuple[Pack, ...]
-    slots: dict[str, Slot]
+    slots: dict[str, SlotSpec]
 
     def specs(self, infos: Sequence[ParameterInfo], wide: str) -> Iterator[tuple[str, StateSpec]]:
-        options, working = self.group.optimizer.options, working_dtype(self.dtype)
-        fillings = {
-            name: (working, self.bound.initial_value(slot, options))
-            for name, slot in self.slots.items()
-        }
-        for name, code in self.bound.compact_slots(self.dtype).items():
-            fillings |= stored_as(code, name, fillings[name][1])
+        options = self.group.optimizer.options
+        fillings = {name: self.bound.initial_value(x, options) for name, x in self.slots.items()}
         for name, slot in self.slots.items():
-            dtype, initial = fillings[name]
+            if slot.dtype == "int8":
+                fillings |= int8_filling(name, fillings[name])
             if slot.scalar:
-                dtype = "int32" if name in COUNTERS else wide
-                yield f"{self.key}:{name}", StateSpec((len(self.positions),), dtype, initial, name)
+                dtype, shape = "int32" if name in COUNTS else wide, (len(self.positions),)
+                yield f"{self.key}:{name}", StateSpec(shape, dtype, fillings[name], name)
                 continue
             for pack in self.packs:
-                first = pack.positions[0]
-                shape = slot.shape(infos[first].canonical_shape or ()) if slot.shape else pack.shape
-                shape = (pack.shape[0], 1) if pack.packed and is_range(name) else shape
-                like = None if slot.shape or pack.packed else first
-                if shape is not None:
-                    yield f"{pack.key}:{name}", StateSpec(shape, dtype, initial, name, like)
+                first, like_param = pack.positions[0], slot.scope == "element"
+                own = pack.shape if like_param else slot.shape(infos[first].canonical_shape or ())
+                own = (pack.shape[0], 1) if pack.packed and slot.scope == "block" else own
+                like = first if like_param and not pack.packed else None
+                if own is not None:
+                    yield (
+                        f"{pack.key}:{name}",
+                        StateSpec(own, slot.dtype, fillings[name], name, like),
+                    )
 
 
-def make_buckets(
+class StateLayout:
+    """A recipe's state on a list of parameters: a flat dict, with one array for each of `specs`.
+
+    `groups` defaults to what the recipe assigns. Many small parameters share their state arrays,
+    except for those at the positions `apart`. `wide` is the dtype of scalar arithmetic.
+
+    The arrays named in `counts` have one element per parameter. While those are equal, one scalar
+    may stand for them, which saves picking each out; it becomes a vector when they first differ.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        infos: Sequence[ParameterInfo],
+        dtypes: Sequence[str],
+        functions: ArrayFunctions,
+        *,
+        groups: Sequence[Group | None] | None = None,
+        apart: Collection[int] = (),
+    ) -> None:
+        infos = with_structure(recipe, infos) if groups is None else infos
+        self.recipe, self.infos, self.functions = recipe, list(infos), functions
+        self.groups = list(assign_groups(recipe, infos) if groups is None else groups)
+        for info, dtype, group in zip(infos, dtypes, self.groups, strict=True):
+            if group and dtype not in DTYPES:
+                raise TargetError(
+                    f"{info.name!r} is {dtype}, and only {', '.join(DTYPES)} can be optimized. "
+                    "Freeze it, or leave it out."
+                )
+        self.wide = "float64" if "float64" in dtypes else "float32"
+        self.buckets = _buckets(recipe, infos, dtypes, self.groups, apart)
+        check_totals(bucket.bound for bucket in self.buckets)
+        self.progress = initial_progress(recipe)
+        self.specs = {
+            name: StateSpec((), "int32" if name in COUNTERS else self.wide, value, name)
+            for name, value in {**self.progress, "grad_norm": -1.0}.items()
+        }
+        for bucket in self.buckets:
+            self.specs.update(bucket.specs(infos, self.wide))
+        self.counts = [f"{b.key}:{n}" for b in self.buckets for n, s in b.slots.items() if s.scalar]
+        self.guarded = [
+            name
+            for name, spec in recipe.schedules.items()
+            if may_leave_range(recipe.option(name), spec)
+        ]
+        self.may_skip = recipe.nonfinite == "skip" or bool(self.guarded)
+
+
+def _buckets(
     recipe: Recipe,
     infos: Sequence[ParameterInfo],
     dtypes: Sequence[str],
     groups: Sequence[Group | None],
     apart: Collection[int],
 ) -> list[Bucket]:
-    """Batch the parameters that are not frozen. Those at the positions `apart` are not packed."""
+    """Sort into buckets the parameters that are not frozen. Those at `apart` are not packed."""
     kind = recipe.clip and recipe.clip.kind
     buckets: list[Bucket] = []
     for group, everyone in members(groups).items():
         scheduled = group.follows & recipe.schedules.keys()
-        spec = group.optimizer
-        bound = bind_rule(
-            spec.rule, spec.options, scheduled, kind == "value", recipe.state_dtype, fixed=True
-        )
+        bound = bind_rule(recipe, group.optimizer, scheduled=scheduled, fixed=True)
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(buckets)}"
             positions = tuple(position for position in everyone if dtypes[position] == dtype)
@@ -174,10 +225,11 @@ def make_buckets(
             )
             # Packing saves the kernels that write each tensor's slots, if there are any.
             stateful = any(not slot.scalar for slot in slots.values())
-            packs = stateful and bound.elementwise and kind != "tensor_norm"
-            packs = packs and not group.layer_scales
-            packs = _packs(key, positions, infos, apart if packs else set(positions))
-            if bound.compact_slots(dtype):
+            joins = bound.rule.elementwise or (outline(bound).pointwise and outline(bound).totals)
+            may_pack = stateful and joins and kind != "tensor_norm"
+            may_pack = may_pack and not group.layer_scales
+            packs = _packs(key, positions, infos, apart if may_pack else set(positions))
+            if bound.coded(dtype):
                 packs = tuple(replace(pack, compact=True) for pack in packs)
             buckets.append(Bucket(key, group, bound, dtype, positions, packs, slots))
     return buckets

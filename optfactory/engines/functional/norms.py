@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
+from optfactory.core.step import norm_from_powers
 from optfactory.engines.functional.operands import Operand, Trace
-from optfactory.recipe.pipeline import norm_from_powers
 from optfactory.rules import Array
 
 _UNIT = 2.0**84

@@ -1,85 +1,26 @@
-"""The operands that formulas see when traced, which keep scalar work out of the tensor work.
+"""The operands that rules see when traced, which keep scalar work out of the tensor work.
 
 Each parameter has its own step count, so its own bias corrections. Traced one by one, those
-would cost more to compile than the update does. So a batch of parameters keeps its counts in one
+would cost more to compile than the update does. So a bucket of parameters keeps its counts in one
 vector, arithmetic on such numbers is traced once, and a parameter's element is picked out only
 where a number meets a tensor.
 """
 
 import math
 import operator
-import re
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from optfactory.engines.functional.functions import ArrayFunctions, bare_name, dtype_name
 from optfactory.rules import Array, Namespace
 from optfactory.rules.ieee import plain
 
 Pick: TypeAlias = Callable[[Array], Array]
-Offset: TypeAlias = Callable[[int], Array]
 Axes: TypeAlias = tuple[int, ...] | None
 
 _CONDITIONS = {"where": 1, operator.and_: 2, operator.or_: 2, operator.invert: 1}
 """How many of a function's first operands are conditions. Any other is a number."""
-
-
-class ArrayFunctions:
-    """A framework's functions under NumPy's names: those in `overrides`, else in `module`.
-
-    Needed are the elementwise ones of `Namespace`, `astype`, `asarray(values, dtype)`, `mean`,
-    `reshape`, `permute_dims`, `sum`, `max`, `matmul`, `zeros_like`, `concatenate` and `take`.
-    Dtypes are given by name. The operands of one call are always arrays of one dtype, apart from
-    conditions and indices.
-    """
-
-    flushes_denormals = False
-
-    def __init__(self, module: Any, **overrides: Callable[..., Any]) -> None:
-        self._module = module
-        self.__dict__.update(overrides)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._module, name)
-
-    def sign(self, x: Array) -> Array:
-        """Some frameworks' sign of NaN is 0, which would hide a spoilt gradient."""
-        return self._module.where(x != x, x, self._module.sign(x))
-
-    def offsets(self, values: Sequence[int], counter: Array) -> Offset:
-        """What turns these integers into offsets for `rows`. `counter` is never negative."""
-        return int
-
-    def computed_once(self, x: Array) -> Array:
-        """The same array, with a hint not to merge its computation into what reads it."""
-        return x
-
-    def only_if(self, condition: Array, compute: Callable[[], Any], usual: Any) -> Any:
-        """`compute()`. It equals `usual` unless the condition holds, so a framework may branch."""
-        return compute()
-
-    def rows(self, x: Array, offset: Array, count: int) -> Array:
-        return x[offset : offset + count]
-
-
-NUMPY = ArrayFunctions(
-    np, astype=np.asarray, permute_dims=np.transpose, view=lambda x, dtype: x.view(dtype)
-)
-
-
-def dtype_name(array: Array) -> str:
-    """The name of an array's dtype, which every framework prints with its own decoration."""
-    return _bare_name(array.dtype)
-
-
-@lru_cache(maxsize=None, typed=True)
-def _bare_name(dtype: Any) -> str:
-    found = re.search(r"bool|(b?float|u?int|complex)\d+\w*", str(dtype))
-    return found[0] if found else str(dtype)
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -102,7 +43,7 @@ class Operand:
         self, trace: "Trace", array: Array, pick: Pick | None = None, axes: Axes = None
     ) -> None:
         self.trace, self.array, self.pick, self.axes = trace, array, pick, axes
-        self.dtype = _bare_name(array.dtype)
+        self.dtype = bare_name(array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,6 +59,9 @@ class Operand:
 
     def __matmul__(self, other: "Operand") -> "Operand":
         return self.trace.matmul(self, other)
+
+    def __getitem__(self, index: Any) -> "Operand":
+        return Operand(self.trace, self.trace.array(self, self.dtype)[index], self.pick)
 
     def __pow__(self, power: Array) -> "Operand":
         # Not every compiler turns a square into a product, or a half into a root.
@@ -151,12 +95,15 @@ class Trace:
     """
 
     least_square: Array = 0.0
+    pick: Pick | None = None
+    """That of the tensor which a rule is working on."""
 
     def __init__(self, functions: ArrayFunctions, wide: str) -> None:
         self.functions, self.wide, self.working = functions, wide, wide
         # The operands are kept beside each result, so that their ids stay theirs.
         self._known: dict[tuple[Any, ...], tuple[Operand, Any]] = {}
-        self.xp = Namespace(self)
+        decompositions = {name: partial(self._decomposed, name) for name in ("eigh", "qr", "svd")}
+        self.xp = Namespace(self, size=self.size, cond=self.cond, **decompositions)
 
     def __getattr__(self, name: str) -> Callable[..., Operand]:
         getattr(self.functions, name)
@@ -168,8 +115,56 @@ class Trace:
             x = self.call("where", x == 0.0, least, x)
         return self.call("sqrt", x)
 
+    def sum(self, x: Operand) -> Operand:
+        return Operand(self, self.functions.sum(x.array), x.pick) if x.pick else x
+
     def norm(self, x: Operand) -> Array:
-        return self.xp.sqrt(Operand(self, self.functions.sum((x * x).array), x.pick))
+        return self.xp.sqrt(self.sum(x * x))
+
+    def size(self, x: Operand) -> int:
+        return max(math.prod(x.shape), 1) if x.pick else 1
+
+    def argsort(self, x: Operand, axis: int) -> Operand:
+        return Operand(self, self.functions.argsort(self._laid_out(x, None), axis=axis), x.pick)
+
+    def take(self, x: Operand, indices: Any, axis: int) -> Operand:
+        chosen = self.array(indices, "int32")
+        return Operand(
+            self, self.functions.take(self._laid_out(x, None), chosen, axis=axis), x.pick
+        )
+
+    def _decomposed(self, name: str, x: Operand, **keywords: Any) -> list[Operand]:
+        factors = getattr(self.functions.linalg, name)(self._laid_out(x, None), **keywords)
+        return [Operand(self, factor, x.pick) for factor in factors]
+
+    def cond(self, condition: Operand, *sides: Callable[[], Any]) -> Any:
+        is_single: list[bool] = []
+
+        def arrays(side: Callable[[], Any]) -> list[Array]:
+            result = side()
+            is_single.append(not isinstance(result, tuple | list))
+            return [self.own(x) for x in ([result] if is_single[-1] else result)]
+
+        test = self.own(self._typed(condition, True))
+        chosen = self.functions.cond(
+            test, *(partial(self.apart, partial(arrays, x)) for x in sides)
+        )
+        results = tuple(Operand(self, array, self.pick) for array in chosen)
+        return results[0] if is_single[0] else results
+
+    def apart(self, side: Callable[[], Any]) -> Any:
+        """Call one side of a `cond`. What it traces is not there outside it."""
+        known = dict(self._known)
+        result = side()
+        self._known = known
+        return result
+
+    def own(self, x: Array) -> Array:
+        """The framework's array for a value of the current tensor, which may be a number."""
+        if isinstance(x, Operand) and x.pick:
+            return self._laid_out(x, None)
+        array = self.array(x, "bool" if getattr(x, "dtype", "") == "bool" else self.working)
+        return self.pick(array) if self.pick and len(array.shape) else array
 
     def mean(self, x: Operand, axis: int, keepdims: bool) -> Operand:
         mean = self.functions.mean(x.array, axis=x.axes[axis] if x.axes else axis, keepdims=True)

@@ -1,22 +1,35 @@
 """The array engine: a rule's own code, run on the framework's arrays."""
 
-import math
-from collections.abc import Iterator, Sequence
-from copy import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import working_dtype
-from optfactory.engines.in_place.part import Member, Part, Scale, Settings
-from optfactory.errors import PluginError
+from optfactory.core.bound_rule import BoundRule, ContractError, Named
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.passes import Pass
+from optfactory.core.program import Reduction
+from optfactory.core.slots import working_dtype
+from optfactory.engines.in_place.part import Part, Scale
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array, Namespace
+from optfactory.rules import Array, Namespace, Update
 from optfactory.rules.ieee import NEEDS_IEEE, ieee
+from optfactory.rules.namespace import is_number
 
 _AS_STORED = ParameterInfo("", None)
+
+
+class Job(NamedTuple):
+    """`run(xp)` applies the bound rule to some parameters, and `write` stores what it returns.
+
+    `sums(x)` gives each parameter's sum of one of the rule's operands.
+    """
+
+    run: Callable[[Namespace], Update]
+    write: Callable[[Array, Named], None]
+    sums: Callable[[Array], Array]
 
 
 class ArrayPart(Part):
@@ -28,28 +41,26 @@ class ArrayPart(Part):
         super().__init__(*arguments)
         self.xp = self.library.xp.working_in(working_dtype(self.dtype))
         self._described = self.library.describe(self.arrays())
-        self._counters = [name for name, slot in self.slots.items() if slot.scalar]
-        self._grads: dict[int, Array] = {}
-        device = self.library.device(self.params[0])
-        self._batch_size = self.library.batch_size(device)
-        self._layouts = [self._layout(member) for member in self.members]
-        # A rule on whole tensors takes several at once if they are plain, and of one shape.
-        self._kinds = [
-            self.bound.elementwise
-            or (row if self.library.obstacle(p) else (tuple(p.shape), layout.axes, layout.stack))
-            for row, (p, layout) in enumerate(zip(self.params, self._layouts, strict=True))
-        ]
-        self._sizes = [math.prod(param.shape) for param in self.params]
+        self._counters = [name for name, spec in self.slots.items() if spec.scalar]
+        self._batch_size = self.library.batch_size(self.library.device(self.params[0]))
+        self._layouts = [seen_layout(self.bound, member.layout) for member in self.members]
+        self._kinds = list(map(self._kind, range(len(self.members))))
 
-    def _layout(self, member: Member) -> ParameterInfo:
-        """How a rule on whole tensors sees this parameter."""
-        if member.layout is None or self.bound.elementwise:
-            return _AS_STORED
-        # Slots of other shapes, such as Adafactor's, stay as torch.optim lays them out.
-        turns = not (self.bound.rule.norms_only or any(s.shape for s in self.slots.values()))
-        return replace(
-            _AS_STORED, axes=member.layout.axes if turns else None, stack=member.layout.stack
-        )
+    def _kind(self, row: int) -> object:
+        """Parameters of one kind can be one operand: for a rule on whole tensors, a stack."""
+        param, layout = self.params[row], self._layouts[row]
+        if self.outline.pointwise:
+            return None
+        if self.outline.branches or self.is_piece(row) or self.library.obstacle(param):
+            return row
+        return tuple(param.shape), layout.axes, layout.stack
+
+    def is_piece(self, row: int) -> bool:
+        """Whether a sum over this member's operands would not be the sum over its tensor."""
+        return self.members[row].whole_size is not None
+
+    def _deferred(self, row: int) -> Sequence[Reduction]:
+        return self.outline.reductions if self.is_piece(row) else self.outline.totals
 
     def is_current(self) -> bool:
         try:
@@ -57,102 +68,164 @@ class ArrayPart(Part):
         except AttributeError:  # A slot was removed, or holds something else.
             return False
 
-    def take(self, grads: Sequence[Array | None]) -> None:
-        self._grads = {
-            row: self.library.gradient(member.name, grad, member.param, self.grad_dtype, False)
-            for row, (member, grad) in enumerate(zip(self.members, grads, strict=True))
-            if grad is not None
-        }
+    def bind_grads(self, grads: Sequence[Array | None]) -> None:
+        checked, dtype = self.library.gradient, self.grad_dtype
+        self.held = [
+            None if grad is None else checked(member.name, grad, member.param, dtype, False)
+            for member, grad in zip(self.members, grads, strict=True)
+        ]
 
-    def release(self) -> None:
-        self._grads = {}
+    def reduce(self, level: int, settings: Sequence[Settings], scale: Scale) -> None:
+        if not (self.outline.totals or any(map(self.is_piece, range(len(self.members))))):
+            return  # The update takes its own sums.
+        limit = self._batch_size if self.outline.pointwise else 0
+        measured: list[tuple[list[int], int, Array]] = []
 
-    def powers(self, p: float) -> NDArray[np.float64]:
-        powers = np.zeros(len(self.members))
-        if rows := [row for row in self._grads if self._sizes[row]]:
-            powers[rows] = self.library.powers([self._grads[row] for row in rows], p)
-        return powers
+        def read(rows: list[int], xp: Namespace, *arguments: Any) -> None:
+            job = self.prepared(rows, xp, *arguments)
+            this = Pass(xp, self._deferred(rows[0]), self._numbers(rows[0], xp), level)
+            for column, x in this.read(job.run).items():
+                measured.append((rows, column, x if is_number(x) else job.sums(x)))
 
-    def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
+        with np.errstate(all="ignore"):
+            for rows, *arguments in self._alike(settings, scale):
+                if any(reduction.level == level for reduction in self._deferred(rows[0])):
+                    for batch in self._batches(rows, limit):
+                        self._in_floats_or_ieee(read, batch, *arguments)
+        self.sums[:, [x.column for x in self.outline.reductions if x.level == level]] = 0.0
+        for rows, column, sums in measured:  # Last, since each waits for its device.
+            self.sums[rows, column] = sums if is_number(sums) else self.library.to_numpy(sums)
+
+    def update(self, settings: Sequence[Settings], scale: Scale) -> None:
+        with np.errstate(all="ignore"):
+            for rows, *arguments in self._alike(settings, scale):
+                for batch in self._batches(rows, self._batch_size):
+                    self._in_floats_or_ieee(self._update, batch, *arguments)
+
+    def _alike(self, settings: Sequence[Settings], scale: Scale) -> Iterator[tuple[Any, ...]]:
+        """Rows that have a gradient, each lot with its numbers, scalar slots and scale."""
         scales = [scale] * len(self.members) if isinstance(scale, float) else scale.tolist()
         alike: dict[tuple[Any, ...], list[int]] = {}
-        for row in self._grads:
-            member = self.members[row]
-            counts = [float(member.state[name]) for name in self._counters]
-            alike.setdefault((self._kinds[row], member.work, scales[row], *counts), []).append(row)
-        with np.errstate(all="ignore"):
-            for (_, work, factor, *counts), rows in alike.items():
-                counters = dict(zip(self._counters, counts, strict=True))
-                for batch in self._batches(rows):
-                    try:
-                        self._update(batch, settings[work], factor, counters)
-                    except NEEDS_IEEE:  # The formula raised, so nothing is written yet.
-                        self._update_in_ieee(batch, settings[work], factor, counters)
+        for row, member in enumerate(self.members):
+            if self.held[row] is not None:
+                counts = [float(member.state[name]) for name in self._counters]
+                key = self._kinds[row], member.group, scales[row], *counts
+                alike.setdefault(key, []).append(row)
+        shared = dict(zip(self.bound.shared, self.sums[0, 1:].tolist(), strict=False))
+        for (_, group, factor, *counts), rows in alike.items():
+            scalars = dict(zip(self._counters, counts, strict=True)) | shared
+            yield rows, settings[group].named_numbers(), scalars, factor
 
-    def _update_in_ieee(
-        self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
+    def _in_floats_or_ieee(
+        self,
+        job: Callable[..., None],
+        rows: list[int],
+        numbers: Named,
+        scalars: Named,
+        scale: float,
     ) -> None:
-        part, settings = copy(self), copy(settings)
-        part.xp = self.xp.working_in(working_dtype(self.dtype), ieee_floats=True)
-        settings.numbers = [ieee(number) for number in settings.numbers]
-        part._update(rows, settings, scale, {name: ieee(x) for name, x in counters.items()})
+        try:
+            job(rows, self.xp, numbers, scalars, scale)
+        except NEEDS_IEEE:  # The rule raised, so nothing is written yet.
+            xp = self.xp.working_in(working_dtype(self.dtype), ieee_floats=True)
+            numbers, scalars = ({k: ieee(x) for k, x in y.items()} for y in (numbers, scalars))
+            job(rows, xp, numbers, scalars, scale)
 
-    def _batches(self, rows: list[int]) -> Iterator[list[int]]:
-        """Split the rows so that the formula's temporaries stay small."""
+    def _numbers(self, row: int, xp: Namespace) -> list[float]:
+        """A row of `sums`, as the kind of number that `xp` gives."""
+        return [xp.where(True, x, x) for x in self.sums[row].tolist()]
+
+    def _batches(self, rows: list[int], limit: int) -> Iterator[list[int]]:
+        """Split the rows so that the rule's temporaries stay small."""
         batch: list[int] = []
         size = 0
         for row in rows:
-            size += self._sizes[row] + 1
-            if batch and size > self._batch_size:
+            size += self.sizes[row] + 1
+            if batch and size > limit:
                 yield batch
-                batch, size = [], self._sizes[row] + 1
+                batch, size = [], self.sizes[row] + 1
             batch.append(row)
         yield batch
 
     def _update(
-        self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
+        self, rows: list[int], xp: Namespace, numbers: Named, scalars: Named, scale: float
     ) -> None:
-        library, xp = self.library, self.xp
-        members: list[Member] = [self.members[row] for row in rows]
-        whole = not self.bound.elementwise
+        run, write, _ = self.prepared(rows, xp, numbers, scalars, scale)
+        if deferred := self._deferred(rows[0]):
+            xp = Pass(xp, deferred, self._numbers(rows[0], xp)).xp
+        increment, changed = run(xp)
+        for column, name in enumerate(self.bound.shared, 1 + len(self.bound.shared)):
+            self.sums[rows, column] = float(changed.pop(name, -np.inf))
+        for name in self._counters[1:]:  # The first counts updates. Another may seldom change.
+            if is_number(new := changed.get(name)) and new == scalars[name]:
+                del changed[name]
+        write(increment, changed)
+
+    def prepared(
+        self, rows: list[int], xp: Namespace, numbers: Named, scalars: Named, scale: float
+    ) -> Job:
+        """Make these rows one operand."""
+        library, members = self.library, [self.members[row] for row in rows]
+        whole = not self.outline.pointwise
         pack = library.pack_one if whole and len(rows) == 1 else library.pack
         stored = {
             name: [member.state[name] for member in members]
             for name in self.slots
             if name in members[0].state
         }
-        state = {name: pack(arrays) for name, arrays in stored.items() if name not in counters}
+        state = {name: pack(arrays) for name, arrays in stored.items() if name not in scalars}
         params = [member.param for member in members]
-        grad, param = pack([self._grads[row] for row in rows]), pack(params)
+        grad, param = pack([self.held[row] for row in rows]), pack(params)
         layout = self._layouts[rows[0]]
-        numbers = settings.named_numbers() | ({"stack": layout.stack} if layout.stack else {})
+        numbers = {**numbers, "stack": layout.stack} if layout.stack else numbers
 
-        def run(grad: Array, param: Array, state: dict[str, Array]) -> Any:
+        def on_one(xp: Namespace, grad: Array, param: Array, state: dict[str, Array]) -> Update:
             if self.grad_dtype != working_dtype(self.dtype):
                 grad = xp.astype(grad, working_dtype(self.dtype))
             if layout.axes:
                 grad, param = layout.to_canonical(xp, grad), layout.to_canonical(xp, param)
                 state = {name: layout.to_canonical(xp, x) for name, x in state.items()}
             increment, changed = self.bound.apply(
-                xp, self.dtype, grad, param, state | counters, numbers, scale
+                xp, self.dtype, grad, param, {**state, **scalars}, numbers, scale
             )
             if _is_complex(increment) or any(map(_is_complex, changed.values())):
                 raise FloatingPointError("A negative number was raised to a fractional power.")
-            for name in counters:
+            for name in scalars:
                 new = changed.get(name, 0.0)
-                if not (isinstance(new, int | float) or getattr(new, "shape", None) == ()):
-                    raise PluginError(f"The scalar slot {name!r} was given an array.")
+                if not (is_number(new) or getattr(new, "shape", None) == ()):
+                    raise ContractError(f"The scalar slot {name!r} was given an array.")
+            for name in [name for name, old in state.items() if changed.get(name) is old]:
+                del changed[name]
             if layout.axes:
                 increment = _to_stored(xp, layout, increment)
                 changed |= {k: _to_stored(xp, layout, changed[k]) for k in state if k in changed}
             return increment, changed
 
-        stacked = whole and len(rows) > 1
-        increment, changed = (library.for_packs(run) if stacked else run)(grad, param, state)
-        # A rule may return one of its inputs, which the writes below are about to change.
-        inputs = {id(operand) for operand in (param, *state.values())}
-        changed = {name: new * 1 if id(new) in inputs else new for name, new in changed.items()}
-        library.write(params, increment, [(stored[name], new) for name, new in changed.items()])
+        def run(xp: Namespace) -> Update:
+            function = partial(on_one, xp)
+            stacked = whole and len(rows) > 1
+            increment, changed = (library.for_packs(function) if stacked else function)(
+                grad, param, state
+            )
+            # A rule may return one of its inputs, which the writes are about to change.
+            inputs = {id(operand) for operand in (param, *state.values())}
+            return increment, {
+                k: new * 1 if id(new) in inputs else new for k, new in changed.items()
+            }
+
+        def write(increment: Array, changed: Named) -> None:
+            library.write(params, increment, [(stored[name], new) for name, new in changed.items()])
+
+        return Job(run, write, library.sums)
+
+
+def seen_layout(bound: BoundRule, layout: ParameterInfo | None) -> ParameterInfo:
+    """How a rule sees a parameter that is laid out like this."""
+    if layout is None or bound.rule.elementwise:
+        return _AS_STORED
+    # Slots of other shapes, such as Adafactor's, stay as torch.optim lays them out.
+    turns = not (bound.rule.norms_only or any(slot.shape for slot in bound.rule.state.values()))
+    return replace(_AS_STORED, axes=layout.axes if turns else None, stack=layout.stack)
 
 
 def _to_stored(xp: Namespace, layout: ParameterInfo, x: Array) -> Array:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from optfactory.core.bound_rule import BLOCK
+from optfactory.core.slots import BLOCK
 from optfactory.engines.codes.arrays import array_bits, row_lengths
 from optfactory.engines.codes.codes import Bits
 from optfactory.engines.in_place.library import Library
@@ -38,6 +38,12 @@ class Blocks:
             library.copysign,
             lambda x: library.row_max(library.xp.where(inside, x, -math.inf)),
         )
+
+    def sums(self, joined: Array) -> Array:
+        """The sum of each array's share of a matrix."""
+        flat = joined.reshape(-1)
+        spans = zip(self._firsts, self._sizes, strict=True)
+        return self._library.sums(self._library.pack([flat[i * BLOCK :][:n] for i, n in spans]))
 
     def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:
         """The values in the working dtype. `width` is 1 for arrays with one value a block."""

@@ -1,44 +1,52 @@
 """The array engine for compact state."""
 
-from optfactory.core.bound_rule import BLOCK, working_dtype
-from optfactory.engines.codes import codes
-from optfactory.engines.in_place.array import ArrayPart
+from functools import partial
+
+from optfactory.core.bound_rule import Named
+from optfactory.core.slots import BLOCK, working_dtype
+from optfactory.engines.codes.coder import Coder
+from optfactory.engines.in_place.array import ArrayPart, Job
 from optfactory.engines.in_place.blocks import Blocks
-from optfactory.engines.in_place.part import Settings
+from optfactory.rules import Array, Namespace
+from optfactory.rules.namespace import is_number
 
 
 class CompactArrayPart(ArrayPart):
     """Each batch is joined into one matrix, so the codes cost the same few calls for all of it."""
 
-    def _update(
-        self, rows: list[int], settings: Settings, scale: float, counters: dict[str, float]
-    ) -> None:
-        library, members = self.library, [self.members[row] for row in rows]
+    def is_piece(self, row: int) -> bool:
+        return True
+
+    def prepared(
+        self, rows: list[int], xp: Namespace, numbers: Named, scalars: Named, scale: float
+    ) -> Job:
+        members = [self.members[row] for row in rows]
         params = [member.param for member in members]
-        blocks = Blocks(library, params, working_dtype(self.dtype))
-        stored = {name: [member.state[name] for member in members] for name in self.slots}
+        blocks = Blocks(self.library, params, working_dtype(self.dtype))
         state = {
-            name: blocks.join(stored[name], 1 if slot.shape else BLOCK)
-            for name, slot in self.slots.items()
-            if not slot.scalar
+            name: blocks.join(
+                [m.state[name] for m in members], 1 if spec.scope == "block" else BLOCK
+            )
+            for name, spec in self.slots.items()
+            if not spec.scalar
         }
-        increment, changed = codes.apply(
-            self.bound,
-            self.xp,
-            blocks.bits,
-            self.dtype,
-            blocks.join([self._grads[row] for row in rows]),
-            blocks.join(params),
-            state | counters,
-            settings.named_numbers(),
-            scale,
+        run = partial(
+            Coder(xp, blocks.bits, self.bound, self.dtype).apply,
+            dtype=self.dtype,
+            grad=blocks.join([self.held[row] for row in rows]),
+            param=blocks.join(params),
+            state={**state, **scalars},
+            numbers=numbers,
+            scale=scale,
         )
-        uniform = isinstance(increment, int | float)
-        pieces = [increment] * len(rows) if uniform else blocks.split(increment, params)
-        for param, piece in zip(params, pieces, strict=True):
-            library.add_to([param], piece)
-        for name, new in changed.items():
-            if name in counters:
-                library.assign(stored[name], new)
-            else:
-                blocks.store(new, stored[name])
+
+        def write(increment: Array, changed: Named) -> None:
+            uniform = is_number(increment)
+            pieces = [increment] * len(params) if uniform else blocks.split(increment, params)
+            for param, piece in zip(params, pieces, strict=True):
+                self.library.add_to([param], piece)
+            for name, new in changed.items():
+                stored = [member.state[name] for member in members]
+                self.library.assign(stored, new) if is_number(new) else blocks.store(new, stored)
+
+        return Job(run, write, blocks.sums)

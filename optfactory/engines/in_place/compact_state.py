@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from optfactory.core.bound_rule import Code, block_shape, is_range, range_names, working_dtype
+from optfactory.core.slots import SlotSpec, block_shape, is_range, range_names, working_dtype
 from optfactory.core.variance import MEAN, SQUARE, to_variance
 from optfactory.engines.codes import codes
 from optfactory.engines.in_place.blocks import Blocks
@@ -75,7 +75,7 @@ def expanded(
 
 def encoded(
     library: Library,
-    code: Code,
+    spec: SlotSpec,
     name: str,
     param: Array,
     state: Mapping[str, Array],
@@ -84,25 +84,25 @@ def encoded(
 ) -> dict[str, Array]:
     """The arrays that hold one slot in this code: those in `state` if they do, else new ones."""
     held, shape = state.get(key), tuple(param.shape)
-    dtype = "int8" if code == "int8" else library.bfloat16
+    dtype = "int8" if spec.dtype == "int8" else library.bfloat16
     # A mean beside a code that holds no variance is left from when the formula was centered.
-    was_centered = _has_mean(state, key) and not code.variance
+    was_centered = _has_mean(state, key) and not spec.variance
     if held is not None and library.dtype(held) == dtype and not was_centered:
         kept = library.conform(held, param, dtype, library.obstacle(param) is None)
-        return {key: kept} | (_ranges(library, name, param, state, key) if code == "int8" else {})
+        return {key: kept} | (_ranges(library, name, param, state, key) if dtype == "int8" else {})
     if held is not None:
         held = as_floats(library, name, param, state, key)
-    if code.variance and _has_mean(state, key):
+    if spec.variance and _has_mean(state, key):
         mean = as_floats(library, name, param, state, MEAN)
         mean = library.conform(mean, held, library.dtype(held), False)
         held = to_variance(library.xp, held, mean)
     if dtype == "bfloat16" and held is None:
         return {key: library.full(param, shape, dtype, initial)}
     if dtype == "bfloat16":
-        held = -library.xp.abs(held) if code.variance else held
+        held = -library.xp.abs(held) if spec.variance else held
         return {key: library.conform(held, param, dtype, library.obstacle(param) is None)}
     arrays = {key: library.full(param, shape, dtype, 0)}
-    for other in range_names(key) if code == "int8" else ():
+    for other in range_names(key) if dtype == "int8" else ():
         arrays[other] = library.full(param, block_shape(shape), "float32", 0.0)
     if held is None and not initial:
         return arrays
@@ -113,8 +113,8 @@ def encoded(
     else:
         floats = library.conform(held, param, work, False)
     values = blocks.join([floats])
-    no_top = blocks.join([arrays[range_names(key)[0]]], 1) if code == "int8" else None
-    for part, new in codes.encode(library.xp, blocks.bits, code, key, values, 0.5, no_top).items():
+    no_top = blocks.join([arrays[range_names(key)[0]]], 1) if dtype == "int8" else None
+    for part, new in codes.encode(library.xp, blocks.bits, spec, key, values, 0.5, no_top).items():
         blocks.store(new, [arrays[part]])
     return arrays
 

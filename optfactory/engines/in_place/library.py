@@ -130,6 +130,10 @@ class Library(ABC):
         """The operand for a single array: all of it, even if it is sharded."""
         return arrays[0]
 
+    def sums(self, operand: Array) -> Array:
+        """The sum of an array, or a vector with that of each array in a pack."""
+        return operand.sum()
+
     def write(
         self, params: Sequence[Array], increment: Array, slots: Sequence[tuple[Any, Array]]
     ) -> None:

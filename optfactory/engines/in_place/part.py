@@ -1,5 +1,6 @@
-"""What an eager backend hands to the engines, and what an engine must do with it."""
+"""What an eager backend hands to the executor, and what an engine must do with it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -7,67 +8,23 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import BoundRule, bind_rule
-from optfactory.errors import ArgumentError, at
-from optfactory.recipe.model import Recipe
+from optfactory.core.bound_rule import BoundRule
+from optfactory.core.contract import outline
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.program import SIZE, first_sum
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.rules import Array, Rule
+from optfactory.rules import Array
 
 Scale: TypeAlias = float | NDArray[np.float64]
 """The factor on every gradient, or on each."""
 
 
-def checked_value(rule: Rule, name: str, value: Any) -> Any:
-    """Check a value that has changed between steps."""
-    # A scheduler can round to just below zero at its end.
-    rounded = isinstance(value, float) and -1e-12 < value < 0
-    try:
-        return rule.options[name].check(0.0 if rounded else value)
-    except ArgumentError:
-        with at(name):  # Entering it costs more than the check.
-            raise
-
-
-class Settings:
-    """One group's checked option values. Users can change them, so each step revises them."""
-
-    def __init__(
-        self, rule: Rule, options: Mapping[str, Any], recipe: Recipe, bound: BoundRule | None = None
-    ) -> None:
-        self.rule = rule
-        self.options = {name: options[name] for name in rule.options}
-        self._recipe = recipe
-        limit = recipe.clip_value
-        self.bound: BoundRule = bound or bind_rule(
-            rule, self.options, recipe.schedules, limit is not None, recipe.state_dtype
-        )
-        self.values = list(self.options.values())
-        self.numbers = [self.options[name] for name in rule.numbers]
-        """The values of the formula's numbers."""
-        if limit is not None:
-            self.numbers.append(limit)
-
-    def named_numbers(self) -> dict[str, Any]:
-        return dict(zip(self.bound.numbers, self.numbers, strict=True))
-
-    def revised(self, values: list[Any]) -> "Settings":
-        """Return settings with these values, given in the order of the rule's options."""
-        if values == self.values:
-            return self
-        options = dict(self.options)
-        bound: BoundRule | None = self.bound
-        for name, old, new in zip(self.options, self.values, values, strict=True):
-            if new is not old and new != old:
-                options[name] = checked_value(self.rule, name, new)
-                # A number matters to the formula only where zero switches a slot off.
-                bound = bound if name in self.rule.numbers and old and options[name] else None
-        return Settings(self.rule, options, self._recipe, bound)
-
-
 class GroupTensors(NamedTuple):
-    """Parameters that share their settings. A gradient is None for one that sits this step out.
+    """One parameter group's tensors for one step.
 
-    `layouts` describes, by name, at least the parameters that are transposed or stacked.
+    If `grads[i]` is None, parameter `i` and its state are left unchanged. `layouts` describes, by
+    name, at least the parameters that are transposed or stacked. `whole_sizes` has, by name, the
+    size of each parameter of which these tensors are one shard.
     """
 
     settings: Settings
@@ -76,20 +33,26 @@ class GroupTensors(NamedTuple):
     grads: Sequence[Array | None]
     states: Sequence[dict[str, Array]]
     layouts: Mapping[str, ParameterInfo] = {}
+    whole_sizes: Mapping[str, int] = {}
 
 
 class Member(NamedTuple):
-    """One parameter of a part. `work` is the position of its `GroupTensors`."""
+    """One parameter of a part. `group` is the position of its `GroupTensors`."""
 
     name: str
-    work: int
+    group: int
     param: Array
     state: dict[str, Array]
     layout: ParameterInfo | None
+    whole_size: int | None
 
 
 class Part(ABC):
-    """Parameters of one formula, dtype and device, which one engine updates together."""
+    """Parameters of one bound rule, dtype and device, which one engine updates together.
+
+    `sums` has a row for each, laid out as `program.SIZE` says. The executor fills in the shared
+    slots, and completes the sums that reach beyond this part.
+    """
 
     engine: str
 
@@ -99,7 +62,14 @@ class Part(ABC):
         self.library, self.bound, self.members = library, bound, members
         self.dtype, self.grad_dtype = dtype, grad_dtype
         self.params = [member.param for member in members]
-        self.slots = bound.slots(dtype)
+        self.slots, self.outline = bound.slots(dtype), outline(bound)
+        self.sizes = [math.prod(param.shape) for param in self.params]
+        self.sums = np.zeros((len(members), first_sum(bound) + len(self.outline.reductions)))
+        self.is_shard = np.array([member.whole_size is not None for member in members])
+        self.sums[:, SIZE] = [
+            max(member.whole_size or size, 1)
+            for member, size in zip(members, self.sizes, strict=True)
+        ]
         held = [(m.state, name) for name in self.slots for m in members if name in m.state]
         self._holders = [state for state, _ in held]
         self._keys = [name for _, name in held]
@@ -120,17 +90,26 @@ class Part(ABC):
         return None
 
     @abstractmethod
-    def take(self, grads: Sequence[Array | None]) -> None:
-        """Check this step's gradients, and hold them until `release`."""
+    def bind_grads(self, grads: Sequence[Array | None]) -> None:
+        """Check this step's gradients, and hold them in `held` until `release`."""
 
-    @abstractmethod
-    def powers(self, p: float) -> NDArray[np.float64]:
-        """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""
+    held: Sequence[Array | None] = ()
 
-    @abstractmethod
-    def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
-        """Update the parameters that have a gradient. `settings` goes by `Member.work`."""
-
-    @abstractmethod
     def release(self) -> None:
-        """Let go of the gradients."""
+        """Let go of the gradients, so that the framework can free them."""
+        self.held = ()
+
+    def grad_powers(self, p: float) -> NDArray[np.float64]:
+        """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""
+        powers, grads = np.zeros(len(self.members)), self.held
+        if rows := [row for row, x in enumerate(grads) if x is not None and self.sizes[row]]:
+            powers[rows] = self.library.powers([grads[row] for row in rows], p)
+        return powers
+
+    @abstractmethod
+    def reduce(self, level: int, settings: Sequence[Settings], scale: Scale) -> None:
+        """Put this reading pass's sums in `sums`, with 0 where there is no gradient."""
+
+    @abstractmethod
+    def update(self, settings: Sequence[Settings], scale: Scale) -> None:
+        """Update the parameters that have a gradient. `settings` goes by `Member.group`."""

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import SIXTEEN_BIT, BoundRule, working_dtype
+from optfactory.core.bound_rule import BoundRule
+from optfactory.core.contract import check_totals
+from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, working_dtype
 from optfactory.engines.in_place.array import ArrayPart
 from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.library import FREED, Library
@@ -34,12 +36,16 @@ class Bucket(NamedTuple):
     device: str
 
 
+Placed: TypeAlias = tuple[Part, list[int], Bucket]
+"""A part, with its members' positions."""
+
+
 def any_given(grads: Sequence[Array | None]) -> bool:
     return any(map(is_not, grads, repeat(None)))
 
 
 class Plan:
-    """A position counts the parameters of all works. Each is in one of `parts`, or `dormant`.
+    """A position counts the parameters of all groups. Each is in one of `parts`, or `dormant`.
 
     Parameters that join later get a part of their own, which swallows the parts of about its
     size. So there are few parts, and each parameter moves to another only a few times.
@@ -53,7 +59,7 @@ class Plan:
         self._clear()
 
     def _clear(self) -> None:
-        self.parts: list[tuple[Part, list[int], Bucket]] = []
+        self.parts: list[Placed] = []
         self.dormant: set[int] = set()
         self.steps_to_merge = 0
         self.report: dict[str, tuple[str, str]] = {}
@@ -87,12 +93,14 @@ class Plan:
             return
 
     def revise(
-        self, works: Sequence[GroupTensors], grads: Sequence[Any], starts: list[int]
+        self, groups: Sequence[GroupTensors], grads: Sequence[Any], starts: list[int]
     ) -> None:
         """Plan the positions that are new, have woken, or were in a part that no longer holds.
 
-        `starts` has each work's first position.
+        `starts` has each group's first position.
         """
+        if self._bound is None:
+            check_totals({group.settings.bound for group in groups})
         pending = [position for position in self.dormant if grads[position] is not None]
         self.dormant.difference_update(pending)
         if added := range(len(self._spans), len(grads)):
@@ -102,8 +110,8 @@ class Plan:
         awake: dict[int, tuple[BoundRule, Member]] = {}
         for position in sorted(pending):
             index = bisect_right(starts, position) - 1
-            bound = self._bound or works[index].settings.bound
-            if member := self._member(bound, works[index], index, position - starts[index]):
+            bound = self._bound or groups[index].settings.bound
+            if member := self._member(bound, groups[index], index, position - starts[index]):
                 awake[position] = bound, member
                 self._spans[position] = self._library.span(member.param)
             else:
@@ -111,7 +119,7 @@ class Plan:
         shared = overlapping(self._spans)
         if (shared ^ self._shared).difference(pending):  # A planned one needs another engine.
             self._clear()
-            self.revise(works, grads, starts)
+            self.revise(groups, grads, starts)
         else:
             self._shared = shared
             self._place(awake)
@@ -141,11 +149,11 @@ class Plan:
             self.dormant.add(position)
             self._spans[position] = 0
 
-    def _member(self, bound: BoundRule, work: GroupTensors, index: int, row: int) -> Member | None:
+    def _member(self, bound: BoundRule, group: GroupTensors, index: int, row: int) -> Member | None:
         """Give a parameter its state. None if it has to wait for a gradient."""
         library = self._library
-        name, param, state = work.names[row], work.params[row], work.states[row]
-        if work.grads[row] is None:
+        name, param, state = group.names[row], group.params[row], group.states[row]
+        if group.grads[row] is None:
             # No state is made for a parameter that has never had a gradient.
             if bound.counter not in state:
                 return None
@@ -154,7 +162,7 @@ class Plan:
                 return None
         elif library.is_freed(param):
             raise TargetError(f"The parameter {name!r} cannot be updated: {FREED}.")
-        options = work.settings.options
+        options = group.settings.options
         try:
             state.update(fitted_state(library, bound, options, name, param, state))
         except StateError:
@@ -163,8 +171,10 @@ class Plan:
             # The parameter was resized while its state held nothing, as an embedding may be.
             state.update(fitted_state(library, bound, options, name, param, {}))
         if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
-            state.pop("compensation", None)
-        return Member(name, index, param, state, work.layouts.get(name))
+            state.pop(COMPENSATION, None)
+        return Member(
+            name, index, param, state, group.layouts.get(name), group.whole_sizes.get(name)
+        )
 
     def _place(self, awake: dict[int, tuple[BoundRule, Member]]) -> None:
         """Put new members into parts. Without any, merge the parts once their time is up."""
@@ -194,7 +204,7 @@ class Plan:
         kind, bound, dtype, _ = bucket
         # A run and its resumed copy must agree on the order of parameters that share memory, and on
         # which matrices are multiplied in one batch.
-        whole = not members or (kind is ArrayPart and (self._shared or not bound.elementwise))
+        whole = not members or (kind is ArrayPart and (self._shared or not bound.rule.elementwise))
         for entry in sorted(self.parts, key=lambda entry: len(entry[1])):
             part, positions, other = entry
             if other == bucket and (whole or len(positions) <= 2 * len(members)):
@@ -207,7 +217,7 @@ class Plan:
             return
         positions = sorted(members)
         ordered = [members[position] for position in positions]
-        if kind is ArrayPart and bound.compact_slots(dtype):
+        if kind is ArrayPart and bound.coded(dtype):
             kind = CompactArrayPart
         grad_dtype = working_dtype(dtype) if self._wide_grads else dtype
         try:

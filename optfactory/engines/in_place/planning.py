@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import DTYPES, BoundRule, is_range, working_dtype
+from optfactory.core.bound_rule import BoundRule
+from optfactory.core.program import trace
+from optfactory.core.slots import DTYPES
 from optfactory.engines.in_place.array import ArrayPart
 from optfactory.engines.in_place.compact_state import as_floats, encoded
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import Part
-from optfactory.engines.in_place.trace import trace
 from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.rules import Array
 
@@ -42,31 +43,32 @@ def fitted_state(
     param: Array,
     state: Mapping[str, Array],
 ) -> dict[str, Array]:
-    """Return the formula's slots for this parameter: those in `state`, conformed, or new ones."""
+    """Return the bound rule's slots for this parameter: those in `state`, conformed, or new."""
     check_dtype(name, dtype := library.dtype(param))
-    fusable = (bound.elementwise or bound.rule.norms_only) and library.obstacle(param) is None
-    fitted, compact = {}, bound.compact_slots(dtype)
-    slots = bound.slots(dtype)
+    fusable = bound.rule.fusable and library.obstacle(param) is None
+    fitted, slots = {}, bound.slots(dtype)
     library.check_state(name, {key: state.get(key) for key in slots})
-    for key, slot in slots.items():
-        held, initial = state.get(key), bound.initial_value(slot, options)
-        shape = slot.shape(tuple(param.shape)) if slot.shape else tuple(param.shape)
-        if slot.scalar:
+    for key, spec in slots.items():
+        held, initial = state.get(key), bound.initial_value(spec, options)
+        shape = spec.shape(tuple(param.shape))
+        if spec.scalar:
             fitted[key] = library.counter(initial if held is None else held)
-        elif shape is None or is_range(key):  # A range is fitted along with its codes.
+        elif shape is None or spec.scope == "block":  # A range is fitted along with its codes.
             continue
         elif held is not None and (found := getattr(held, "shape", None)) != shape:
             raise StateError(
                 f"The state {key!r} of {name!r} has shape {found and tuple(found)}, "
                 f"and the parameter needs {shape}."
             )
-        elif key in compact:
-            fitted |= encoded(library, compact[key], name, param, state, key, initial)
+        elif spec.coded:
+            fitted |= encoded(library, spec, name, param, state, key, initial)
         elif held is None:
-            fitted[key] = library.full(param, shape, working_dtype(dtype), initial)
+            fitted[key] = library.full(param, shape, spec.dtype, initial)
+            if spec.weights:
+                library.assign([fitted[key]], library.pack_one([param]))
         else:
             held = as_floats(library, name, param, state, key)
-            fitted[key] = library.conform(held, param, working_dtype(dtype), fusable)
+            fitted[key] = library.conform(held, param, spec.dtype, fusable)
     return {key: library.writeable(array) for key, array in fitted.items()}
 
 
@@ -88,11 +90,11 @@ def choose_engine(
     """Return the kind of part that updates this parameter, and why."""
     if engine == "array":
         return ArrayPart, "engine='array' was asked for"
-    if not (bound.elementwise or (bound.rule.norms_only and library.device(param) == "cpu")):
+    if not bound.rule.fusable:
         return ArrayPart, "the rule works on whole tensors"
     if obstacle := library.obstacle(param):
         return ArrayPart, obstacle
-    in_blocks = "int8" in bound.compact_slots(library.dtype(param)).values()
+    in_blocks = any(spec.scope == "block" for spec in bound.slots(library.dtype(param)).values())
     if in_blocks and not library.is_row_major(param):
         return ArrayPart, "int8 state is in row-major blocks, and its memory is in another order"
     device = library.device(param).split(":")[0]
@@ -110,10 +112,8 @@ def _fused_kind(bound: BoundRule, dtype: str, device: str) -> tuple[Any, str]:
         return None, f"there is no kernel for {device}"
     package, part, compiler = KERNELS[device]
     try:
-        if trace(bound, dtype).norms:
-            kind = import_module("optfactory.engines.in_place.cpu.two_pass").TwoPassPart
-        else:
-            kind = getattr(import_module(f"optfactory.engines.in_place.{package}"), part)
+        trace(bound, dtype)
+        kind = getattr(import_module(f"optfactory.engines.in_place.{package}"), part)
         reason = kind.obstacle(dtype)
     except EngineError as error:
         reason = str(error)

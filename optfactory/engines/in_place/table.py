@@ -1,20 +1,22 @@
 """What the fused engines share: a table of raw addresses, checked again on every step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from optfactory.core.symbols import Symbol
+from optfactory.engines.codes.coder import kernel_program
 from optfactory.engines.in_place.part import Part
 from optfactory.rules import Array
 
 ABSENT = -1
 """In place of the address of a gradient that is None."""
 
-PARAM, WORK, CHUNKS, FIRST_SLOT = range(4)
+PARAM, GROUP, CHUNKS, FIRST_SLOT = range(4)
 """The columns of `FusedPart.rows`."""
 
 _NUMPY_NAMES = {
@@ -35,9 +37,19 @@ _NUMPY_NAMES = {
 }
 
 
-def on_host(op: str) -> Callable[..., Any]:
-    """The NumPy function that computes a traced operation. It leaves out any narrowing."""
-    return getattr(np, _NUMPY_NAMES.get(op, op))  # type: ignore[no-any-return]
+def on_host(symbols: Iterable[Symbol], source: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Evaluate symbols with NumPy, in double. `source(op, index)` gives the values that enter."""
+    values: dict[str, Any] = {}
+    with np.errstate(all="ignore"):
+        for symbol in symbols:
+            if symbol.operands:
+                function = getattr(np, _NUMPY_NAMES.get(symbol.op, symbol.op))
+                values[symbol.name] = function(*(values[x.name] for x in symbol.operands))
+            elif symbol.op == "constant":
+                values[symbol.name] = np.float64(symbol.args[0])
+            else:
+                values[symbol.name] = source(symbol.op, symbol.args[0])
+    return values
 
 
 class FusedPart(Part):
@@ -47,15 +59,19 @@ class FusedPart(Part):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.program = kernel_program(self.bound, self.dtype)
         self._watch = self.library.watch(self.arrays())
         # Few and plain NumPy calls, since a part may be made for each parameter that joins late.
         count = len(self.members)
-        sizes = np.array([math.prod(param.shape) for param in self.params], np.int64)
+        sizes = np.array(self.sizes, np.int64)
         # An empty tensor still gets a chunk, so that its counters advance.
         counts = np.maximum((sizes - 1) // self.chunk_size + 1, 1)
         slots = len(self._watch.addresses) // count - 1
         self.rows = np.empty((count, FIRST_SLOT + slots), np.int64)
-        self.rows[:, WORK], self.rows[:, CHUNKS] = [member.work for member in self.members], counts
+        self.rows[:, GROUP], self.rows[:, CHUNKS] = (
+            [member.group for member in self.members],
+            counts,
+        )
         self.set_addresses(self._watch.addresses)
         self.first_chunks = counts.cumsum() - counts
         row = np.arange(count).repeat(counts)
@@ -66,7 +82,6 @@ class FusedPart(Part):
         self._watch_grads.forget()
         self.grads = self._watch_grads.addresses
         self.grads.fill(ABSENT)
-        self._held: Sequence[Array] = ()
         self._all_present = False
 
     def set_addresses(self, addresses: NDArray[np.int64]) -> None:
@@ -79,28 +94,24 @@ class FusedPart(Part):
         addresses = self._watch(self.arrays())
         return addresses is not None and addresses.tobytes() == self._addresses
 
-    def take(self, grads: Sequence[Array | None]) -> None:
+    def bind_grads(self, grads: Sequence[Array | None]) -> None:
         # A gradient laid out like the last that passed the full check needs no more checking.
         watch = self._watch_grads
-        self._held, self._all_present = grads, watch(grads) is not None
+        self.held, self._all_present = grads, watch(grads) is not None
         if self._all_present:
             return
-        held = self._held = list(grads)
+        held = self.held = list(grads)
         row = -1
         while (row := watch.next_changed(held, row + 1)) < len(held):
             name, param = self.members[row].name, self.params[row]
             held[row] = self.library.gradient(name, held[row], param, self.grad_dtype, True)
             watch.remember(held, row)
 
-    def unfused_powers(self, p: float) -> NDArray[np.float64]:
-        """As `powers`, through the framework."""
-        powers, grads = np.zeros(len(self._held)), self._held
-        if rows := [row for row, x in enumerate(grads) if x is not None and 0 not in x.shape]:
-            powers[rows] = self.library.powers([grads[row] for row in rows], p)
-        return powers
-
-    def release(self) -> None:
-        self._held = ()
+    def by_row(self, partials: NDArray[np.float64], p: float | None = None) -> NDArray[np.float64]:
+        """Each row's sums, or for an infinite `p` its largest values, from those of its chunks."""
+        if len(partials) == len(self.rows):
+            return partials
+        return (np.maximum if p == math.inf else np.add).reduceat(partials, self.first_chunks)
 
     def mark_written(self) -> None:
         """Tell the framework which parameters the kernel changed."""

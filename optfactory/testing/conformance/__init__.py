@@ -9,6 +9,7 @@ from optfactory.testing.conformance.backends import backend_checks
 from optfactory.testing.conformance.rules import rule_checks, usable_backends
 from optfactory.testing.conformance.schedules import schedule_checks
 from optfactory.testing.conformance.trials import Check, ConformanceError
+from optfactory.testing.conformance.wrappers import wrapper_checks
 
 __all__ = [
     "Check",
@@ -17,4 +18,5 @@ __all__ = [
     "rule_checks",
     "schedule_checks",
     "usable_backends",
+    "wrapper_checks",
 ]

@@ -31,6 +31,12 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         ]
     },
     "an optimizer for a group": {"groups": [{"match": "head.*", "optimizer": "rmsprop"}]},
+    "wrap": {"wrap": ["cautious", {"name": "ema", "decay": 0.5}], "accumulate": 2},
+    # With so large a coefficient, the shared rate moves within a few updates.
+    "totals": {
+        "optimizer": {"name": "prodigy", "d0": 0.01, "d_coef": 30, "weight_decay": 0.1},
+        "groups": [{"max_ndim": 1, "weight_decay": 0}],
+    },
     "clip: norm": {"clip": {"norm": 1.0}},
     "clip: tensor_norm": {"clip": {"tensor_norm": 0.5, "p": "inf"}},
     "clip: value": {"clip": {"value": 0.05}},

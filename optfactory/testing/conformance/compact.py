@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from optfactory.core.bound_rule import BLOCK, STATE_ERRORS, bind_rule
+from optfactory.core.bound_rule import STATE_ERRORS
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.slots import BLOCK
 from optfactory.factory import build
 from optfactory.recipe.loading import load_recipe
 from optfactory.rules import Array
@@ -32,8 +34,8 @@ def gradient_streams(steps: int) -> dict[str, Array]:
 
 def expect_compact_agreement(spec: Spec, steps: int = STEPS) -> None:
     """Each code must end near float32 state, on each kind of gradient."""
-    optimizer = load_recipe(spec, allow_imports=True).optimizer
-    if not bind_rule(optimizer.rule, optimizer.options).present:
+    plain = load_recipe(spec, allow_imports=True)
+    if not Settings(plain, plain.optimizer).bound.present:
         return
     streams = gradient_streams(steps)
     grads = np.stack(list(streams.values()), 1).astype("float32")

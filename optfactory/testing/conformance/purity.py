@@ -8,6 +8,7 @@ import numpy as np
 
 from optfactory.backends.numpy.arrays import ARRAYS
 from optfactory.core.bound_rule import bind_rule
+from optfactory.core.contract import outline
 from optfactory.errors import at, shown
 from optfactory.options import REQUIRED, spelled
 from optfactory.recipe.loading import load_recipe
@@ -32,8 +33,9 @@ def expect_sound_options(rule: Rule) -> None:
 
 def expect_purity(spec: Spec) -> None:
     """The formula must leave its inputs alone, and return arrays of the declared shapes."""
-    optimizer = load_recipe(spec, allow_imports=True).optimizer
-    rule, options = optimizer.rule, optimizer.options
+    recipe = load_recipe(spec, allow_imports=True)
+    bound, options = bind_rule(recipe, recipe.optimizer), recipe.optimizer.options
+    rule = bound.rule
     expect_sound_options(rule)
 
     def update(*arguments: Any) -> Update:
@@ -42,15 +44,17 @@ def expect_purity(spec: Spec) -> None:
             raise ConformanceError(f"Return (increment, {{slot: value}}), not {shown(result)}.")
         return result
 
-    formula = bind_rule(replace(rule, update=update), options)
+    bound = replace(bound, rule=replace(rule, update=update))
+    outline(bound)
     state: dict[str, Any] = {}
-    for name, slot in formula.slots("float64").items():
-        first = formula.initial_value(slot, options)
-        if (shape := slot.shape(_SHAPE) if slot.shape else _SHAPE) is not None:
+    for name, slot in (bound.slots("float64") | bound.shared).items():
+        first = bound.initial_value(slot, options)
+        if (shape := slot.shape(_SHAPE)) is not None:
             state[name] = first if slot.scalar else np.broadcast_to(float(first), shape)
     grad, param = np.broadcast_to(np.random.default_rng(0).normal(size=_SHAPE), (2, *_SHAPE))
-    numbers = {name: options[name] for name in formula.numbers}
-    increment, changed = formula.apply(ARRAYS.xp, "float64", grad, param, state, numbers)
+    numbers = {name: options[name] for name in bound.numbers}
+    xp = ARRAYS.xp.with_functions(total=np.sum)
+    increment, changed = bound.apply(xp, "float64", grad, param, state, numbers)
     if np.shape(increment) != _SHAPE:
         raise ConformanceError(f"A {_SHAPE} weight got an increment of {np.shape(increment)}.")
     for name, value in changed.items():

@@ -10,8 +10,8 @@ import numpy as np
 from optfactory import lookup, registry
 from optfactory.backends.traced import TracedUpdate, adjustable
 from optfactory.core.bound_rule import bind_rule
-from optfactory.engines.functional.operands import NUMPY
-from optfactory.engines.in_place.trace import trace
+from optfactory.core.program import trace
+from optfactory.engines.functional.functions import NUMPY
 from optfactory.errors import ArgumentError, OptFactoryError, at
 from optfactory.options import Choice, Number, Option, Switch
 from optfactory.recipe.loading import load_recipe
@@ -60,15 +60,13 @@ def rule_checks(
     `options` replace defaults in every check.
     """
     plain = _plain(name, options or {})
-    each = partial(_each_variant, _variants, plain)
+    each = partial(each_variant, partial(_variants, plain))
     checks = [
-        Check(f"{name} is a pure function of its declared state", partial(each, expect_purity)),
-        Check(f"{name} traces, with each switch and convention", partial(each, expect_tracing)),
-        Check(f"{name} stays finite on a zero gradient", partial(each, _stays_finite)),
+        *(Check(f"{name} {what}", partial(each, run)) for what, run in ALWAYS.items()),
         Check(f"{name} descends a quadratic", partial(_descends, {"optimizer": plain})),
     ]
     if _rule(plain).elementwise:
-        compact = partial(_each_variant, _state_variants, plain, expect_compact_agreement)
+        compact = partial(each_variant, partial(_state_variants, plain), expect_compact_agreement)
         checks.append(Check(f"{name} trains alike with bfloat16 and int8 state", compact))
     return checks + [agreement_check(name, each, options) for each in chosen_backends(backends)]
 
@@ -79,7 +77,7 @@ def agreement_check(name: str, backend: str, options: Spec | None = None) -> Che
 
     def run() -> None:
         rule = _rule(plain)
-        for engine in trials.engines(backend, rule.elementwise or rule.norms_only):
+        for engine in trials.engines(backend, rule.fusable):
             trials.expect_agreement(backend, _busy(plain), engine)
 
     return Check(f"{name} agrees with float64 and resumes on {backend}", run)
@@ -116,7 +114,7 @@ def _variants(plain: Spec) -> Iterator[tuple[str, Spec]]:
     yield "all state in use", _busy(plain)
     rule = _rule(plain)
     for key, option in rule.options.items():
-        for value in _other_values(option):
+        for value in other_values(option):
             yield f"{key}={value}", _busy({**plain, key: value})
     for convention in rule.conventions:
         kept = rule.under(convention).options.keys() | _HEAD
@@ -143,14 +141,14 @@ def _state_variants(plain: Spec) -> Iterator[tuple[str, Spec]]:
                 section[key] = option.default or option.check(0.5 if key in own.numbers else True)
         # A convention is tried with the switches that it adds.
         switches = own.options.keys() - (rule.options if convention else _NOT_ABOUT_STATE)
-        others = [{key: x} for key in sorted(switches) for x in _other_values(own.options[key])]
+        others = [{key: x} for key in sorted(switches) for x in other_values(own.options[key])]
         for variant in (section | other for other in ({}, *others)):
             if variant != plain:
                 shown = (f"{key}={value}" for key, value in variant.items() if key != "name")
                 yield ", ".join(shown), {"optimizer": variant}
 
 
-def _other_values(option: Option) -> Iterable[Any]:
+def other_values(option: Option) -> Iterable[Any]:
     """Values that may take the formula down another branch."""
     if isinstance(option, Switch):
         return [not option.default]
@@ -160,10 +158,11 @@ def _other_values(option: Option) -> Iterable[Any]:
     return option.choices if isinstance(option, Choice) else ()
 
 
-def _each_variant(
-    variants: Callable[[Spec], Iterable[tuple[str, Spec]]], plain: Spec, run: Callable[[Spec], None]
+def each_variant(
+    variants: Callable[[], Iterable[tuple[str, Spec]]], run: Callable[[Spec], None]
 ) -> None:
-    for variant, spec in variants(plain):
+    """Run a check on each of these named recipes, and name the one that fails."""
+    for variant, spec in variants():
         with at(source=variant):
             Check(variant, partial(run, spec))()
 
@@ -183,9 +182,8 @@ def expect_tracing(spec: Spec) -> None:
         params = [param + change for param, change in zip(params, increments, strict=True)]
     twin.load(dict(zip(twin.model, params, strict=True)))
     trials.expect_close(twin, trials.train(expected), "traced")
-    rule = recipe.optimizer.rule
-    if rule.elementwise or rule.norms_only:
-        trace(bind_rule(rule, recipe.optimizer.options), "float32")
+    if (bound := bind_rule(recipe, recipe.optimizer)).rule.fusable:
+        trace(bound, "float32")
 
 
 def _stays_finite(spec: Spec) -> None:
@@ -216,3 +214,11 @@ def _descends(spec: Spec) -> None:
                 f"With its defaults, the loss of {key} went from {first:.4g} to "
                 f"{losses[-1][key]:.4g}. The increment is added to the weight: is its sign right?"
             )
+
+
+ALWAYS = {
+    "is a pure function of its declared state": expect_purity,
+    "traces, with each switch and convention": expect_tracing,
+    "stays finite on a zero gradient": _stays_finite,
+}
+"""What holds for every recipe, and needs no framework."""

@@ -16,7 +16,7 @@ import numpy as np
 from optfactory import registry
 from optfactory.backends import Backend
 from optfactory.control import run_of
-from optfactory.errors import OptFactoryError, OptFactoryWarning
+from optfactory.errors import EngineError, OptFactoryError, OptFactoryWarning
 from optfactory.recipe.loading import load_recipe
 from optfactory.state import load_state, save_state
 from optfactory.testing.twins.architecture import Architecture, Arrays
@@ -137,8 +137,12 @@ def train(twin: Twin, steps: Iterable[int] = range(STEPS)) -> Twin:
 
 def expect_close(twin: Twin, expected: Twin, what: str) -> None:
     """Each tensor must have moved as in float64, but for the rounding of the weights."""
-    first, got = twin.architecture.draw_weights(), twin.weights()
-    for name, wanted in expected.weights().items():
+    _expect_close(twin, twin.weights(), expected.weights(), what)
+
+
+def _expect_close(twin: Twin, got: Arrays, expected: Arrays, what: str) -> None:
+    first = twin.architecture.draw_weights()
+    for name, wanted in expected.items():
         moved, gap = np.linalg.norm(wanted - first[name]), np.linalg.norm(got[name] - wanted)
         rounding = STEPS * 2.0**-24 * np.linalg.norm(wanted)
         if not gap <= TOLERANCE * moved + rounding:
@@ -168,4 +172,19 @@ def expect_agreement(backend: str, spec: Spec, engine: str) -> None:
                 f"{what}: a run resumed after step {SAVED_AT} ends with another {name}, so some "
                 "state is not saved. Keep all of it in declared slots."
             )
-    expect_close(resumed, train(reference(spec, architecture)), what)
+    expect_close(resumed, expected := train(reference(spec, architecture)), what)
+    recipe = run_of(expected.optimizer).recipe
+    if any(recipe.rule_of(optimizer).eval_weights for optimizer in recipe.optimizers()):
+        _expect_eval_weights(resumed, expected, what)
+
+
+def _expect_eval_weights(twin: Twin, expected: Twin, what: str) -> None:
+    before = twin.weights()
+    try:
+        got = twin.eval_weights()
+    except EngineError:  # A backend need not put them in its model.
+        return
+    _expect_close(twin, got, expected.eval_weights(), f"{what}, eval_weights")
+    for name, after in twin.weights().items():
+        if not np.array_equal(after, before[name], equal_nan=True):
+            raise ConformanceError(f"{what}: leaving eval_weights did not bring back {name}.")

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -90,6 +91,16 @@ class Twin(ABC):
         with self.scope():
             return self.from_native(self.read_native())
 
+    def eval_weights(self) -> Arrays:
+        """Return a copy of the weights that the optimizer gives for evaluation."""
+        with self.scope():
+            if self.state is None:
+                with control.eval_weights(self.optimizer):
+                    return self.weights()
+            other = copy(self)
+            other.model = control.eval_weights(self.optimizer, state=self.state, params=self.model)
+            return other.weights()
+
     def forward(self, inputs: Any) -> Arrays:
         """Return `logits`. A recurrent twin adds `outputs`, and the final `h` and (LSTM) `c`."""
         with self.scope():
@@ -134,8 +145,7 @@ class Twin(ABC):
         usual, own = self._places.values(), self._native_places.values()
         if sum(places.size for places in own) != sum(places.size for places in usual):
             return "Its layers keep one bias where the others train two."
-        specs = [recipe.optimizer, *(entry.optimizer for entry in recipe.groups if entry.optimizer)]
-        whole = [spec.name for spec in specs if not spec.rule.elementwise]
+        whole = [spec.name for spec in recipe.optimizers() if not recipe.rule_of(spec).elementwise]
         whole += ["tensor_norm"] if recipe.clip and recipe.clip.kind == "tensor_norm" else []
         if whole and _partition(own) != _partition(usual):
             return f"Its layers divide the weights into other tensors, which changes {whole[0]}."

@@ -10,6 +10,7 @@ from optfactory.rules import (
     Switch,
     Update,
     Values,
+    before_decay,
     beta,
     bias_correction,
     epsilon,
@@ -36,6 +37,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     c1, c2, c3 = (bias_correction(xp, decay, h.t) for decay in (h.beta1, h.beta2, h.beta3))
     direction = 1 / c1 * m + ahead / c2 * v
     increment = -h.lr * direction / (xp.sqrt(1 / c3 * n + h.eps_root) + h.eps)
+    increment = before_decay(xp, increment, grad, h)
     if not is_zero(h.weight_decay):
         decay = h.lr * h.weight_decay
         increment = (increment - decay * param) * (1.0 if h.no_prox else 1 / (1 + decay))

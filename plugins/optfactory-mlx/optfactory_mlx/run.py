@@ -1,13 +1,14 @@
 """The traced engine over MLX arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten, tree_map, tree_map_with_path
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path, tree_unflatten
 
 from optfactory.backends import Snapshot
 from optfactory.backends.traced import LACKS as TRACED_LACKS
@@ -27,12 +28,23 @@ LACKS = {
 Described = tuple[list[ParameterInfo], list[str]]
 
 _LARGE = 2**17
+_CPU = mx.Device(mx.cpu)
+
+
+def _svd(x: mx.array, full_matrices: bool) -> tuple[mx.array, ...]:
+    u, s, vh = mx.linalg.svd(x, stream=_CPU)
+    return u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :]
+
+
 _FUNCTIONS = ArrayFunctions(
     mx,
     asarray=lambda values, dtype: mx.array(values, dtype_named(dtype)),
     astype=lambda x, dtype: x.astype(dtype_named(dtype)),
     # MLX cannot branch, and measuring the norm twice would slow every clipped step by a fifth.
     only_if=lambda condition, compute, usual: usual,
+    linalg=SimpleNamespace(
+        eigh=partial(mx.linalg.eigh, stream=_CPU), qr=partial(mx.linalg.qr, stream=_CPU), svd=_svd
+    ),
 )
 
 
@@ -89,6 +101,7 @@ class MlxRun(TracedRun):
 
     def load(self, entries: Mapping[str, Any]) -> None:
         """Take over the `state` of an equal optimizer, or raise with nothing changed."""
+        self.check_training("load a state")
         was_former = self.update is self._former
         self.regroup(MARK not in entries, None)
         try:
@@ -116,6 +129,7 @@ class MlxRun(TracedRun):
 
     def step(self, gradients: Any, parameters: Any, flush: bool = False) -> Any:
         """Take one micro-batch, and return the new parameters, in a tree like `gradients`."""
+        self.check_training("step")
         try:
             params = tree_map(lambda _, param: param, gradients, parameters)
         except (KeyError, IndexError, TypeError) as error:
@@ -172,6 +186,23 @@ class MlxRun(TracedRun):
 
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
         self.state.write(arrays, hyperparams)
+
+    def model_weights(self) -> list[mx.array]:
+        if not isinstance(self.target, nn.Module):
+            raise ArgumentError("Pass params= with the current dict, and eval_weights returns one.")
+        weights = dict(tree_flatten(self.target.parameters()))
+        return [weights[name] for name in self._forms]
+
+    def set_model_weights(self, weights: Sequence[mx.array]) -> None:
+        self.target.update(tree_unflatten(list(zip(self._forms, weights, strict=True))))
+
+    def eval_weights(self, state: Any, params: Any) -> Any:
+        tree = params.parameters() if isinstance(params, nn.Module) else params
+        weights, (update, arrays, numbers) = dict(tree_flatten(tree)), self.read(state)
+        if missing := self._forms.keys() - weights.keys():
+            raise TargetError(f"params lacks {min(missing)!r}.")
+        own = update.eval_weights([weights[name] for name in self._forms], arrays, numbers)
+        return tree_map_with_path(dict(zip(self._forms, own, strict=True)).get, tree)
 
     def flush(self, state: Any, params: Any) -> None:
         """Update the module, or the dict `params`, in place."""

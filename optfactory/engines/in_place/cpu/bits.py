@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from optfactory.core.bound_rule import BLOCK
+from optfactory.core.slots import BLOCK
 from optfactory.engines.codes.codes import BFLOAT16, BINADE, MAGNITUDE
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()

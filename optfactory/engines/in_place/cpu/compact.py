@@ -1,4 +1,4 @@
-"""Print a traced formula with compact state as the source of one Numba kernel.
+"""Print one pass of a program on compact state as the source of a Numba kernel.
 
 int8 codes need their block's range first. So a strip of blocks is walked twice, while it is in the
 cache: once to update it and measure the new state, and once to encode that. The arithmetic on
@@ -9,11 +9,12 @@ import hashlib
 from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
-from optfactory.core.bound_rule import BLOCK, BoundRule
+from optfactory.core.slots import BLOCK
+from optfactory.core.symbols import Symbol
 from optfactory.engines.codes import codes
-from optfactory.engines.in_place.cpu import source
-from optfactory.engines.in_place.trace import Symbol, trace
+from optfactory.engines.in_place.cpu.source import Printer
 
 _STRIP = 16
 """How many blocks each loop takes in turn. What waits between loops must fit in the cache."""
@@ -37,7 +38,7 @@ load_range, store_range, _ = accessors("float32")
 
 
 def _operands(symbol: Symbol) -> list[Symbol]:
-    return [arg for arg in symbol.args if isinstance(arg, Symbol) and not arg.scalar]
+    return [operand for operand in symbol.operands if not operand.scalar]
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -55,16 +56,17 @@ class _Loop(IntEnum):
 
 
 _PER_BLOCK = {_Loop.OLD_RANGES, _Loop.NEW_RANGES}
-_STORES = {_Loop.UPDATE: "bfloat16", _Loop.NEW_RANGES: "range", _Loop.ENCODE: "int8"}
 
 
-class _Printer:
-    """Puts each of a program's symbols in the first loop that can compute it."""
+class CompactPrinter(Printer):
+    """For an update, puts each of a program's symbols in the first loop that can compute it."""
 
-    def __init__(self, bound: BoundRule, dtype: str) -> None:
-        self.program, self.kinds = trace(bound, dtype), codes.slot_kinds(bound, dtype)
-        self.varying = [symbol for symbol in self.program.symbols if not symbol.scalar]
-        self.totals = [symbol for symbol in self.varying if symbol.op in _REDUCTIONS]
+    # Fused multiply-adds, since the codes are limited by arithmetic and not by memory.
+    header, update_fastmath, block_aligned = _HEADER, "{'contract'}", True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.extremes = [symbol for symbol in self.varying if symbol.op in _REDUCTIONS]
         self.loops: dict[str, _Loop] = {}
         for symbol in self.varying:
             self.loops[symbol.name] = self._first_loop(symbol)
@@ -74,40 +76,54 @@ class _Printer:
             return _Loop.LANES
         if symbol.op in _REDUCTIONS:
             return _Loop.NEW_RANGES
-        if symbol.op == "slot" and self.kinds[symbol.args[0]] == "range":
+        if symbol.op == "slot" and self.slots[symbol.args[0]].scope == "block":
             return _Loop.OLD_RANGES
         loops = {self.loops[arg.name] for arg in _operands(symbol)}
         if loops == {_Loop.LANES} or (loops and loops <= _PER_BLOCK):
             return max(loops)
         return _Loop.ENCODE if loops & {_Loop.NEW_RANGES, _Loop.ENCODE} else _Loop.UPDATE
 
-    def place(self, index: int) -> str:
-        """The arguments that locate the current entry of a slot."""
-        at = {"counter": "0", "range": "block + b"}.get(self.kinds[index], "i")
-        return f"slot{index}, {at}"
+    def _access(self, index: int) -> str | None:
+        """The kind and the place of the current entry of a slot, unless that holds plain floats."""
+        spec = self.slots[index]
+        if spec.scope == "block":
+            block = f"first // {BLOCK}" if self.program.reductions else "block + b"
+            return f"range(slot{index}, {block}"
+        return f"{spec.dtype}(slot{index}, i" if spec.coded else None
 
-    def assign(self, symbol: Symbol) -> str:
-        if symbol.op == "slot" and not symbol.scalar:
-            value = f"work(load_{self.kinds[symbol.args[0]]}({self.place(symbol.args[0])}))"
-        elif symbol.op == "lane":
-            value = "work(lane(i))"
-        elif symbol.op in _REDUCTIONS:
-            value = self.kept(symbol)
-        elif symbol.op in codes.Bits._fields:
-            value = f"{symbol.op}({', '.join(arg.name for arg in symbol.args)})"
-        else:
-            value = source.expression(symbol)
-        return f"{symbol.name} = {value}"
+    def expression(self, symbol: Symbol) -> str:
+        if symbol.op == "slot" and (access := self._access(symbol.args[0])):
+            return f"work(load_{access}))"
+        if symbol.op == "lane":
+            return "work(lane(i))"
+        if symbol.op in _REDUCTIONS:
+            return self.kept(symbol)
+        if symbol.op in codes.Bits._fields:
+            return f"{symbol.op}({', '.join(arg.name for arg in symbol.args)})"
+        return super().expression(symbol)
 
-    def stores(self, kind: str) -> list[str]:
-        """The statements that store this kind of slot."""
-        stores = [
-            f"store_{kind}({self.place(index)}, {new.name})"
-            for index, new in self.program.slots.items()
-            if self.kinds[index] == kind
-        ]
-        assert self.program.param is not None
-        return stores + [f"store_param(param, i, {self.program.param.name})"] * (kind == "bfloat16")
+    def store(self, index: int) -> str:
+        access = self._access(index)
+        return (
+            f"store_{access}, {self.program.slots[index].name})" if access else super().store(index)
+        )
+
+    def stored_in(self, loop: _Loop) -> list[int]:
+        """The slots that a loop stores."""
+        loops = {
+            i: _Loop.NEW_RANGES
+            if spec.scope == "block"
+            else _Loop.ENCODE
+            if spec.dtype == "int8"
+            else _Loop.UPDATE
+            for i, spec in enumerate(self.slots)
+            if i in self.program.slots and not spec.scalar
+        }
+        return [index for index in loops if loops[index] == loop]
+
+    def stores(self, loop: _Loop) -> list[str]:
+        weights = self.store_param() if loop == _Loop.UPDATE else []
+        return [*map(self.store, self.stored_in(loop)), *weights]
 
     def kept(self, symbol: Symbol) -> str:
         """Where a symbol waits for a later loop."""
@@ -123,17 +139,18 @@ class _Printer:
             if (_Loop.UPDATE if symbol.op in _REDUCTIONS else self.loops[symbol.name]) == loop
             for arg in _operands(symbol)
         }
-        slots = self.program.slots
-        used |= {new.name for i, new in slots.items() if self.kinds[i] == _STORES.get(loop)}
+        used |= {self.program.slots[index].name for index in self.stored_in(loop)}
         return [s for s in self.varying if s.name in used and self.loops[s.name] < loop]
 
-    def walk(self) -> list[str]:
-        """The statements that update one chunk."""
-        if "int8" not in self.kinds:
-            update = [*map(self.assign, self.varying), *self.stores("bfloat16")]
+    def updating(self) -> list[str]:
+        return ["use_widest_vectors()", *self._walk()]
+
+    def _walk(self) -> list[str]:
+        if not any(spec.scope == "block" for spec in self.slots):
+            update = [*map(self.assign, self.varying), *self.stores(_Loop.UPDATE)]
             return _nested("for i in range(start, stop):", update)
         passed = {symbol.name for loop in _Loop for symbol in self.inputs(loop)}
-        held = sorted(passed | {total.name for total in self.totals})
+        held = sorted(passed | {total.name for total in self.extremes})
 
         def body(loop: _Loop) -> list[str]:
             own = [symbol for symbol in self.varying if self.loops[symbol.name] == loop]
@@ -141,7 +158,7 @@ class _Printer:
                 *(f"{symbol.name} = {self.kept(symbol)}" for symbol in self.inputs(loop)),
                 *map(self.assign, own),
                 *(f"{self.kept(s)} = {s.name}" for s in own if s.name in passed),
-                *(self.stores(_STORES[loop]) if loop in _STORES else ()),
+                *self.stores(loop),
             ]
 
         def each_value(lines: list[str]) -> list[str]:
@@ -154,12 +171,12 @@ class _Printer:
                 *_nested("else:", [last, *each]),
             ]
 
-        totals = [(total, *_REDUCTIONS[total.op]) for total in self.totals]
+        totals = [(total, *_REDUCTIONS[total.op]) for total in self.extremes]
         folds = [f"{t.name} = {fold}({t.name}, {t.args[0].name})" for t, _, fold in totals]
         update = [
             *(f"{total.name} = {initial}" for total, initial, _ in totals),
             *each_value([*body(_Loop.UPDATE), *folds]),
-            *(f"{self.kept(total)} = {total.name}" for total in self.totals),
+            *(f"{self.kept(total)} = {total.name}" for total in self.extremes),
         ]
         loops = [body(_Loop.OLD_RANGES), update, body(_Loop.NEW_RANGES)]
         loops.append(each_value(body(_Loop.ENCODE)))
@@ -172,18 +189,3 @@ class _Printer:
             f"for block in range(start // {BLOCK}, end, {_STRIP}):",
             *_indented(line for lines in loops for line in _nested(each_block, lines)),
         ]
-
-
-def update_source(bound: BoundRule, dtype: str, grad_dtype: str) -> str:
-    """The kernel that applies a formula. It takes the arguments of `source.update_source`'s."""
-    printer = _Printer(bound, dtype)
-    body = [
-        "use_widest_vectors()",
-        *source.addresses(len(printer.kinds)),
-        *(printer.assign(symbol) for symbol in printer.program.symbols if symbol.scalar),
-        *printer.walk(),
-        f"if {source.IS_LAST_CHUNK}:",
-        *_indented(printer.stores("counter")),
-    ]
-    # Fused multiply-adds, since the codes are limited by arithmetic and not by memory.
-    return _HEADER + source.kernel_source(body, dtype, grad_dtype, fastmath="{'contract'}")

@@ -1,18 +1,15 @@
 """Call a kernel on a part's tables, with as many threads as the work is worth."""
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numba import int64
-from numpy.typing import NDArray
 
 from optfactory.engines.in_place.cpu import pool
 from optfactory.engines.in_place.cpu.compiling import c_address
 from optfactory.engines.in_place.cpu.source import FRAME
-
-if TYPE_CHECKING:
-    from optfactory.engines.in_place.cpu.part import CpuPart
+from optfactory.engines.in_place.table import FusedPart
 
 VALUES_PER_SHARE = 2**14
 """A thread claims chunks that cost about this much at once, since each claim stalls the others."""
@@ -34,21 +31,25 @@ def native(source: str) -> Any:
     return _Kernel(c_address(source, (int64, int64, int64)))
 
 
+class KernelTables(FusedPart):
+    """What a CPU kernel also reads: `numbers` by group, and `scales` and float `modes` by row."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.numbers = np.zeros((self.members[-1].group + 1, len(self.bound.numbers)))
+        self.scales, self.modes = np.ones(len(self.members)), np.zeros(len(self.members), np.int64)
+
+
 class Launch:
     """A kernel, tied to arrays whose contents may change between calls.
 
-    An `exact` one never flushes denormals. Any other does where the part's `modes` say so.
+    A reading pass fills `partials`, which has a row of this `width` for each chunk. That of the
+    gradients' `p`-norm never flushes denormals. Any other does where the part's `modes` say so.
     """
 
-    def __init__(
-        self,
-        kernel: Any,
-        part: "CpuPart",
-        numbers: NDArray[np.float64],
-        floats: NDArray[np.float64],
-        exact: bool = False,
-    ) -> None:
-        self._kernel, self.numbers, self.floats = kernel, numbers, floats
+    def __init__(self, kernel: Any, part: KernelTables, width: int = 0, p: float = 0.0) -> None:
+        self._kernel, self._reads = kernel, width > 0
+        self.partials = np.zeros((len(part.chunks), width))
         self._library = part.library
         costs = (part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK).cumsum()
         self._cost = int(costs[-1])
@@ -58,22 +59,27 @@ class Launch:
         self._tickets = np.zeros(len(part.rows) + 1, np.int64)
         self._arrays = {
             "rows": part.rows,
-            "all_numbers": numbers,
-            "floats": floats,
+            "all_numbers": part.numbers,
+            "all_sums": part.sums,
+            "scales": part.scales,
+            "partials": self.partials,
+            "order": np.array([p]),
             "chunks": part.chunks,
             "grads": part.grads,
             "tickets": self._tickets,
             "shares": shares,
-            "modes": np.zeros_like(part.modes) if exact else part.modes,
+            "modes": np.zeros_like(part.modes) if p else part.modes,
         }
         words = {name: array.ctypes.data for name, array in self._arrays.items()}
-        words |= {"row_bytes": part.rows.strides[0], "row_count": len(part.rows)}
-        words |= {"numbers_bytes": numbers.strides[0], "share_count": len(shares) - 1}
+        words |= {"row_bytes": part.rows.strides[0], "sums_bytes": part.sums.strides[0]}
+        words |= {"numbers_bytes": part.numbers.strides[0], "share_count": len(shares) - 1}
         self._frame = np.array([words[name] for name in FRAME], np.int64)
         self._address = self._frame.ctypes.data
 
     def __call__(self) -> None:
         self._tickets.fill(0)
+        if self._reads:
+            self.partials.fill(0.0)
         if self._cost < 2 * VALUES_PER_THREAD:
             self._kernel(0, 1, self._address)
         elif parallel_for := self._library.parallel_for():

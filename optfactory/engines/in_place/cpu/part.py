@@ -1,6 +1,5 @@
 """Parameters that one Numba kernel updates."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,30 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.core.bound_rule import BoundRule
-from optfactory.engines.in_place.cpu import compact, compiling
+from optfactory.core.hyperparameters import Settings
+from optfactory.core.program import gradient_norm_program
+from optfactory.engines.codes.coder import kernel_program
+from optfactory.engines.in_place.cpu import compact, compiling, source
 from optfactory.engines.in_place.cpu.denormals import flush_test
-from optfactory.engines.in_place.cpu.launch import Launch, native
+from optfactory.engines.in_place.cpu.launch import KernelTables, Launch, native
 from optfactory.engines.in_place.cpu.primitives import FLUSH_DENORMALS
-from optfactory.engines.in_place.cpu.source import norm_source, update_source
-from optfactory.engines.in_place.part import Scale, Settings
-from optfactory.engines.in_place.table import FusedPart
-from optfactory.engines.in_place.trace import trace
+from optfactory.engines.in_place.part import Scale
+from optfactory.engines.in_place.table import GROUP
 
 
 @cache
-def _update_kernel(bound: BoundRule, dtype: str, grad_dtype: str) -> Any:
-    if bound.compact_slots(dtype):
-        return native(compact.update_source(bound, dtype, grad_dtype))
-    counters = [slot.scalar for slot in bound.slots(dtype).values()]
-    return native(update_source(trace(bound, dtype), counters, dtype, grad_dtype))
+def _kernel(bound: BoundRule, dtype: str, grad_dtype: str, level: int | None) -> Any:
+    """One reading pass or, without a level, the update."""
+    program = kernel_program(bound, dtype)
+    printer = compact.CompactPrinter if bound.coded(dtype) else source.Printer
+    own = program.writing() if level is None else program.reading(level)
+    return native(printer(own, [*bound.slots(dtype).values()], dtype, grad_dtype).source())
 
 
 @cache
 def _norm_kernel(p: float, grad_dtype: str) -> Any:
-    return native(norm_source(p, grad_dtype))
+    return native(source.Printer(gradient_norm_program(p), [], grad_dtype, grad_dtype).source())
 
 
-class CpuPart(FusedPart):
+class CpuPart(KernelTables):
     """The chunk size is fixed, so that results do not depend on the number of threads."""
 
     engine = "cpu"
@@ -42,21 +43,23 @@ class CpuPart(FusedPart):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._writes_params = trace(self.bound, self.dtype).param is not None
-        self._works = sorted({member.work for member in self.members})
-        self._numbers = np.zeros((self._works[-1] + 1, len(self.bound.numbers)))
-        self._settings: list[Settings | None] = [None] * len(self._numbers)
-        self._may_flush = flush_test(self.bound, self.dtype)
-        # A formula without numbers is never asked again.
-        flushes = not self.bound.numbers and self._may_flush(())
-        self._flushes = [flushes] * len(self._numbers)
-        self._member_works = np.array([member.work for member in self.members])
-        self.modes = np.full(len(self.members), flushes * FLUSH_DENORMALS, np.int64)
-        self._update = self._launch(_update_kernel(self.bound, self.dtype, self.grad_dtype))
+        self._groups = sorted({member.group for member in self.members})
+        self._settings: list[Settings | None] = [None] * len(self.numbers)
+        self._may_flush, self._flushes = (
+            flush_test(self.bound, self.dtype),
+            [False] * len(self.numbers),
+        )
+        self._update = Launch(_kernel(self.bound, self.dtype, self.grad_dtype, None), self)
+        self._scale: Scale | None = None
         self._norms: dict[float, Launch] = {}
+        self._readings = [self._reading(level) for level in range(self.outline.passes)]
 
-    def _launch(self, kernel: Any) -> Launch:
-        return Launch(kernel, self, self._numbers, np.ones(len(self.members)))
+    def _reading(self, level: int) -> tuple[Launch, slice | list[int]]:
+        """A reading pass, with the columns of its sums. A slice is the faster to assign to."""
+        columns = [x.column for x in self.program.reductions if x.level == level]
+        launch = Launch(_kernel(self.bound, self.dtype, self.grad_dtype, level), self, len(columns))
+        first, end = columns[0], columns[-1] + 1
+        return launch, slice(first, end) if end - first == len(columns) else columns
 
     def follow(self) -> list[int] | None:
         arrays, count = self.arrays(), len(self.members)
@@ -68,32 +71,33 @@ class CpuPart(FusedPart):
         self.set_addresses(addresses)
         return [index for index in moved if index < count]
 
-    def powers(self, p: float) -> NDArray[np.float64]:
+    def grad_powers(self, p: float) -> NDArray[np.float64]:
         if p not in self._norms:
-            kernel = _norm_kernel(p, self.grad_dtype)
-            floats = np.zeros(len(self.chunks))
-            self._norms[p] = Launch(kernel, self, np.array([[p]]), floats, exact=True)
-        measure = self._norms[p]
-        measure.floats.fill(0.0)
-        measure()
-        combine = np.maximum if math.isinf(p) else np.add
-        return combine.reduceat(measure.floats, self.first_chunks)
+            self._norms[p] = Launch(_norm_kernel(p, self.grad_dtype), self, 1, p)
+        (launch := self._norms[p])()
+        return self.by_row(launch.partials, p).ravel()
 
-    def apply(self, settings: Sequence[Settings], scale: Scale) -> None:
-        self._numbers_by_work(settings)
-        self._update.floats[:] = scale
+    def reduce(self, level: int, settings: Sequence[Settings], scale: Scale) -> None:
+        self._set_scalars(settings, scale)
+        launch, columns = self._readings[level]
+        launch()
+        self.sums[:, columns] = self.by_row(launch.partials)
+
+    def update(self, settings: Sequence[Settings], scale: Scale) -> None:
+        self._set_scalars(settings, scale)
         self._update()
-        if self._writes_params:
+        if self.program.param is not None:
             self.mark_written()
 
-    def _numbers_by_work(self, settings: Sequence[Settings]) -> NDArray[np.float64]:
+    def _set_scalars(self, settings: Sequence[Settings], scale: Scale) -> None:
+        if scale is not self._scale:  # Most steps have the same 1.0.
+            self.scales[:] = self._scale = scale
         changed_mode = False
-        for work in self._works if self._numbers.size else ():
-            if self._settings[work] is not settings[work]:
-                self._numbers[work] = numbers = settings[work].numbers
-                self._settings[work] = settings[work]
-                if self._may_flush(numbers) != self._flushes[work]:
-                    self._flushes[work], changed_mode = not self._flushes[work], True
+        for group in self._groups if self.numbers.size else ():
+            if self._settings[group] is not settings[group]:
+                self.numbers[group] = numbers = settings[group].numbers
+                self._settings[group] = settings[group]
+                if self._may_flush(numbers) != self._flushes[group]:
+                    self._flushes[group], changed_mode = not self._flushes[group], True
         if changed_mode:
-            self.modes[:] = np.take(self._flushes, self._member_works) * FLUSH_DENORMALS
-        return self._numbers
+            self.modes[:] = np.take(self._flushes, self.rows[:, GROUP]) * FLUSH_DENORMALS

@@ -1,15 +1,18 @@
-"""Print a traced formula, or a norm, as the source of one Numba kernel.
+"""Print one pass of a program as the source of a Numba kernel.
 
 Only positions and numbers reach the source: no name that a user or plugin chose.
 """
 
 import hashlib
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from string import ascii_letters
 
-from optfactory.core.bound_rule import working_dtype
-from optfactory.engines.in_place.table import ABSENT, CHUNKS, FIRST_SLOT, PARAM, WORK
-from optfactory.engines.in_place.trace import INFIX, Program, Symbol
+from optfactory.core.program import Program
+from optfactory.core.slots import BLOCK, SlotSpec, working_dtype
+from optfactory.core.symbols import INFIX, Symbol
+from optfactory.engines.in_place.table import ABSENT, CHUNKS, FIRST_SLOT, GROUP, PARAM
 
 _OPERATIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
@@ -26,7 +29,7 @@ _OPERATIONS = {
     "round_bfloat16": "round_param({0})",
 }
 
-_RUN, _LONG_CHUNK, _BYTES_AHEAD = 128, 2**14, 4096
+_RUN, _LONG_CHUNK, _BYTES_AHEAD = BLOCK, 2**14, 4096
 
 # The cache goes by a kernel's source, so what the kernel imports is hashed in here.
 _PRIMITIVES = hashlib.sha256(Path(__file__).with_name("primitives.py").read_bytes()).hexdigest()
@@ -43,10 +46,12 @@ int64s, float64s = pointer_to("int64"), pointer_to("float64")
 """
 
 FRAME = {
-    **dict.fromkeys("rows row_bytes row_count all_numbers numbers_bytes tickets".split(), "int64"),
+    **dict.fromkeys(
+        "rows row_bytes all_numbers numbers_bytes all_sums sums_bytes".split(), "int64"
+    ),
     **dict.fromkeys("chunks grads shares modes".split(), "int64s"),
-    "floats": "float64s",
-    "share_count": "int64",
+    **dict.fromkeys("scales partials order".split(), "float64s"),
+    **dict.fromkeys("tickets share_count".split(), "int64"),
 }
 """The words that a kernel is given, in order, each with its type there."""
 
@@ -74,7 +79,8 @@ def kernel(_begin, _end, frame):
         for chunk in range(shares[share], shares[share + 1]):
             row, start, stop = chunks[3 * chunk], chunks[3 * chunk + 1], chunks[3 * chunk + 2]
             own = int64s(rows + row * row_bytes)
-            numbers = float64s(all_numbers + own[{WORK}] * numbers_bytes)
+            numbers = float64s(all_numbers + own[{GROUP}] * numbers_bytes)
+            sums = float64s(all_sums + row * sums_bytes)
             grad = grads[row]
             if grad == {ABSENT}:
                 continue
@@ -85,117 +91,130 @@ def kernel(_begin, _end, frame):
     swap_float_mode(0, callers_mode)
 """
 
-IS_LAST_CHUNK = f"own[{CHUNKS}] == 1 or take_ticket(tickets, row + 1) + 1 == own[{CHUNKS}]"
-"""Every chunk of a tensor reads its counters, so the last to finish writes them."""
 
+class Printer:
+    """Prints one pass of a program, on these slots.
 
-def kernel_source(body: list[str], dtype: str, grad_dtype: str, fastmath: str = "False") -> str:
-    """The kernel that runs these statements on every chunk that has a gradient."""
-    return _KERNEL.format(
-        body="\n".join(" " * 12 + line for line in body),
-        work=working_dtype(dtype),
-        dtype=dtype,
-        grad_dtype=grad_dtype,
-        fastmath=fastmath,
-    )
-
-
-def addresses(slots: int) -> list[str]:
-    """The statements that find the current row's parameter and slots."""
-    held = [f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(slots)]
-    return [f"param = own[{PARAM}]", *held]
-
-
-def value_loop(body: list[str], streams: dict[str, str]) -> list[str]:
-    """Run statements for each `i` of a chunk. `streams` gives each address's dtype.
-
-    The processor's own prefetching stops at every page, so a long chunk goes in short runs that
-    each ask for what lies ahead. That is a tenth faster from memory, and slower from the cache.
+    A reading pass writes each chunk's sums to `partials`, and the last pass updates. An unusual
+    power is read from `order`, so that no new number needs a new kernel.
     """
-    widths = {name: int(dtype[-2:]) // 8 for name, dtype in streams.items()}
-    ahead = _BYTES_AHEAD // len(streams)
-    fetches = [
-        f"prefetch({name} + first * {width} + {ahead}, {_RUN * width // 64})"
-        for name, width in widths.items()
-    ]
-    return [
-        f"run = {_RUN} if stop - start >= {_LONG_CHUNK} else {_LONG_CHUNK}",
-        "first = start",
-        "while first < stop:",
-        f"    if run == {_RUN}:",
-        *("        " + line for line in fetches),
-        "    last = select(first + run < stop, first + run, stop)",
-        "    for i in range(first, last):",
-        *("        " + line for line in body),
-        "    first = last",
-    ]
 
+    header, update_fastmath, block_aligned = "", "False", False
 
-def program_streams(program: Program, dtype: str, grad_dtype: str) -> dict[str, str]:
-    """The addresses that a program reads values from, with their dtypes."""
-    read = [
-        symbol.args[0] for symbol in program.symbols if symbol.op == "slot" and not symbol.scalar
-    ]
-    slots = {f"slot{index}": working_dtype(dtype) for index in read}
-    return {"grad": grad_dtype, **slots} | ({} if program.param is None else {"param": dtype})
+    def __init__(
+        self, program: Program, slots: Sequence[SlotSpec], dtype: str, grad_dtype: str
+    ) -> None:
+        self.program, self.slots, self.dtype, self.grad_dtype = program, slots, dtype, grad_dtype
+        self.varying = [symbol for symbol in program.symbols if not symbol.scalar]
 
-
-def expression(symbol: Symbol) -> str:
-    """The source that computes a symbol from its operands."""
-    if symbol.op in _OPERATIONS:
-        template = _OPERATIONS[symbol.op]
-        template = (
-            template.replace("work(", "float64(")
-            if symbol.scalar and symbol.op == "sign"
-            else template
+    def source(self) -> str:
+        program = self.program
+        body = [
+            f"param = own[{PARAM}]",
+            *(f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(len(self.slots))),
+            *(self.assign(symbol) for symbol in program.symbols if symbol.scalar),
+            *(self.reading() if program.reductions else [*self.updating(), *self._counting()]),
+        ]
+        return self.header + _KERNEL.format(
+            body="\n".join(" " * 12 + line for line in body),
+            work=working_dtype(self.dtype),
+            dtype=self.dtype,
+            grad_dtype=self.grad_dtype,
+            # Reordering lets a sum use vectors. Any other flag could optimise NaN away.
+            fastmath="{'reassoc'}" if program.reductions else self.update_fastmath,
         )
-        return template.format(*(arg.name for arg in symbol.args))
-    (value,) = symbol.args
-    return {
-        "constant": f"float64({value!r})",
-        "number": f"numbers[{value}]",
-        "scale": "floats[row]",
-        "grad": "load_grad(grad, i)",
-        "param": "load_param(param, i)",
-        "slot": f"load_counter(slot{value}, 0)" if symbol.scalar else f"load_slot(slot{value}, i)",
-    }[symbol.op]
 
+    def assign(self, symbol: Symbol) -> str:
+        return f"{symbol.name} = {self.expression(symbol)}"
 
-def update_source(program: Program, counters: list[bool], dtype: str, grad_dtype: str) -> str:
-    """The kernel that applies a program. `floats` holds each row's factor on its gradient."""
-    ahead = addresses(len(counters))
-    loop: list[str] = []
-    last = []
-    for symbol in program.symbols:
-        (ahead if symbol.scalar else loop).append(f"{symbol.name} = {expression(symbol)}")
-    if program.param is not None:
-        loop.append(f"store_param(param, i, {program.param.name})")
-    for index, symbol in program.slots.items():
-        if counters[index]:
-            last.append(f"store_counter(slot{index}, 0, {symbol.name})")
-        else:
-            loop.append(f"store_slot(slot{index}, i, {symbol.name})")
-    body = [
-        *ahead,
-        *value_loop(loop, program_streams(program, dtype, grad_dtype)),
-        f"if {IS_LAST_CHUNK}:",
-        *("    " + line for line in last),
-    ]
-    return kernel_source(body, dtype, grad_dtype)
+    def expression(self, symbol: Symbol) -> str:
+        """The source that computes a symbol from its operands."""
+        if template := _OPERATIONS.get(symbol.op):
+            if symbol.scalar and symbol.op == "sign":
+                template = template.replace("work(", "float64(")
+            return template.format(*(arg.name for arg in symbol.args))
+        (value,) = symbol.args
+        return {
+            "constant": f"float64({value!r})",
+            "number": f"numbers[{value}]",
+            "sum": f"sums[{value}]",
+            "scale": "scales[row]",
+            "grad": "load_grad(grad, i)",
+            "param": "load_param(param, i)",
+            "slot": f"load_counter(slot{value}, 0)"
+            if symbol.scalar
+            else f"load_slot(slot{value}, i)",
+        }[symbol.op]
 
+    def reading(self) -> list[str]:
+        before, each, after = [], [], []
+        for k, (operand, p, *_) in enumerate(self.program.reductions):
+            x, total = f"float64({operand.name})", f"total{k}"
+            if operand.scalar:
+                before.append(f"{total} = select(start == 0, {x}, 0.0)")
+            elif p == math.inf:  # As integers, sizes keep their order and NaN is the largest.
+                before.append(f"{total} = 0")
+                each.append(f"{total} = max({total}, float64(abs({x})).view(int64))")
+                total = f"int64({total}).view(float64)"
+            else:
+                terms = {None: x, 1.0: f"abs({x})", 2.0: f"{x} * {x}"}
+                before.append(f"{total} = 0.0")
+                each.append(f"{total} += {terms.get(p, f'abs({x}) ** order[0]')}")
+            after.append(f"partials[chunk * {len(self.program.reductions)} + {k}] = {total}")
+        loop = self._each_value([*map(self.assign, self.varying), *each]) if each else []
+        return [*before, *loop, *after]
 
-def norm_source(p: float, grad_dtype: str) -> str:
-    """The kernel that writes each chunk's sum of `|g|**p`, or largest `|g|`, to `floats`."""
-    size = "abs(float64(load_grad(grad, i)))"
-    if math.isinf(p):  # As integers, sizes keep their order and NaN is the largest.
-        total, step = "0", f"max(total, float64({size}).view(int64))"
-    else:
-        power = {1.0: size, 2.0: f"{size} ** 2"}.get(p, f"{size} ** float64s(all_numbers)[0]")
-        total, step = "0.0", f"total + {power}"
-    body = [
-        f"total = {total}",
-        *value_loop([f"total = {step}"], {"grad": grad_dtype}),
-        f"floats[chunk] = {'int64(total).view(float64)' if math.isinf(p) else 'total'}",
-    ]
-    # Reordering lets the sum use vectors. Any other fast-math flag could optimise NaN away.
-    return kernel_source(body, grad_dtype, grad_dtype, fastmath="{'reassoc'}")
+    def updating(self) -> list[str]:
+        stores = [self.store(i) for i in self.program.slots if not self.slots[i].scalar]
+        return self._each_value([*map(self.assign, self.varying), *self.store_param(), *stores])
+
+    def store(self, index: int) -> str:
+        """The statement that stores one value of a slot."""
+        new = self.program.slots[index]
+        if new.op == "where" and new.args[0].scalar:
+            condition, value, otherwise = new.args
+            if (otherwise.op, otherwise.args) == ("slot", (index,)):  # Most updates keep it.
+                return f"if {condition.name}: store_slot(slot{index}, i, {value.name})"
+        return f"store_slot(slot{index}, i, {new.name})"
+
+    def store_param(self) -> list[str]:
+        new = self.program.param
+        return [] if new is None else [f"store_param(param, i, {new.name})"]
+
+    def _counting(self) -> list[str]:
+        """Every chunk of a tensor reads its scalar slots, so the last to finish writes them."""
+        counters = {i: new for i, new in self.program.slots.items() if self.slots[i].scalar}
+        return [
+            f"if own[{CHUNKS}] == 1 or take_ticket(tickets, row + 1) + 1 == own[{CHUNKS}]:",
+            *(f"    store_counter(slot{index}, 0, {new.name})" for index, new in counters.items()),
+            *(f"    sums[{column}] = {new.name}" for column, new in self.program.shared.items()),
+        ]
+
+    def _each_value(self, body: list[str]) -> list[str]:
+        """Run statements for each `i` of a chunk.
+
+        The processor's own prefetching stops at every page, so a long chunk goes in short runs that
+        each ask for what lies ahead. That is a tenth faster from memory, and slower from the cache.
+        """
+        dtypes = {"grad": self.grad_dtype, "param": self.dtype}
+        streams = {symbol.op: dtypes[symbol.op] for symbol in self.varying if symbol.op in dtypes}
+        read = (symbol.args[0] for symbol in self.varying if symbol.op == "slot")
+        streams |= {f"slot{i}": self.slots[i].dtype for i in read if self.slots[i].scope != "block"}
+        widths = {name: int(dtype.lstrip(ascii_letters)) // 8 for name, dtype in streams.items()}
+        ahead = _BYTES_AHEAD // max(len(widths), 1)
+        fetches = [
+            f"prefetch({name} + first * {width} + {ahead}, {_RUN * width // 64})"
+            for name, width in widths.items()
+        ]
+        short_run = _RUN if self.block_aligned else _LONG_CHUNK
+        return [
+            f"run = {_RUN} if stop - start >= {_LONG_CHUNK} else {short_run}",
+            "first = start",
+            "while first < stop:",
+            f"    if run == {_RUN}:",
+            *("        " + line for line in fetches or ["pass"]),
+            "    last = select(first + run < stop, first + run, stop)",
+            "    for i in range(first, last):",
+            *("        " + line for line in body),
+            "    first = last",
+        ]

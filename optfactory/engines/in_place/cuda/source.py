@@ -1,16 +1,16 @@
-"""Print a traced formula, or a norm, as the source of one Triton kernel.
+"""Print one pass of a program as the source of a Triton kernel.
 
 Only positions and numbers reach the source: no name that a user or plugin chose.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from optfactory.core.bound_rule import BLOCK, BoundRule, working_dtype
-from optfactory.engines.codes.codes import BFLOAT16, BINADE, MAGNITUDE, slot_kinds
-from optfactory.engines.in_place.cuda.scalars import uploaded
+from optfactory.core.program import Program
+from optfactory.core.slots import BLOCK, SlotSpec, working_dtype
+from optfactory.core.symbols import INFIX, TESTS, Symbol
+from optfactory.engines.codes.codes import BFLOAT16, BINADE, MAGNITUDE
 from optfactory.engines.in_place.table import ABSENT, FIRST_SLOT, PARAM
-from optfactory.engines.in_place.trace import INFIX, TESTS, Symbol, trace
 
 TILE = 1024
 """How many values one instance of a kernel holds at a time, as rows of one block each."""
@@ -54,7 +54,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 @triton.jit
-def kernel(rows, chunks, grads, floats):
+def kernel(rows, chunks, grads, floats, partials):
     chunk = tl.program_id(0).to(tl.int64)
     row = tl.load(chunks + 3 * chunk)
     start = tl.load(chunks + 3 * chunk + 1)
@@ -97,18 +97,28 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
     ]
 
 
-def update_source(bound: BoundRule, dtype: str, grad_dtype: str) -> str:
-    """The kernel that applies a formula.
+def uploaded(program: Program) -> list[Symbol]:
+    """The scalars that the kernel reads. The host evaluates them, in double."""
+    read = [
+        operand for symbol in program.symbols if not symbol.scalar for operand in symbol.operands
+    ]
+    results = [*program.slots.values(), *(reduction.operand for reduction in program.reductions)]
+    read += [symbol for symbol in results if symbol.op == "narrow"]
+    return list({symbol.name: symbol for symbol in read if symbol.scalar}.values())
+
+
+def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_dtype: str) -> str:
+    """The kernel of one pass. A reading pass writes each chunk's sums to `partials`.
 
     `grads` has each row's gradient and its case. `floats` has each case's `uploaded` scalars.
     """
-    program, work = trace(bound, dtype), working_dtype(dtype)
+    work = working_dtype(dtype)
     operations = _OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
-    kinds = {f"slot{index}": kind for index, kind in enumerate(slot_kinds(bound, dtype))}
-    columns = {"param": PARAM} | {name: FIRST_SLOT + index for index, name in enumerate(kinds)}
-    dtypes = {"grad": grad_dtype, "param": dtype}
-    dtypes |= {name: kind for name, kind in kinds.items() if kind not in ("counter", "range")}
-    results = {f"slot{index}": new for index, new in program.slots.items()}
+    specs = {f"slot{index}": spec for index, spec in enumerate(slots) if not spec.scalar}
+    columns = {f"slot{index}": FIRST_SLOT + index for index in range(len(slots))}
+    dtypes = {name: spec.dtype for name, spec in specs.items() if spec.scope != "block"}
+    dtypes |= {"grad": grad_dtype, "param": dtype} if slots else {"grad": grad_dtype}
+    results = {f"slot{i}": new for i, new in program.slots.items() if f"slot{i}" in specs}
     results |= {} if program.param is None else {"param": program.param}
 
     def tile(mask: str) -> list[str]:
@@ -119,53 +129,54 @@ def update_source(bound: BoundRule, dtype: str, grad_dtype: str) -> str:
             ranges = f"{array}_at.to(tl.pointer_type(tl.float32)) + offset // {BLOCK} + block"
             return ranges, f"block * {BLOCK} < stop - offset"
 
-        lines = []
+        lines, inside = [], "True" if mask == "None" else mask
         for symbol in (symbol for symbol in program.symbols if not symbol.scalar):
             if symbol.op in operations:
-                names = [arg.name for arg in symbol.args if isinstance(arg, Symbol)]
-                inside = "True" if mask == "None" else mask
+                names = [operand.name for operand in symbol.operands]
                 value = operations[symbol.op].format(*names, work=work, inside=inside)
             else:
                 array = f"slot{symbol.args[0]}" if symbol.op == "slot" else symbol.op
                 value = "tl.load({}, {}).to(tl.{})".format(*place(array), work)
             lines.append(f"{symbol.name} = {value}")
-        if "range" in kinds.values():  # Many threads read each range, and one writes it.
+        for k, (operand, p, *_) in enumerate(program.reductions):
+            if not operand.scalar:
+                x = f"tl.where({inside}, {operand.name}, 0.0).to(tl.float64)"
+                lines += [f"x = {x}", f"total{k} = {_fold(p).format(f'total{k}')}"]
+        if (
+            results and specs.keys() - dtypes.keys()
+        ):  # Many threads read a range, and one writes it.
             lines.append("tl.debug_barrier()")
         for array, new in results.items():
-            if kinds.get(array) != "counter":
-                value = f"{new.name}.to(tl.float32)" if kinds.get(array) == "bfloat16" else new.name
-                lines.append("tl.store({0}, {2}, {1})".format(*place(array), value))
+            is_code = array in specs and specs[array].dtype == "bfloat16"
+            value = f"{new.name}.to(tl.float32)" if is_code else new.name
+            lines.append("tl.store({0}, {2}, {1})".format(*place(array), value))
         return lines
 
-    scalars, width = uploaded(program), FIRST_SLOT + len(kinds)
-    ahead = [f"{name}_at = tl.load(rows + {width} * row + {at})" for name, at in columns.items()]
+    scalars, width = uploaded(program), FIRST_SLOT + len(slots)
+    ahead = [
+        f"{name}_at = tl.load(rows + {width} * row + {column})"
+        for name, column in (({"param": PARAM} | columns) if slots else {}).items()
+    ]
     ahead.append(f"case = floats + {len(scalars)} * tl.load(grads + 2 * row + 1)")
     for position, symbol in enumerate(scalars):
         value = f"tl.load(case + {position})"
         truth = f"tl.full({_SHAPE}, {value}, tl.{work}) != 0"
         ahead.append(f"{symbol.name} = {truth if symbol.op in TESTS else value}")
-    return _kernel(ahead + _loops(dtypes, tile))
+    after = []
+    for k, (operand, p, *_) in enumerate(program.reductions):
+        ahead.append(f"total{k} = tl.zeros({_SHAPE}, tl.{'int64' if p == math.inf else 'float64'})")
+        value = f"tl.sum(total{k})"
+        if operand.scalar:
+            value = f"tl.where(start == 0, {operand.name}, 0.0)"
+        elif p == math.inf:
+            value = f"tl.max(total{k}).to(tl.float64, bitcast=True)"
+        after.append(f"tl.store(partials + chunk * {len(program.reductions)} + {k}, {value})")
+    return _kernel(ahead + _loops(dtypes, tile) + after)
 
 
-def norm_source(p: float, grad_dtype: str) -> str:
-    """The kernel that writes each chunk's sum of `|g|**p`, or largest `|g|`, to `floats`."""
-    if math.isinf(p):  # As integers, sizes keep their order and NaN is the largest.
-        dtype, step = "int64", "tl.maximum(total, size.to(tl.int64, bitcast=True))"
-        result = "tl.max(total).to(tl.float64, bitcast=True)"
-    else:
-        general = f"tl.exp(tl.log(size) * tl.full((), {float(p)!r}, tl.float64))"
-        dtype, step = "float64", "total + " + {1.0: "size", 2.0: "size * size"}.get(p, general)
-        result = "tl.sum(total)"
-
-    def tile(mask: str) -> list[str]:
-        loaded = "tl.load(grad + i)" if mask == "None" else f"tl.load(grad + i, {mask}, 0.0)"
-        wide = f"{loaded}.to(tl.{working_dtype(grad_dtype)}).to(tl.float64)"
-        return [f"size = tl.abs({wide})", f"total = {step}"]
-
-    return _kernel(
-        [
-            f"total = tl.zeros({_SHAPE}, tl.{dtype})",
-            *_loops({"grad": grad_dtype}, tile),
-            f"tl.store(floats + chunk, {result})",
-        ]
-    )
+def _fold(p: float | None) -> str:
+    """What adds a tile `x` to the total `{0}`."""
+    if p == math.inf:  # As integers, sizes keep their order and NaN is the largest.
+        return "tl.maximum({0}, tl.abs(x).to(tl.int64, bitcast=True))"
+    general = f"tl.exp(tl.log(tl.abs(x)) * tl.full((), {p!r}, tl.float64))"
+    return "{0} + " + {None: "x", 1.0: "tl.abs(x)", 2.0: "x * x"}.get(p, general)

@@ -1,0 +1,112 @@
+"""Hand each part its gradients, through a plan that is kept while it holds."""
+
+from collections.abc import Sequence
+from itertools import compress, count
+from operator import is_, is_not
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.core.bound_rule import BoundRule
+from optfactory.engines.in_place.library import Library
+from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.plan import Placed, Plan, any_given
+from optfactory.rules import Array
+
+
+class Dispatcher:
+    """Each group's own bound rule is run, unless `bound` is given.
+
+    With `wide_grads`, the gradients of 16-bit parameters are float32. `busy` lists the parts that
+    have a gradient. The others are neither checked nor run.
+    """
+
+    is_sharded = False
+
+    def __init__(
+        self,
+        library: Library,
+        engine: str,
+        bound: BoundRule | None = None,
+        wide_grads: bool = False,
+    ) -> None:
+        self._library, self._engine = library, engine
+        self._bound, self._wide_grads = bound, wide_grads
+        self._forget()
+
+    def _forget(self) -> None:
+        self._plan = Plan(self._library, self._engine, self._bound, self._wide_grads)
+        self._key: list[tuple[BoundRule, int, int]] = []
+        self.params: list[Array] = []
+        self._states: list[dict[str, Array]] = []
+        self.busy: list[Placed] = []
+
+    @property
+    def report(self) -> dict[str, tuple[str, str]]:
+        """By name, the engine of each parameter that has state, and why."""
+        return self._plan.report
+
+    def bind_grads(self, groups: Sequence[GroupTensors]) -> None:
+        """Check the parameters, state and gradients, and plan again what has changed."""
+        grads: list[Array | None] = []
+        params: list[Array] = []
+        states: list[dict[str, Array]] = []
+        key = []
+        for settings, _, own_params, own_grads, own_states, layouts, _ in groups:
+            key.append((settings.bound, id(layouts), len(params)))
+            grads += own_grads
+            params += own_params
+            states += own_states
+        if not all(map(is_, states, self._states)):
+            self._forget()  # Old state is freed before new is made.
+        elif not all(map(is_, params, self.params)):
+            for position in compress(count(), map(is_not, params, self.params)):
+                self._plan.replace(position, params[position])
+                self.params[position] = params[position]
+        if key == self._key and len(params) == len(self.params):
+            plan = self._plan
+            is_due = (plan.dormant or plan.steps_to_merge) and plan.is_due(grads)
+            if not is_due and self._hand_out(grads, False):
+                return
+        elif not self._has_only_grown(key, len(params)):
+            self._forget()
+        try:
+            self._plan.revise(groups, grads, [start for _, _, start in key])
+        except BaseException:
+            self._forget()
+            raise
+        self._key, self.params, self._states = key, params, states
+        self._layouts = [group.layouts for group in groups]  # Keeps their ids from reuse.
+        self._hand_out(grads, True)
+
+    def _has_only_grown(self, key: list[tuple[BoundRule, int, int]], total: int) -> bool:
+        """Whether each planned position is still in its group."""
+        known = len(self._key)
+        end = key[known][2] if len(key) > known else total
+        return key[:known] == self._key and end >= len(self.params)
+
+    def _hand_out(self, grads: list[Array | None], checked: bool) -> bool:
+        """Give each part its gradients. False if one of the parts no longer holds."""
+        busy = self.busy = []
+        for entry in self._plan.parts:
+            part, positions, _ = entry
+            own = grads if len(positions) == len(grads) else [grads[i] for i in positions]
+            if own[0] is not None or any_given(own):
+                if not (checked or part.is_current()):
+                    self.release()
+                    return False
+                busy.append(entry)
+                part.bind_grads(own)
+        return True
+
+    def release(self) -> None:
+        """Let go of the gradients."""
+        for part, _, _ in self.busy:
+            part.release()
+
+    def over_ranks(self, shares: NDArray[np.float64], largest: bool = False) -> NDArray[np.float64]:
+        """By position, the sum or the `largest` of every rank's share. Sharding overrides this."""
+        return shares
+
+    def mark_written(self) -> None:
+        """Tell the framework of an update that it has not seen. Sharding overrides this."""

@@ -1,0 +1,47 @@
+"""An exponential moving average of the weights."""
+
+from dataclasses import replace
+
+from optfactory.rules import (
+    Array,
+    Namespace,
+    Number,
+    Rule,
+    Slot,
+    Switch,
+    Update,
+    Values,
+    Wrapper,
+    moved,
+)
+
+
+def wrap(rule: Rule, o: Values) -> Rule:
+    """
+    ema = decay * ema + (1 - decay) * w         (w after the update; ema starts as the first w)
+    With warmup, the decay is at most (1 + t) / (10 + t).
+    """
+
+    def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+        increment, new = rule.update(xp, grad, param, state, h)
+        share = xp.maximum(1 - o.decay, 9 / (10 + h.t)) if o.warmup else 1 - o.decay
+        weights = moved(xp, param, increment, h)
+        return increment, {**new, "ema": state.ema + share * (weights - state.ema)}
+
+    state = {**rule.state, "ema": Slot(weights=True)}
+    return replace(rule, update=update, state=state, eval_weights=average)
+
+
+def average(xp: Namespace, param: Array, state: Values, h: Values) -> Array:
+    # An infinite weight, as in a mask, has no average.
+    return xp.where(xp.isfinite(param), state.ema, param)
+
+
+ema = Wrapper(
+    summary="Keep a moving average of the weights, to evaluate and ship.",
+    wrap=wrap,
+    options={
+        "decay": Number(0.999, "Share of the average that each update keeps.", high=1, below=True),
+        "warmup": Switch(False, "Start with a low decay, which forgets the first weights sooner."),
+    },
+)
