@@ -92,9 +92,19 @@ class ArrayPart(Part):
                 if any(reduction.level == level for reduction in self._deferred(rows[0])):
                     for batch in self._batches(rows, limit):
                         self._in_floats_or_ieee(read, batch, *arguments)
-        self.sums[:, [x.column for x in self.outline.reductions if x.level == level]] = 0.0
+        for reduction in self.outline.reductions:
+            if reduction.level == level:
+                self.sums[:, reduction.column] = 0.0
         for rows, column, sums in measured:  # Last, since each waits for its device.
-            self.sums[rows, column] = sums if is_number(sums) else self.library.to_numpy(sums)
+            self.set_sums(rows, column, sums)
+
+    def set_sums(self, rows: list[int], column: int, values: Array) -> None:
+        """Write one number, or one for each row, into `sums`."""
+        self.sums[rows, column] = values if is_number(values) else self.library.to_numpy(values)
+
+    def gated(self, update: Update, state: Named) -> Update:
+        """What is written of a rule's results, given the state that it was called with."""
+        return update
 
     def update(self, settings: Sequence[Settings], scale: Scale) -> None:
         with np.errstate(all="ignore"):
@@ -155,9 +165,10 @@ class ArrayPart(Part):
             xp = Pass(xp, deferred, self._numbers(rows[0], xp)).xp
         increment, changed = run(xp)
         for column, name in enumerate(self.bound.shared, 1 + len(self.bound.shared)):
-            self.sums[rows, column] = float(changed.pop(name, -np.inf))
+            self.set_sums(rows, column, changed.pop(name, -np.inf))
         for name in self._counters[1:]:  # The first counts updates. Another may seldom change.
-            if is_number(new := changed.get(name)) and new == scalars[name]:
+            new, old = changed.get(name), scalars[name]
+            if is_number(new) and is_number(old) and new == old:
                 del changed[name]
         write(increment, changed)
 
@@ -196,6 +207,7 @@ class ArrayPart(Part):
                     raise ContractError(f"The scalar slot {name!r} was given an array.")
             for name in [name for name, old in state.items() if changed.get(name) is old]:
                 del changed[name]
+            increment, changed = self.gated((increment, changed), {**state, **scalars})
             if layout.axes:
                 increment = _to_stored(xp, layout, increment)
                 changed |= {k: _to_stored(xp, layout, changed[k]) for k in state if k in changed}

@@ -1,14 +1,11 @@
 """The array engine for compact state."""
 
-from functools import partial
-
 from optfactory.core.bound_rule import Named
 from optfactory.core.slots import BLOCK, working_dtype
 from optfactory.engines.codes.coder import Coder
 from optfactory.engines.in_place.array import ArrayPart, Job
 from optfactory.engines.in_place.blocks import Blocks
-from optfactory.rules import Array, Namespace
-from optfactory.rules.namespace import is_number
+from optfactory.rules import Array, Namespace, Update
 
 
 class CompactArrayPart(ArrayPart):
@@ -30,23 +27,25 @@ class CompactArrayPart(ArrayPart):
             for name, spec in self.slots.items()
             if not spec.scalar
         }
-        run = partial(
-            Coder(xp, blocks.bits, self.bound, self.dtype).apply,
-            dtype=self.dtype,
-            grad=blocks.join([self.held[row] for row in rows]),
-            param=blocks.join(params),
-            state={**state, **scalars},
-            numbers=numbers,
-            scale=scale,
-        )
+        grad, param = blocks.join([self.held[row] for row in rows]), blocks.join(params)
+        state |= scalars
+
+        def run(xp: Namespace) -> Update:
+            coder = Coder(xp, blocks.bits, self.bound, self.dtype)
+            return self.gated(
+                coder.apply(xp, self.dtype, grad, param, state, numbers, scale), state
+            )
 
         def write(increment: Array, changed: Named) -> None:
-            uniform = is_number(increment)
+            uniform = not getattr(increment, "ndim", 0)
             pieces = [increment] * len(params) if uniform else blocks.split(increment, params)
-            for param, piece in zip(params, pieces, strict=True):
+            for param, piece in zip(params, pieces, strict=True) if increment is not None else ():
                 self.library.add_to([param], piece)
             for name, new in changed.items():
                 stored = [member.state[name] for member in members]
-                self.library.assign(stored, new) if is_number(new) else blocks.store(new, stored)
+                if getattr(new, "ndim", 0):
+                    blocks.store(new, stored)
+                else:
+                    self.library.assign(stored, new)
 
         return Job(run, write, blocks.sums)
