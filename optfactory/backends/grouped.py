@@ -57,18 +57,8 @@ class GroupedRun(EagerRun):
     def layouts(self) -> dict[str, ParameterInfo]:
         return {info.name: info for info in self.all_infos}
 
-    def option_name(self, spelling: str) -> str | None:
-        """The canonical name of an option, if this is any spelling of one."""
-        return self.recipe.optimizer.rule.spellings.get(spelling)
-
-    def get_option(self, spelling: str) -> Any:
-        """One of the main optimizer's values, for an optimizer's `__getattr__`."""
-        rule = self.recipe.optimizer.rule
-        if spelling == "betas" and rule.betas:
-            return tuple(self.options[name] for name in rule.betas)
-        if spelling not in rule.spellings:
-            raise AttributeError(f"This optimizer has no attribute {spelling!r}.")
-        return self.options[rule.spellings[spelling]]
+    def names_by_group(self) -> dict[Group, list[str]]:
+        return {group: [self.all_infos[i].name for i in own] for group, own in self.groups.items()}
 
     def set_option(self, spelling: str, value: Any) -> None:
         """Check and set one of the main optimizer's values."""
@@ -108,19 +98,9 @@ class GroupedRun(EagerRun):
     def staged_options(
         self, snapshot: Snapshot, scheduled: Mapping[str, float]
     ) -> Callable[[], None]:
-        saved = {i: snapshot.options.get(info.name, {}) for i, info in enumerate(self.all_infos)}
-        fitted, departures = restored(self.recipe, self.groups, saved, self.options, scheduled)
-        set_departures = self.staged_departures(departures, snapshot)
-
-        def commit() -> None:
-            self.options.update(fitted, **scheduled)
-            set_departures()
-
-        return commit
-
-    def staged_departures(
-        self, departures: Mapping[int, Mapping[str, float]], snapshot: Snapshot
-    ) -> Callable[[], None]:
-        """As `staged_options`, for the saved values, by position, that differ from a group's."""
-        refuse_departures({self.all_infos[i].name: values for i, values in departures.items()})
-        return lambda: None
+        groups = self.names_by_group()
+        fitted, departures = restored(
+            self.recipe, groups, snapshot.options, self.options, scheduled
+        )
+        refuse_departures(departures)
+        return lambda: self.options.update(fitted, **scheduled)

@@ -11,6 +11,7 @@ from typing import Any
 import chainer
 import numpy as np
 
+from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
 from optfactory.core.progress import initial_progress
@@ -39,15 +40,13 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         self.setup(link)
 
     def __getattr__(self, spelling: str) -> Any:
-        if spelling.startswith("_") or spelling == "optfactory_run":  # Asked for while copying.
-            raise AttributeError(spelling)
-        return self.optfactory_run.get_option(spelling)
+        return read_attribute(self, spelling, lambda name: self.optfactory_run.options[name])
 
     def __setattr__(self, spelling: str, value: Any) -> None:
         run = vars(self).get("optfactory_run")
-        if run is not None and (run.option_name(spelling) or spelling == "betas"):
-            run.set_option(spelling, value)
-        elif run is not None and spelling in run.foreign_spellings:
+        if options_named(self, spelling):
+            self.optfactory_run.set_option(spelling, value)
+        elif run is not None and (spelling == "betas" or spelling in run.foreign_spellings):
             run.recipe.optimizer.normalise({spelling: value})  # Its error names the convention.
         else:
             super().__setattr__(spelling, value)
@@ -77,13 +76,14 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             (self.target.cleargrads if clear else self.target.zerograds)()
             loss.backward(loss_scale=self._loss_scale)
             del loss
-        params = self.optfactory_run.params
+        run = self.optfactory_run
+        params = run.params
         grads = _gradients(params)
         hooks = self._hookable
         if not (
             self._loss_scaling_is_dynamic or hooks._pre_update_hooks or hooks._post_update_hooks
         ):
-            self.optfactory_run.calls += 1
+            run.calls += 1
             self._apply(grads)
             return
         # Chainer's hooks and overflow check need zeros in place of missing gradients.
@@ -96,7 +96,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             self._apply(
                 [None if m else g for m, g in zip(missing, _gradients(params), strict=True)]
             )
-        elif (run := self.optfactory_run).recipe.accumulate > 1:
+        elif run.recipe.accumulate > 1:
             run.step(run.group_tensors(_gradients(params)), found_inf=True)
         self.call_hooks("post")
         for param, was_missing in zip(params, missing, strict=True):
@@ -110,11 +110,8 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         if _are_treated_alike(params, rules):
             run.step(run.group_tensors(grads), 1 / float(params[0]._loss_scale or 1.0))
             return
-        ours = [
-            p.update_rule is rule and rule.enabled for p, rule in zip(params, rules, strict=True)
-        ]
         for position, (param, rule) in enumerate(zip(params, rules, strict=True)):
-            if ours[position] and grads[position] is not None:
+            if param.update_rule is rule and rule.enabled and grads[position] is not None:
                 if param._loss_scale:
                     grads[position] /= param._loss_scale
                 rule._hookable.call_hooks("pre", (rule, param))

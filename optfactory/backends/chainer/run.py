@@ -4,9 +4,9 @@ Uses private interfaces: a parameter's `_data` and `_loss_scale`, and a rule's `
 Chainer's last release is pinned.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from optfactory.backends.chainer.targets import find_parameters
@@ -15,7 +15,7 @@ from optfactory.backends.declaration import Snapshot
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS
 from optfactory.core.contract import outline
-from optfactory.core.hyperparameters import Settings
+from optfactory.core.hyperparameters import Settings, refuse_departures, restored
 from optfactory.core.progress import initial_progress
 from optfactory.core.step import step
 from optfactory.engines.in_place.executor import InPlaceExecutor
@@ -84,7 +84,7 @@ class ChainerRun(GroupedRun):
         ]
         self._last_settings = ()
         self._shown = [dict(group.optimizer.options) for group in self.groups]
-        self._names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
+        self._names = list(self.names_by_group().values())
         for (group, own), shown, settings in zip(
             self.groups.items(), self._shown, self.settings(), strict=True
         ):
@@ -104,7 +104,7 @@ class ChainerRun(GroupedRun):
 
     def set_option(self, spelling: str, value: Any) -> None:
         super().set_option(spelling, value)
-        if self.option_name(spelling) not in self.recipe.schedules:
+        if self.recipe.optimizer.rule.spellings.get(spelling) not in self.recipe.schedules:
             self.refresh()
 
     def refresh(self) -> None:
@@ -115,9 +115,8 @@ class ChainerRun(GroupedRun):
     def notice_new_arrays(self) -> None:
         """Group the parameters again if a lazy one now has a shape."""
         if self._lazy and any(param.array is not None for param in self._lazy):
-            described = dict(
-                zip(map(id, (found := find_parameters(self.link))[0]), found[1], strict=True)
-            )
+            params, infos = find_parameters(self.link)
+            described = dict(zip(map(id, params), infos, strict=True))
             known = self._described or self.all_infos
             self.assign([described.get(id(p), i) for p, i in zip(self.params, known, strict=True)])
             self._adopt()
@@ -132,33 +131,26 @@ class ChainerRun(GroupedRun):
         arrays = [param._data[0] for param in self.params]
         states = [rule._state for rule in self.rules]
         columns: list[Any] = [arrays, grads or [None] * len(arrays), states]
-        per_group = []
+        overridden = any([rule.hyperparam.overrides for rule in self.rules])
+        groups: list[GroupTensors] = []
         for settings, names, own in zip(
             self.settings(), self._names, self.groups.values(), strict=True
         ):
             whole = len(own) == len(arrays)
             arrays_, grads_, states_ = columns if whole else _picked(columns, own)
-            per_group.append(GroupTensors(settings, names, arrays_, grads_, states_, self.layouts))
-        if any([rule.hyperparam.overrides for rule in self.rules]):
-            return [
-                split
-                for tensors, own in zip(per_group, self.groups.values(), strict=True)
-                for split in self._split(tensors, own)
-            ]
-        return per_group
+            group = GroupTensors(settings, names, arrays_, grads_, states_, self.layouts)
+            groups += self._split(group, own) if overridden else [group]
+        return groups
 
-    def _split(self, tensors: GroupTensors, own: Sequence[int]) -> list[GroupTensors]:
+    def _split(self, group: GroupTensors, own: Sequence[int]) -> Iterator[GroupTensors]:
         """One group for each distinct set of per-parameter overrides."""
         keys = [tuple(self.rules[position].hyperparam.overrides.items()) for position in own]
-        per_group = []
         for key in dict.fromkeys(keys):
-            settings = Settings(
-                self.recipe, tensors.settings.spec, tensors.settings.options | dict(key)
-            )
+            options = group.settings.options | dict(key)
+            settings = Settings(self.recipe, group.settings.spec, options)
             rows = [row for row, other in enumerate(keys) if other == key]
-            names, arrays, grads, states = _picked(tensors[1:5], rows)
-            per_group.append(GroupTensors(settings, names, arrays, grads, states, tensors.layouts))
-        return per_group
+            names, arrays, grads, states = _picked(group[1:5], rows)
+            yield GroupTensors(settings, names, arrays, grads, states, group.layouts)
 
     def snapshot(self, state: Any) -> Snapshot:
         overridden = [([rule.name], [*rule.hyperparam.overrides]) for rule in self.rules]
@@ -188,27 +180,19 @@ class ChainerRun(GroupedRun):
             names = listed.get(rule.name, own)
             kept = {name: value for name, value in own.items() if name not in saved}
             overrides.append(kept | {name: saved.pop(name) for name in names if name in saved})
-        set_options = super().staged_options(replace(snapshot, options=options), scheduled)
-
-        def commit() -> None:
-            for rule, own in zip(self.rules, overrides, strict=True):
-                rule.hyperparam.overrides.clear()
-                rule.hyperparam.overrides.update(own)
-            set_options()
-
-        return commit
-
-    def staged_departures(
-        self, departures: Mapping[int, Mapping[str, float]], snapshot: Snapshot
-    ) -> Callable[[], None]:
+        groups = self.names_by_group()
+        fitted, departures = restored(self.recipe, groups, options, self.options, scheduled)
         # Another framework's own rate moves with the schedule, and an override would not.
         if "lr" in self.recipe.schedules and snapshot.framework != self.framework:
-            super().staged_departures({i: x for i, x in departures.items() if "lr" in x}, snapshot)
-        return partial(self._override, departures)
+            refuse_departures({name: x for name, x in departures.items() if "lr" in x})
 
-    def _override(self, values: Mapping[int, Mapping[str, float]]) -> None:
-        for position, own in values.items():
-            self.rules[position].hyperparam.overrides.update(own)
+        def commit() -> None:
+            self.options.update(fitted, **scheduled)
+            for rule, own in zip(self.rules, overrides, strict=True):
+                rule.hyperparam.overrides.clear()
+                rule.hyperparam.overrides.update(own | departures.get(rule.name, {}))
+
+        return commit
 
     def is_lazy(self, rule: UpdateRule) -> bool:
         """Whether this rule's parameter has no array yet."""
@@ -216,10 +200,10 @@ class ChainerRun(GroupedRun):
 
     def check_snapshot(self, states: Mapping[str, Mapping[str, Any]]) -> None:
         """Raise if some parameter's saved state does not fit it."""
-        for tensors in self.group_tensors():
-            for name, array in zip(tensors.names, tensors.params, strict=True):
+        for group in self.group_tensors():
+            for name, array in zip(group.names, group.params, strict=True):
                 if array is not None and states.get(name):
-                    self.allocate(tensors.settings, name, array, dict(states[name]))
+                    self.allocate(group.settings, name, array, dict(states[name]))
 
     def update_alone(self, rule: UpdateRule, param: Any) -> None:
         """Update one parameter, outside the optimizer's update."""

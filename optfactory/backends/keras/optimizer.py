@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.keras import checkpoints
 from optfactory.backends.keras.layout import Layout
 from optfactory.backends.keras.parameters import find_variables
@@ -181,25 +182,12 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         rate = super()._get_current_learning_rate()
         return _ScheduledRate(rate) if "lr" in self.optfactory_run.recipe.schedules else rate
 
-    def _option(self, attribute: str) -> str | None:
-        """The option that an attribute's name spells, if any."""
-        run = self.__dict__.get("optfactory_run")
-        return run and run.recipe.optimizer.rule.spellings.get(attribute)
-
-    def _betas(self, attribute: str) -> Sequence[str]:
-        """The options that `betas` stands for, if that is the attribute and the rule has them."""
-        return (
-            (self.optfactory_run.recipe.optimizer.rule.betas or ()) if attribute == "betas" else ()
-        )
-
     def __getattr__(self, attribute: str) -> Any:
-        if betas := self._betas(attribute):
-            return tuple(getattr(self, beta) for beta in betas)
-        option = self._option(attribute)
-        if option is None:
-            if attribute == "weight_decay":
-                return None
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
+        if attribute == "weight_decay" and not options_named(self, attribute):
+            return None
+        return read_attribute(self, attribute, self._read_option)
+
+    def _read_option(self, option: str) -> Any:
         run = self.optfactory_run
         if option == "lr":
             return self.learning_rate
@@ -210,7 +198,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return run.numbers.get(option, run.recipe.optimizer.options[option])
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        if self._option(attribute) or self._betas(attribute):
+        if options_named(self, attribute):
             with at(attribute):
                 self._set_options(attribute, value)
             return
@@ -223,8 +211,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().__setattr__(attribute, value)
 
     def _set_options(self, attribute: str, value: Any) -> None:
-        run, option = self.optfactory_run, self._option(attribute)
-        spec = run.recipe.optimizer
+        run, spec = self.optfactory_run, self.optfactory_run.recipe.optimizer
+        option = spec.rule.spellings.get(attribute)
         given = {option: value} if option else spec.normalise({attribute: value})
         if given.keys() & run.recipe.schedules.keys():
             raise ArgumentError(_TWO_OWNERS)

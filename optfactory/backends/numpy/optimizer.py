@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optfactory.backends.attributes import read_attribute
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
@@ -28,9 +29,8 @@ def describe(target: Any) -> list[ParameterInfo]:
                 f"The numpy backend needs a flat dict of names to arrays, and {name!r} holds a "
                 f"{type(array).__name__}."
             )
-    return merge_tied((array, ParameterInfo(name, array.shape)) for name, array in target.items())[
-        1
-    ]
+    found = ((array, ParameterInfo(name, array.shape)) for name, array in target.items())
+    return merge_tied(found)[1]
 
 
 def _summed(name: str, total: Any, other: str, share: Any) -> Any:
@@ -56,17 +56,15 @@ class NumpyRun(GroupedRun):
         self.assign(describe(params))
         self.tied = {other: info.name for info in self.all_infos for other in info.other_names}
         self.known = frozenset(params)
-        for tensors in self.group_tensors():
-            for name, param, state in zip(
-                tensors.names, tensors.params, tensors.states, strict=True
-            ):
+        for group in self.group_tensors():
+            for name, param, state in zip(group.names, group.params, group.states, strict=True):
                 check_writeable(name, param)
-                self.allocate(tensors.settings, name, param, state)
+                self.allocate(group.settings, name, param, state)
         self.check_engine()
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         super().assign(infos)
-        self.names = [[self.all_infos[i].name for i in own] for own in self.groups.values()]
+        self.names = list(self.names_by_group().values())
         for info in self.infos():
             self.state.setdefault(info.name, {})
 
@@ -123,9 +121,7 @@ class Optimizer:
         run.step(run.group_tensors(grads))
 
     def __getattr__(self, spelling: str) -> Any:
-        if spelling.startswith("_") or spelling == "optfactory_run":  # Asked for while copying.
-            raise AttributeError(spelling)
-        return self.optfactory_run.get_option(spelling)
+        return read_attribute(self, spelling, lambda name: self.optfactory_run.options[name])
 
     def __setattr__(self, spelling: str, value: Any) -> None:
         self.optfactory_run.set_option(spelling, value)

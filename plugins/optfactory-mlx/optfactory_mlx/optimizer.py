@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import optimizers
 
+from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.traced import as_float, check_traceable
 from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
@@ -52,19 +53,16 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         self.optfactory_run.load(state)
 
     def __getattr__(self, name: str) -> Any:
-        if run := self.__dict__.get("optfactory_run"):
-            rule = run.recipe.optimizer.rule
-            if name == "betas" and rule.betas:
-                return [getattr(self, beta) for beta in rule.betas]
-            if option := rule.spellings.get(name):
-                value = self.state.get(run.state.number_keys.get(option))
-                return run.recipe.optimizer.options[option] if value is None else as_float(value)
-        raise AttributeError(f"The optimizer has no attribute {name!r}")
+        value = read_attribute(self, name, self._read_option)
+        return list(value) if name == "betas" else value
+
+    def _read_option(self, option: str) -> Any:
+        run = self.optfactory_run
+        value = self.state.get(run.state.number_keys.get(option))
+        return run.recipe.optimizer.options[option] if value is None else as_float(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        run = self.__dict__.get("optfactory_run")
-        rule = run and run.recipe.optimizer.rule
-        if rule and (name in rule.spellings or (name == "betas" and rule.betas)):
+        if options_named(self, name):
             self._set_numbers(name, value)
         else:
             super().__setattr__(name, value)
