@@ -18,13 +18,7 @@ from optfactory.core.report import OUT_OF_RANGE, needs_grad_norm, notify, report
 from optfactory.engines.functional.functions import ArrayFunctions, dtype_name
 from optfactory.engines.functional.layout import StateSpec
 from optfactory.engines.functional.update import Step, TracedUpdate
-from optfactory.errors import (
-    ArgumentError,
-    EngineError,
-    StateError,
-    at,
-    shown,
-)
+from optfactory.errors import ArgumentError, EngineError, StateError, at, shown
 from optfactory.observing import Observer, Time, Update
 from optfactory.recipe.groups import members
 from optfactory.recipe.model import Recipe
@@ -109,7 +103,11 @@ class TracedRun(Run):
         if isinstance(observer, Time):
             raise ArgumentError(LACKS["observer: time"])
         super().add_observer(observer)
-        if self.forget_compiled:  # What was compiled without the observer would never serve it.
+        self.recompile()  # What was compiled without the observer would never serve it.
+
+    def recompile(self) -> None:
+        """Make a compiled step see a change to what it holds as constants, or refuse the change."""
+        if self.forget_compiled:
             self.forget_compiled()
             self.forget_compiled = None
 
@@ -140,7 +138,7 @@ class TracedRun(Run):
     def check_ranges(self, state: Any) -> None:
         """Raise if a hyperparameter of the next update is out of its range."""
         update, arrays, hyperparams = self.read(state)
-        for name, value in self._floats({**hyperparams, **update.scheduled(arrays)}).items():
+        for name, value in self._floats(hyperparams | update.scheduled(arrays)).items():
             base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
             with at(name):
                 check_range(self.recipe.option(name), value, base, ", so no update is applied")

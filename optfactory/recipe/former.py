@@ -14,6 +14,9 @@ from optfactory.recipe.groups import Group, assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 
+Reading = tuple[Sequence[ParameterInfo], Sequence[Group | None]]
+"""A model's descriptions, and the group of each."""
+
 
 def former_reading(
     recipe: Recipe, infos: Sequence[ParameterInfo], groups: Sequence[Group | None]
@@ -28,11 +31,15 @@ def former_reading(
             old_groups = assign_groups(old_recipe, old_infos)
     except OptFactoryError:  # That release could not have built this run.
         return None
-    same = old_groups == list(groups) and all(
-        group is None or group.optimizer.rule.elementwise or _layout(old) == _layout(info)
-        for old, info, group in zip(old_infos, infos, groups, strict=True)
+    return (old_infos, old_groups) if differ((old_infos, old_groups), (infos, groups)) else None
+
+
+def differ(former: Reading, current: Reading) -> bool:
+    """Whether two readings give other groups, or other layouts to a rule that can tell."""
+    return list(former[1]) != list(current[1]) or any(
+        group and not group.optimizer.rule.elementwise and _layout(old) != _layout(info)
+        for old, info, group in zip(former[0], *current, strict=True)
     )
-    return None if same else (old_infos, old_groups)
 
 
 def former_recipe(recipe: Recipe, infos: Sequence[ParameterInfo]) -> Recipe:

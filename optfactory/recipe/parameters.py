@@ -165,6 +165,17 @@ def norm_trait(name: str) -> str:
     return f"{found[1] or 'batch'}_norm" if found else "layer_norm"
 
 
+def layer_kind(layer: object, classes: Mapping[str, Any]) -> str:
+    """A layer's kind, given a framework's classes of each kind.
+
+    A norm is told by its name, because models often define their own RMSNorm or LayerNorm.
+    """
+    for kind, own in classes.items():
+        if isinstance(layer, own):
+            return kind
+    return "norm" if any(is_norm_name(cls.__name__) for cls in type(layer).__mro__) else "other"
+
+
 def is_norm_name(class_name: str) -> bool:
     """Whether a layer class is named as a norm, like `LlamaRMSNorm` or `BatchNorm2d`."""
     return re.search(r"(Norm|[nN]ormalization)(Act)?(\d[dD]|\d+)?$", class_name) is not None

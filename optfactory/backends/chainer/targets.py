@@ -7,8 +7,9 @@ import chainer
 from chainer import links
 
 from optfactory.errors import TargetError
-from optfactory.recipe.parameters import ParameterInfo, is_norm_name, merge_tied, norm_trait
+from optfactory.recipe.parameters import ParameterInfo, layer_kind, merge_tied, norm_trait
 
+_KINDS = {"embedding": links.EmbedID, "linear": (links.Linear, links.Bilinear)}
 _RECURRENT = ("LSTM", "GRU", "RNN", "MGU")
 
 
@@ -44,12 +45,8 @@ def _walk(link: Any) -> Iterator[tuple[Any, ParameterInfo]]:
 
 def _kind(link: Any) -> str:
     own = [cls.__name__ for cls in type(link).__mro__ if cls.__module__.startswith("chainer.links")]
-    if isinstance(link, links.EmbedID):
-        return "embedding"
-    if isinstance(link, links.Linear | links.Bilinear):
-        return "linear"
     if any("onvolution" in name for name in own):
         return "conv"
     if any(word in name for name in own for word in _RECURRENT):
         return "recurrent"
-    return "norm" if any(is_norm_name(cls.__name__) for cls in type(link).__mro__) else "other"
+    return layer_kind(link, _KINDS)

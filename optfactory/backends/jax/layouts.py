@@ -12,13 +12,10 @@ from optfactory.backends.jax.parameters import describe
 from optfactory.backends.jax_functions import FUNCTIONS
 from optfactory.backends.traced import TracedUpdate
 from optfactory.errors import TargetError
-from optfactory.recipe.former import former_reading
-from optfactory.recipe.groups import Group, assign_groups
+from optfactory.recipe.former import Reading, differ, former_reading
+from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.stacks import with_structure
-
-Reading = tuple[Sequence[ParameterInfo], Sequence[Group | None]]
 
 
 def with_paths(tree: Any) -> list[tuple[str, Any]]:
@@ -74,7 +71,7 @@ class Binding:
             positions = [known[info.name][0] for info in infos]
             self.current = _part(whole.current, positions)
             former = whole.former and _part(whole.former, positions)
-            self.former = former if former and _differ(former, self.current) else None
+            self.former = former if former and differ(former, self.current) else None
         else:
             infos = with_structure(recipe, infos)
             self.current = infos, assign_groups(recipe, infos)
@@ -101,10 +98,3 @@ class Binding:
 
 def _part(reading: Reading, positions: Sequence[int]) -> Reading:
     return [reading[0][i] for i in positions], [reading[1][i] for i in positions]
-
-
-def _differ(former: Reading, current: Reading) -> bool:
-    return former[1] != current[1] or any(
-        group and info.former and not group.optimizer.rule.elementwise
-        for info, group in zip(*current, strict=True)
-    )

@@ -64,8 +64,8 @@ def disassemble(
         for slot, tree in state.slots.items()
         for path, x in with_paths(tree)
     }
-    layout = binding.layout(former := READING not in shared)
-    layout = binding.layout(former, layout.packed & {path for _, path in slots})
+    former = READING not in shared
+    layout = binding.layout(former, binding.layout(former).packed & {path for _, path in slots})
     update = layout.update
     unclaimed: dict[Any, Any] = dict([*shared.items(), *slots.items()])
     arrays = {}
@@ -97,8 +97,8 @@ def _misfit(place: str | tuple[str, str], fault: str) -> StateError:
 
 def _numbers(hyperparams: Mapping[str, Any], names: list[str], dtype: str) -> dict[str, Any]:
     with at("hyperparams"):
-        for name in hyperparams.keys() - set(names):
-            raise unknown("adjustable hyperparameter", name, names)
-        for name in set(names) - hyperparams.keys():
-            raise ArgumentError(f"{name!r} is missing. Change values, and keep every key.")
+        if extra := hyperparams.keys() - set(names):
+            raise unknown("adjustable hyperparameter", extra.pop(), names)
+        if missing := set(names) - hyperparams.keys():
+            raise ArgumentError(f"{min(missing)!r} is missing. Change values, and keep every key.")
     return {name: jnp.asarray(jax.tree.leaves(hyperparams[name])[0], dtype) for name in names}

@@ -53,10 +53,10 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
     `saved` is what a checkpointer reads when it is given no target, and may be a whole trainer's.
     """
 
-    def is_ours(node: Any) -> bool:
+    def is_saved_state(node: Any) -> bool:
         return _is_state(node) or (isinstance(node, dict) and node.keys() == set(State._fields))
 
-    found = [x for x in jax.tree.leaves(saved, is_leaf=is_ours) if is_ours(x)]
+    found = [x for x in jax.tree.leaves(saved, is_leaf=is_saved_state) if is_saved_state(x)]
     run = run_of(tx)
     snapshot = run.snapshot([x if _is_state(x) else State(**x) for x in found])
     state = run.restore(snapshot, run.regroup(snapshot.former, state))
@@ -118,9 +118,10 @@ class JaxRun(TracedRun):
         shared = new_state.shared
         if self.recipe.schedules and shared[CONFLICT]:
             raise ArgumentError(self._conflict)
-        for name, value in state.hyperparams.items() if params is None else ():
-            if self._is_idle_decay(name) and value:
-                raise TargetError(f"{name} needs the parameters, so pass them to update.")
+        if params is None:
+            for name, value in state.hyperparams.items():
+                if self._is_idle_decay(name) and value:
+                    raise TargetError(f"{name} needs the parameters, so pass them to update.")
         # Reading the count waits for the device, so it is done only where a skip is possible.
         unwritten = self._checked and all(
             map(operator.is_, self._checked, state.hyperparams.values())

@@ -62,14 +62,12 @@ def load(run: KerasRun, store: Any) -> int:
 def set_weights(run: KerasRun, weights: Sequence[Any]) -> None:
     """Take over a value for each of `variables`, or raise with nothing changed."""
     values = [keras.ops.convert_to_numpy(weight) for weight in weights]
-    if run.state and [x.shape for x in values] == [v.shape for v in run.optimizer.variables]:
-        _restore(run, run.layout, values, with_rate=True)
-        return
-    layout = _fitting_layout(run, {}, values, same_recipe=True)
+    as_built = run.state and [x.shape for x in values] == [v.shape for v in run.optimizer.variables]
+    layout = run.layout if as_built else _fitting_layout(run, {}, values, same_recipe=True)
     if layout is None:
         raise StateError("These weights are another optimizer's: their shapes do not fit.")
     _restore(run, layout, values, with_rate=True)
-    if run.layout.former:
+    if run.layout.former and not as_built:
         warn_of_former_reading()
 
 

@@ -7,6 +7,7 @@ from keras import ops
 
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.traced import TracedUpdate
+from optfactory.core.slots import GRAD_SUM
 
 
 def step(
@@ -21,9 +22,9 @@ def step(
     update_others()
     applied = ops.equal(state["updates"], next_update)
     accumulates = update.recipe.accumulate > 1
-    for position, scale in (
-        _peaks(update, state, scales, is_open) if accumulates else scales
-    ).items():
+    if accumulates:
+        scales = _peaks(update, state, scales, is_open)
+    for position, scale in scales.items():
         if scale is not None and update.groups[position]:
             when = applied & (scale >= 0) if accumulates else applied
             variables[position].assign(ops.where(when, scale, variables[position].value))
@@ -40,7 +41,7 @@ def _peaks(
     for pack in (pack for bucket in update.buckets for pack in bucket.packs):
         if scales.keys().isdisjoint(pack.positions):
             continue
-        sums = state[f"{pack.key}:grad_sum"]
+        sums = state[f"{pack.key}:{GRAD_SUM}"]
         split = pack.split(functions, PLATFORM.dense(sums.value))
         parts = dict(zip(pack.positions, split, strict=True))
         for position in sorted(scales.keys() & parts.keys()):

@@ -33,6 +33,7 @@ _KINDS = {
     "conv": r"Conv\dD(Transpose)?$",
     "linear": r"Dense$",
 }
+_EQUATION = re.compile(r"(.+),(\w+)->(.+)")
 
 
 def describe(target: Any) -> list[ParameterInfo]:
@@ -50,12 +51,8 @@ def find_variables(target: Any) -> tuple[list[Any], list[ParameterInfo]]:
     if isinstance(target, Mapping):
         named = [(variable, str(name)) for name, variable in target.items()]
     else:
-        listed = (
-            list(target)
-            if isinstance(target, Iterable) and not hasattr(target, "shape")
-            else [target]
-        )
-        named = [(variable, "") for variable in listed]
+        is_list = isinstance(target, Iterable) and not hasattr(target, "shape")
+        named = [(variable, "") for variable in (target if is_list else [target])]
     for variable, _ in named:
         if not isinstance(variable, keras.Variable):
             raise TargetError(f"Expected a Keras model or its variables, got {shown(variable)}.")
@@ -84,7 +81,7 @@ def _info(variable: Any, name: str, layer: Any = None) -> ParameterInfo:
 
 def _einsum_inputs(equation: str) -> int | None:
     """How many of a kernel's axes are summed over, if they come first and the rest are new."""
-    if not (parts := re.fullmatch(r"(.+),(\w+)->(.+)", equation)):
+    if not (parts := _EQUATION.fullmatch(equation)):
         return None
     given, kernel, result = parts.groups()
     summed = "".join(axis for axis in kernel if axis not in result)
@@ -94,7 +91,7 @@ def _einsum_inputs(equation: str) -> int | None:
 
 def _with_experts(info: ParameterInfo, layer: Any) -> ParameterInfo:
     """An `EinsumDense` kernel's first axes count experts, if the input and the result have them."""
-    parts = re.fullmatch(r"(.+),(\w+)->(.+)", getattr(layer, "equation", ""))
+    parts = _EQUATION.fullmatch(getattr(layer, "equation", ""))
     if not parts or not info.name.endswith("kernel"):
         return info
     given, kernel, result = parts.groups()

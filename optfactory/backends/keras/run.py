@@ -143,12 +143,6 @@ class KerasRun(TracedRun):
             spec.shape, initializer, spec.dtype, name=name, **sharding(like)
         )
 
-    def recompile(self) -> None:
-        """Make a compiled step see a change to what it holds as constants, or refuse the change."""
-        if self.forget_compiled:
-            self.forget_compiled()
-            self.forget_compiled = None
-
     def step(self, grads: Sequence[Any], flush: bool = False) -> None:
         """Take one micro-batch, with a gradient or None for each variable."""
         self.check_training("step")

@@ -13,20 +13,14 @@ import torch
 from torch import nn
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import (
-    ParameterInfo,
-    is_norm_name,
-    merge_tied,
-    norm_trait,
-    revised,
-)
+from optfactory.recipe.parameters import ParameterInfo, layer_kind, merge_tied, norm_trait, revised
 
-_KINDS: tuple[tuple[Any, str], ...] = (
-    ((nn.Embedding, nn.EmbeddingBag), "embedding"),
-    ((nn.Linear, nn.Bilinear, nn.MultiheadAttention), "linear"),
-    (nn.modules.conv._ConvNd, "conv"),
-    ((nn.RNNBase, nn.RNNCellBase), "recurrent"),
-)
+_KINDS = {
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+    "linear": (nn.Linear, nn.Bilinear, nn.MultiheadAttention),
+    "conv": nn.modules.conv._ConvNd,
+    "recurrent": (nn.RNNBase, nn.RNNCellBase),
+}
 _NORMS: dict[str, Any] = {
     "batch_norm": nn.modules.batchnorm._BatchNorm,
     "group_norm": nn.GroupNorm,
@@ -106,16 +100,17 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
     for prefix, module in modules.items():
         # A parametrization, such as weight_norm, moves a layer's weight into a module of its own.
         layer = modules.get(re.sub(r"(^|\.)parametrizations\.\w+$", "", prefix), module)
+        kind = layer_kind(module, _KINDS)
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            info = ParameterInfo(_unwrapped(name), _shape(param), _kind(module), ordered=True)
+            info = ParameterInfo(_unwrapped(name), _shape(param), kind, ordered=True)
             info = replace(info, traits=_traits(info.name, param, module, undecayed))
             yield param, _in_layer(info, layer)
 
 
 def _in_layer(info: ParameterInfo, layer: nn.Module) -> ParameterInfo:
     """Add what is known of the layers that libraries define for themselves, by their classes."""
-    classes, kind, ndim = type(layer).__mro__, _kind(layer), len(info.shape or ())
-    own_name = type(layer).__name__
+    kind, ndim = layer_kind(layer, _KINDS), len(info.shape or ())
+    classes, own_name = type(layer).__mro__, type(layer).__name__
     if kind == "norm" and not _NORMS.keys() & set(info.traits or ()):
         # T5 calls its RMSNorm a LayerNorm.
         trait = "rms_norm" if own_name.endswith("T5LayerNorm") else norm_trait(own_name)
@@ -167,11 +162,3 @@ def _unwrapped(name: str) -> str:
 
 def _shape(param: torch.Tensor) -> tuple[int, ...] | None:
     return None if nn.parameter.is_lazy(param) else tuple(param.shape)
-
-
-def _kind(module: nn.Module) -> str:
-    for classes, kind in _KINDS:
-        if isinstance(module, classes):
-            return kind
-    # By name, because models often define their own RMSNorm or LayerNorm.
-    return "norm" if any(is_norm_name(cls.__name__) for cls in type(module).__mro__) else "other"

@@ -8,15 +8,15 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from optfactory.errors import TargetError, shown
-from optfactory.recipe.parameters import ParameterInfo, is_norm_name, norm_trait
+from optfactory.recipe.parameters import ParameterInfo, layer_kind, norm_trait
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_KINDS: tuple[tuple[Any, str], ...] = (
-    (nn.Embedding, "embedding"),
-    ((nn.Linear, nn.Bilinear), "linear"),
-    ((nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED), "conv"),
-    ((nn.RNN, nn.GRU, nn.LSTM), "recurrent"),
-)
+_KINDS = {
+    "embedding": nn.Embedding,
+    "linear": (nn.Linear, nn.Bilinear),
+    "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED),
+    "recurrent": (nn.RNN, nn.GRU, nn.LSTM),
+}
 
 
 def trainable(target: Any) -> Any:
@@ -60,19 +60,12 @@ def describe(target: Any) -> list[ParameterInfo]:
         while owner and owner not in layers:
             owner = owner.rpartition(".")[0]
         layer = layers.get(owner)
-        kind = None if layer is None else _kind(layer)
+        kind = None if layer is None else layer_kind(layer, _KINDS)
         axes = _conv_axes(layer, leaf.ndim) if kind == "conv" and leaf.ndim > 2 else None
         traits = (norm_trait(type(layer).__name__),) if kind == "norm" else None
         shape, ordered = tuple(leaf.shape), bool(layers)
         infos.append(ParameterInfo(name, shape, kind, axes, traits=traits, ordered=ordered))
     return infos
-
-
-def _kind(layer: nn.Module) -> str:
-    for classes, kind in _KINDS:
-        if isinstance(layer, classes):
-            return kind
-    return "norm" if any(is_norm_name(cls.__name__) for cls in type(layer).__mro__) else "other"
 
 
 def _conv_axes(layer: Any, ndim: int) -> tuple[int, ...]:
