@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.progress import COUNTERS
 from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES
 from optfactory.errors import ArgumentError, StateError, shown
@@ -112,11 +113,8 @@ def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memory
     for key in keys:
         array = arrays[key]
         offsets = [end, end := end + array.nbytes]
-        header[key] = {
-            "dtype": f"{array.dtype.kind.upper()}{8 * array.itemsize}",
-            "shape": array.shape,
-        }
-        header[key]["data_offsets"] = offsets
+        dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -215,9 +213,7 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
 def _overflowed(metadata: dict[str, str], snapshot: Snapshot) -> bool:
     if "overflowed" in metadata:
         return metadata["overflowed"] == "true"
-    # Release 0.1.0 recorded an overflow only as NaN in the window's sums.
-    sums = (own[GRAD_SUM] for own in snapshot.slots.values() if own.get(MICRO_BATCHES))
-    return snapshot.framework == "pytorch" and any(np.isnan(total).any() for total in sums)
+    return snapshot.framework == "pytorch" and sums_hold_nan(snapshot.slots.values())
 
 
 def _ordered(metadata: dict[str, str], infos: list[ParameterInfo]) -> bool | None:

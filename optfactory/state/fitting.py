@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.saved_windows import check_window
 from optfactory.core.slots import STEP, needed_names, slot_names
 from optfactory.engines.functional.functions import NUMPY
 from optfactory.errors import OptFactoryWarning, StateError, at, shown
@@ -51,8 +52,7 @@ def fitted(
 
     A run that is `rewrapped` has other wrappers than the file, whose slots are dropped.
     """
-    if saved.progress["micro_batches"] >= recipe.accumulate:
-        raise StateError("The state was saved inside a longer accumulation window than this one.")
+    check_window(saved.progress["micro_batches"], recipe.accumulate)
     progress = {key: saved.progress.get(key, value) for key, value in running.progress.items()}
     result = Snapshot(progress, running.infos, {info.name: {} for info in running.infos}, {})
     result.former, result.overflowed = running.former, saved.overflowed
@@ -67,7 +67,7 @@ def fitted(
         entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
     )
     for old, new in pairs:
-        old = _in_our_layout(saved, running, old, new)
+        old = _in_running_layout(saved, running, old, new)
         if None not in (old.shape, new.shape) and old.shape != new.canonical_shape:
             raise StateError(
                 f"{new.name!r} has shape {new.canonical_shape}, and the file's {old.name!r} has "
@@ -101,7 +101,7 @@ def _relaid(
     return replace(old, shape=new.canonical_shape)
 
 
-def _in_our_layout(
+def _in_running_layout(
     saved: Snapshot, running: Snapshot, old: ParameterInfo, new: ParameterInfo
 ) -> ParameterInfo:
     """Release 0.1.0 knew fewer layouts, and a file may hold attention's heads unmerged."""
@@ -162,8 +162,8 @@ def _check_switches(name: str, saved: Mapping[str, Any], running: Mapping[str, A
 def _check_options(
     name: str, saved: Mapping[str, float], running: Mapping[str, float], rules: list[Rule]
 ) -> None:
-    for rule in [rule for rule in rules if set(rule.numbers) == running.keys()][:1]:
-        for key in running.keys() & saved.keys():
-            if saved[key] != running[key]:
-                with at(name, key):
-                    rule.options[key].check(saved[key])
+    rule = next((rule for rule in rules if set(rule.numbers) == running.keys()), None)
+    for key in running.keys() & saved.keys():
+        if rule and saved[key] != running[key]:
+            with at(name, key):
+                rule.options[key].check(saved[key])

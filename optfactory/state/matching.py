@@ -48,8 +48,8 @@ def pair(
         pairs = _by_name(old, new, table)
     else:
         these, those = _equally_long(old, new)
-        lined_up = replace(saved, infos=these), replace(running, infos=those)
-        check_positions(*lined_up[:: 1 if named[0] else -1])
+        first, second = replace(saved, infos=these), replace(running, infos=those)
+        check_positions(*((first, second) if named[0] else (second, first)))
         pairs = list(zip(these, those, strict=True))
     return [
         (a, b)
@@ -124,10 +124,14 @@ def _by_name(old: _Side, new: _Side, table: Mapping[str, str]) -> list[Pair]:
             pairs[name] = info, by_name[name]
     missing = [info.name for info in new.without(new.frozen | new.skipped | pairs.keys())]
     if strays or missing:
-        faults = [f"The file has no state for {listed(missing)}."] * bool(missing)
-        faults += [f"This optimizer has no {listed(strays)}."] * bool(strays)
-        advice = ["If only the names differ, pass rename=."] * bool(strays and missing)
-        raise StateError(" ".join(["The state is another model's.", *faults, *advice, SKIP_ADVICE]))
+        message = "The state is another model's."
+        if missing:
+            message += f" The file has no state for {listed(missing)}."
+        if strays:
+            message += f" This optimizer has no {listed(strays)}."
+        if missing and strays:
+            message += " If only the names differ, pass rename=."
+        raise StateError(f"{message} {SKIP_ADVICE}")
     return list(pairs.values())
 
 
@@ -142,11 +146,11 @@ def _renaming(old: _Side, rename: Rename | None) -> dict[str, str]:
         if not isinstance(rename, Mapping | None):
             raise ArgumentError(f"Expected a mapping or a function, got {shown(rename)}.")
         table = dict(rename or {})
-        for name in table.keys() - set(names):
-            raise unknown("saved parameter", name, names)
+        if strays := table.keys() - set(names):
+            raise unknown("saved parameter", strays.pop(), names)
         for name, new in table.items():
             if not isinstance(new, str):
-                advice = " To leave it out, use skip=." * (new is None)
+                advice = " To leave it out, use skip=." if new is None else ""
                 raise ArgumentError(
                     f"The new name of {name!r} must be text, not {shown(new)}.{advice}"
                 )

@@ -14,8 +14,8 @@ import numpy as np
 from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
-from optfactory.errors import StateError
 from optfactory.recipe.model import Recipe
 
 
@@ -143,8 +143,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                 return type(absent)(serializer(f"optfactory_{key}", np.array(float(absent))))
             return absent
 
-        if stored("micro_batches", 0) >= run.recipe.accumulate:
-            raise StateError("The snapshot was saved inside a longer accumulation window.")
+        check_window(stored("micro_batches", 0), run.recipe.accumulate)
         with run.reading(stored("former", stored("updates", -1) >= 0)):
             run.check_snapshot(
                 {

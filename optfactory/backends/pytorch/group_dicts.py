@@ -96,7 +96,7 @@ def _split_given(
     spec: OptimizerSpec, keys: Mapping[Any, Any]
 ) -> tuple[dict[str, Any], dict[Any, Any]]:
     """Split a user's group dict into checked options, and keys of their own, such as a label."""
-    known = {*spec.rule.spellings, *EXECUTION_HINTS, *["betas"] * bool(spec.rule.betas)}
+    known = {*spec.rule.spellings, *EXECUTION_HINTS, *(["betas"] if spec.rule.betas else [])}
     foreign = {
         name
         for convention in (spec.declared or spec.rule).conventions.values()
@@ -127,9 +127,7 @@ def _make_group(
     base_lr = recipe.optimizer.options["lr"]
     options = group.options({}, base_lr) | own
     follows, scale = group.follows - own.keys(), group.lr_scale
-    if earlier := extras.pop(
-        METADATA, None
-    ):  # The dict is an optimizer's group, and already scaled.
+    if earlier := extras.pop(METADATA, None):  # The dict is an optimizer's group, already scaled.
         follows = frozenset(earlier["scheduled"]) & group.follows
         ratio = scale / (earlier.get("scale") or scale or 1)
         options["lr"] *= ratio
@@ -141,12 +139,12 @@ def _make_group(
     marks, extras = split_keys(extras, "lr_scale")
     if marks.get("lr_scale") is not None:
         extras["lr_scale"] = EFFECTS["lr_scale"].check(marks["lr_scale"])
+    if factor is not None:
+        follows |= {"lr"}
     metadata = {
         "optimizer": group.optimizer.name,
         "convention": group.optimizer.convention,
-        "scheduled": sorted(
-            (follows if factor is None else follows | {"lr"}) & recipe.schedules.keys()
-        ),
+        "scheduled": sorted(follows & recipe.schedules.keys()),
         "lr_factor": factor or 0.0,
         "scale": scale,
         "from_defaults": sorted(group.follows - stated.keys()),

@@ -18,7 +18,7 @@ from optfactory.backends.pytorch.groups import (
     scheduled_value,
     write,
 )
-from optfactory.backends.pytorch.pairing import Group, Match, pair
+from optfactory.backends.pytorch.pairing import Match, pair
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import loop_settings, read_notes
 from optfactory.backends.pytorch.scales import next_floor
@@ -30,13 +30,14 @@ from optfactory.backends.pytorch.takeover import (
     saved_progress,
     torch_may_have_trained,
 )
+from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.hyperparameters import Settings
-from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES, STEP, needed_names, slot_names
+from optfactory.core.slots import COUNTS, STEP, needed_names, slot_names
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
 
-_ONLY_OURS = set(RESERVED_SLOTS) - {STEP}
+_NOT_KEPT_BY_TORCH = set(RESERVED_SLOTS) - {STEP}
 """The slots that torch.optim carries along, and does not keep up."""
 _TORCH_SLOTS = set(
     "acc_delta col_var exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer "
@@ -84,34 +85,36 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
                     _check_slot(own.rule, name, count, value)
     live = _has_moved_on(run, saved)
     taken_over = not live and torch_may_have_trained(saved, notes)
-    stale = _ONLY_OURS if taken_over else ()
+    stale = _NOT_KEPT_BY_TORCH if taken_over else ()
     keys = set(params_of(saved["param_groups"]))
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, names, match in zip(
         settings, run.param_groups, run.names, matches, strict=True
     ):
-        known = slot_names(own.rule)
+        known, foreign = slot_names(own.rule), METADATA not in (match.group or ())
         for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
-            slots = {k: x for k, x in held.items() if k in known}
-            others = _others(name, param, held, slots, METADATA in (match.group or ()))
-            slots = {k: x for k, x in slots.items() if x is not None and k not in stale}
+            others = _others(name, param, {k: held[k] for k in held if k not in known}, foreign)
+            slots = {
+                k: x for k, x in held.items() if k in known and k not in stale and x is not None
+            }
             if slots or run.state.get(param):
                 states[param] = _state(run, own, name, param, slots) | others
             elif others:
                 states[param] = others
     progress = dict(run.progress) if live else saved_progress(run, saved, taken_over)
     overflowed = run.window_overflowed if live else notes.get("overflowed")
-    if overflowed is None:  # Release 0.1.0 noted nothing, but left NaN in the sums.
-        sums = (x[GRAD_SUM] for x in map(states.get, run.state) if x and x.get(MICRO_BATCHES))
-        overflowed = any(bool(total.isnan().any()) for total in sums)
+    if overflowed is None:
+        overflowed = sums_hold_nan(states.get(key) or {} for key in run.state)
     _warn_of_differences(run, saved, notes, live)
     # Another's rates are taken as they are, even if they are level.
     floor = notes.get("floor", next_floor(groups, [own.options["lr"] for own in settings]))
     return Staged(groups, states, progress, overflowed, floor)
 
 
-def _group(run: TorchRun, reader: GroupReader, old: Group, match: Match) -> dict[str, Any]:
+def _group(
+    run: TorchRun, reader: GroupReader, old: Mapping[str, Any], match: Match
+) -> dict[str, Any]:
     """As in torch.optim, the saved keys replace the group's. Options that it lacks stay."""
     saved = old if match.group is None else match.group
     left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED, "param_names")
@@ -124,9 +127,8 @@ def _group(run: TorchRun, reader: GroupReader, old: Group, match: Match) -> dict
     )
     # What a schedule of the saved run had reached is no setting of this one.
     for name in {*theirs["scheduled"]} & {*reader.rule.numbers} - run.recipe.schedules.keys():
-        write(
-            reader.rule, group, name, scheduled_value(metadata, name, run.recipe.optimizer.options)
-        )
+        base = scheduled_value(metadata, name, run.recipe.optimizer.options)
+        write(reader.rule, group, name, base)
     return group
 
 
@@ -154,15 +156,10 @@ def _warn_of_differences(
 
 
 def _others(
-    name: str,
-    param: torch.Tensor,
-    held: Mapping[Any, Any],
-    slots: Mapping[str, Any],
-    metadata: bool,
+    name: str, param: torch.Tensor, others: Mapping[Any, Any], foreign: bool
 ) -> dict[Any, Any]:
     """Copies of what users and wrappers keep in a parameter's state."""
-    others = {key: value for key, value in held.items() if key not in slots}
-    if not metadata and (alien := others.keys() & _TORCH_SLOTS):
+    if foreign and (alien := others.keys() & _TORCH_SLOTS):
         raise StateError(
             f"The saved state of {name!r} has {min(alien)!r}: it is another optimizer's."
         )
@@ -194,7 +191,7 @@ def _state(
         _check_slot(settings.rule, name, key, value)
     state = {key: value.clone() if torch.is_tensor(value) else value for key, value in held.items()}
     # torch.optim.SGD counts no steps. All that matters to it is whether it has taken one.
-    state.setdefault(STEP, int(bool(held.keys() - _ONLY_OURS)))
+    state.setdefault(STEP, int(bool(held.keys() - _NOT_KEPT_BY_TORCH)))
     if torch.nn.parameter.is_lazy(param):  # It is fitted when the parameter first has a gradient.
         return state
     run.allocate(settings, name, param, state)

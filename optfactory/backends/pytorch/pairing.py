@@ -9,13 +9,13 @@ from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.errors import StateError, shown
 
-Group: TypeAlias = Mapping[str, Any]
+SavedGroup: TypeAlias = Mapping[str, Any]
 
 
 class Match(NamedTuple):
     """A saved group, and a key of the saved state for each parameter. None is for no such thing."""
 
-    group: Group | None
+    group: SavedGroup | None
     keys: Sequence[Any]
 
 
@@ -35,7 +35,7 @@ def pair(run: TorchRun, saved: Mapping[str, Any]) -> list[Match]:
     )
 
 
-def _by_name(run: TorchRun, stored: Sequence[Group]) -> list[Match] | None:
+def _by_name(run: TorchRun, stored: Sequence[SavedGroup]) -> list[Match] | None:
     """None unless both sides have the same names. Parameters without one go by their order."""
     keys = params_of(stored)
     names = [name for group in stored for name in group.get("param_names", ())]
@@ -63,11 +63,11 @@ def _by_name(run: TorchRun, stored: Sequence[Group]) -> list[Match] | None:
     return matches
 
 
-def _as_a_trainers(groups: Sequence[Group], saved: Mapping[str, Any]) -> list[Match] | None:
+def _as_a_trainers(groups: Sequence[SavedGroup], saved: Mapping[str, Any]) -> list[Match] | None:
     """Trainers give torch.optim only what requires a gradient, in groups that may be empty."""
     stored = [group for group in saved["param_groups"] if group["params"]]
     trained = [[param for param in group["params"] if param.requires_grad] for group in groups]
-    found: dict[int, tuple[Group, Any]] | None
+    found: dict[int, tuple[SavedGroup, Any]] | None
     if [len(group["params"]) for group in stored] == [len(own) for own in trained if own]:
         places = ((group, key) for group in stored for key in group["params"])
         found = {id(param): next(places) for own in trained for param in own}
@@ -86,10 +86,10 @@ def _as_a_trainers(groups: Sequence[Group], saved: Mapping[str, Any]) -> list[Ma
 
 
 def _by_shape(
-    params: Sequence[Any], stored: Sequence[Group], states: Mapping[Any, Any]
-) -> dict[int, tuple[Group, Any]] | None:
+    params: Sequence[Any], stored: Sequence[SavedGroup], states: Mapping[Any, Any]
+) -> dict[int, tuple[SavedGroup, Any]] | None:
     """Where no two saved groups share a shape, as when one holds the biases, shapes tell."""
-    queues: dict[Any, tuple[Group, Iterator[tuple[Any, Any]]]] = {}
+    queues: dict[Any, tuple[SavedGroup, Iterator[tuple[Any, Any]]]] = {}
     for group in stored:
         shapes = [_shape(states.get(key, {})) for key in group["params"]]
         if None in shapes or queues.keys() & set(shapes):
@@ -114,5 +114,5 @@ def _shape(state: Mapping[Any, Any]) -> Any:
     return shapes.pop() if len(shapes) == 1 else None
 
 
-def _values(group: Group) -> dict[str, Any]:
+def _values(group: SavedGroup) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -26,11 +26,8 @@ def lost_scales(
     """
     scales = _column(groups, "scale")
     own = base * groups[0][METADATA]["lr_factor"]
-    if (
-        len(set(scales)) == 1
-        and scales[0] != 1
-        and not math.isclose(groups[0].get("max_lr", own), own)
-    ):
+    all_alike = len(set(scales)) == 1 and scales[0] != 1
+    if all_alike and not math.isclose(groups[0].get("max_lr", own), own):
         raise ArgumentError(
             "The recipe scales every group alike, and the scheduler's max_lr undoes its lr_scale. "
             "Remove the scale, or pass max_lr=[g['lr'] for g in opt.param_groups]."
@@ -47,11 +44,10 @@ def lost_scales(
 
 def next_floor(groups: Groups, rates: Sequence[float]) -> float:
     """The `floor` after a step at these rates. There is one only once they drift together."""
-    in_step = _proportional(rates, _column(groups)) or _proportional(
-        rates, _column(groups, "scale")
-    )
+    if _proportional(rates, _column(groups)) or _proportional(rates, _column(groups, "scale")):
+        return -1.0
     # Under a scheduler, a rate that began below its least one climbs to that.
-    return -1.0 if in_step else max(rates) if "initial_lr" in groups[0] else min(rates)
+    return max(rates) if "initial_lr" in groups[0] else min(rates)
 
 
 def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: bool) -> list[float]:
@@ -71,7 +67,7 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
     if not blind and all("initial_lr" in group for group in groups):
         starts = [float(group["initial_lr"]) for group in groups]
         if not (differ and _proportional(rates, starts)):
-            return ones  # timm's scheduler is at tensors.
+            return ones  # timm's scheduler has applied the keys.
     stated = all(
         key == 1 or "lr" not in group[METADATA].get("from_defaults", ())
         for group, key in zip(groups, keys, strict=True)
@@ -79,9 +75,8 @@ def pending_keys(groups: Groups, rates: Sequence[float], base: float, blind: boo
     if stated and (_proportional(factors, keys) if differ else math.isclose(factors[0], keys[0])):
         return ones  # The dicts came with their rates multiplied.
     if not differ:
-        if not (
-            blind or all(math.isclose(r, base * f) for r, f in zip(rates, factors, strict=True))
-        ):
+        untouched = all(math.isclose(r, base * f) for r, f in zip(rates, factors, strict=True))
+        if not (blind or untouched):
             raise ArgumentError(
                 "Every group has the same lr_scale, so nothing shows whether the code that set "
                 "their rates has applied it. Multiply lr by it, and remove the key."

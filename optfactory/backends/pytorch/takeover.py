@@ -9,10 +9,12 @@ import torch
 
 from optfactory import lookup
 from optfactory.backends.pytorch.groups import METADATA, native_key, params_of, read
-from optfactory.backends.pytorch.pairing import Group, Match
+from optfactory.backends.pytorch.pairing import Match, SavedGroup
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
+from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
+from optfactory.core.slots import MICRO_BATCHES, STEP
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.rules.declaration import Rule
 
@@ -20,7 +22,7 @@ _UNCOUNTED = ("sgd", "muon")
 """The optimizers for which torch.optim counts no steps."""
 
 
-def check_formula(rule: Rule, metadata: Mapping[str, Any], saved: Group) -> None:
+def check_formula(rule: Rule, metadata: Mapping[str, Any], saved: SavedGroup) -> None:
     """Raise if a group was saved by another optimizer, whose state means something else."""
     name, convention = metadata["optimizer"], metadata["convention"] or "torch"
     if METADATA in saved:
@@ -99,7 +101,7 @@ def of_parameters(saved: Mapping[str, Any]) -> list[Any]:
 
 
 def _steps(saved: Mapping[str, Any]) -> list[int]:
-    return [int(x["step"]) for x in of_parameters(saved) if x.get("step") is not None]
+    return [int(x[STEP]) for x in of_parameters(saved) if x.get(STEP) is not None]
 
 
 def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
@@ -109,10 +111,11 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         return True
     steps, updates = _steps(saved), group[METADATA]["progress"]["updates"]
     counted = group[METADATA]["optimizer"] not in _UNCOUNTED
-    # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
-    counters = [state.get("micro_batches") for state in of_parameters(saved)]
-    if notes.get("muon") not in (None, muon_sample(saved) or notes.get("muon")):
+    before, now = notes.get("muon"), muon_sample(saved)
+    if before and now and before != now:
         return True
+    # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
+    counters = [state.get(MICRO_BATCHES) for state in of_parameters(saved)]
     if "differentiable" in group or any(
         torch.is_tensor(counter) and counter.dtype != torch.float64 for counter in counters
     ):
@@ -122,19 +125,14 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
 
 def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
     metadata = saved["param_groups"][0].get(METADATA, {})
-    fresh = initial_progress(run.recipe, [reader.spec for reader in run.readers()])
-    if (
-        not metadata
-        and _steps(saved)
-        and any(slot.shared for x in run.readers() for slot in x.spec.rule.state.values())
-    ):
+    specs = [reader.spec for reader in run.readers()]
+    has_shared = any(slot.shared for spec in specs for slot in spec.rule.state.values())
+    if has_shared and not metadata and _steps(saved):
         raise StateError("The state is another package's, and lacks this rule's shared slots.")
-    progress = {
-        key: metadata.get("progress", fresh).get(key, value) for key, value in fresh.items()
-    }
+    fresh, counted = initial_progress(run.recipe, specs), metadata.get("progress", {})
+    progress = {key: counted.get(key, value) for key, value in fresh.items()}
     if not taken_over:
-        if progress["micro_batches"] >= run.recipe.accumulate:
-            raise StateError("The state was saved inside a longer accumulation window than ours.")
+        check_window(progress["micro_batches"], run.recipe.accumulate)
         return progress
     steps = [] if metadata.get("optimizer") in _UNCOUNTED else _steps(saved)
     groups = zip(run.readers(), run.param_groups, strict=True)
