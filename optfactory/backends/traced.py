@@ -138,7 +138,7 @@ class TracedRun(Run):
     def check_ranges(self, state: Any) -> None:
         """Raise if a hyperparameter of the next update is out of its range."""
         update, arrays, hyperparams = self.read(state)
-        for name, value in self._floats(hyperparams | update.scheduled(arrays)).items():
+        for name, value in self._floats({**hyperparams, **update.scheduled(arrays)}).items():
             base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
             with at(name):
                 check_range(self.recipe.option(name), value, base, ", so no update is applied")

@@ -12,6 +12,7 @@ from keras import ops
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.traced import TracedUpdate
+from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
 
 
 def discarded(update: TracedUpdate, arrays: Mapping[str, Any], taken: Any) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def discarded(update: TracedUpdate, arrays: Mapping[str, Any], taken: Any) -> di
 def without_discarded(update: TracedUpdate, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Each variable's count of gradients, which is 0 outside a window that will be applied."""
     is_open = ops.cast(arrays["micro_batches"] > 0, "int32")
-    keys = (f"{bucket.key}:micro_batches" for bucket in update.buckets)
+    keys = (f"{bucket.key}:{MICRO_BATCHES}" for bucket in update.buckets)
     return {key: arrays[key] * is_open for key in keys}
 
 
@@ -33,5 +34,5 @@ def make_portable(snapshot: Snapshot, accumulate: int) -> None:
         snapshot.overflowed = True
         snapshot.progress["micro_batches"] += accumulate
         for slots in snapshot.slots.values():
-            slots["grad_sum"] = np.full_like(slots["grad_sum"], np.nan)
-            slots["micro_batches"] = np.array(1.0)
+            slots[GRAD_SUM] = np.full_like(slots[GRAD_SUM], np.nan)
+            slots[MICRO_BATCHES] = np.array(1.0)
