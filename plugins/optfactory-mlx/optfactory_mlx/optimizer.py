@@ -58,7 +58,7 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def _read_option(self, option: str) -> Any:
         run = self.optfactory_run
-        value = self.state.get(run.state.number_keys.get(option))
+        value = self.state.get(run.state.number_keys.get(option, ""))
         return run.recipe.optimizer.options[option] if value is None else as_float(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
