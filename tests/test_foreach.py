@@ -1,5 +1,7 @@
 """On PyTorch the array engine reorders a formula and runs it in place. NumPy's does neither."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from arrays import draw
 from eager import Driver
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from meta_tensors import metered_step
 from test_rules import FUSED
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +29,9 @@ OPERATIONS = [
     lambda xp, a, b: a + (a > 0.1) * (b > 0.1) * 0.5,
     lambda xp, a, b: ((a > 0.1) + 0.5 * (b > 0.1)) * a,
     lambda xp, a, b: xp.astype(a, "float64"),
+    lambda xp, a, b: 0.9 * a + (1 - 0.9) * b,
+    lambda xp, a, b: 0.75 * b + a * 0.5 * 0.5,
+    lambda xp, a, b: -(a * 0.7) * 2,
 ]
 PICK = st.integers(0, 100)
 
@@ -33,15 +39,16 @@ PICK = st.integers(0, 100)
 @given(
     st.lists(st.tuples(st.sampled_from(OPERATIONS), PICK, PICK), max_size=8),
     st.tuples(PICK, PICK, PICK),
+    st.sampled_from([0.0, 0.1]),
 )
-@settings(max_examples=200, deadline=None, derandomize=True)
-def test_any_formula_gives_numpys_result(program, results):
+@settings(max_examples=300, deadline=None, derandomize=True)
+def test_any_formula_gives_numpys_result(program, results, decay):
     def update(xp, grad, param, state, h):
         values = [grad, param, state.a, state.b]
         for operation, a, b in program:
             values.append(operation(xp, values[a % len(values)], values[b % len(values)]))
         increment, a, b = (values[-1 - pick % len(values)] for pick in results)
-        return increment, {"a": a, "b": b}
+        return increment - decay * param if decay else increment, {"a": a, "b": b}
 
     slots = {"a": Slot(initial=0.3), "b": Slot(initial=-0.6)}
     globals()["drawn"] = Rule(update=update, options={"lr": learning_rate(1.0)}, state=slots)
@@ -55,26 +62,50 @@ def test_any_formula_gives_numpys_result(program, results):
         np.testing.assert_allclose(weights[1][name], weights[0][name], rtol=1e-9, atol=1e-12)
 
 
-class Passes(TorchDispatchMode):
-    count = 0
+DECAY, MOMENTUM = {"weight_decay": 0.1}, {"momentum": 0.9}
+DECOUPLED = DECAY | {"decoupled_weight_decay": True}
+USUAL = {
+    "SGD": [DECAY, MOMENTUM, MOMENTUM | DECAY | {"nesterov": True}],
+    "Adam": [DECAY, {"amsgrad": True}],
+    "AdamW": [{"amsgrad": True}, {"lr": 1e-4}],
+    "NAdam": [DECAY, DECOUPLED],
+    "RAdam": [DECAY, DECOUPLED],
+    "Adamax": [DECAY],
+    "Adagrad": [DECAY],
+    "Adadelta": [DECAY],
+    "RMSprop": [DECAY, MOMENTUM],
+    "Adafactor": [],
+}
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += "_foreach" in str(function) and args[0][0].ndim > 0
-        return function(*args, **kwargs or {})
+
+@pytest.mark.parametrize("name", USUAL)
+def test_a_step_moves_no_more_bytes_than_torchs_foreach_mode(name):
+    shapes = [(256, 768), (768,), (768, 768), (768, 768)]
+    for options in {}, {"maximize": True}, *USUAL[name]:
+        ours = metered_step(partial(of.build, name, engine="array", **options), shapes)
+        theirs = metered_step(partial(getattr(torch.optim, name), foreach=True, **options), shapes)
+        assert 0 < ours.bytes <= theirs.bytes, options
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
-def test_a_step_makes_about_as_few_passes_as_torch_optims(name):
-    params, counts = [torch.ones(3, requires_grad=True)], []
-    params[0].grad = torch.ones(3)
-    options = {"momentum": 0.9} if name == "SGD" else {}
-    ours = of.build(name, params, engine="array", **options)
-    for opt in ours, getattr(torch.optim, name)(params, foreach=True, **options):
-        opt.step()
-        with Passes() as passes:
-            opt.step()
-        counts.append(passes.count)
-    assert 0 < counts[0] <= counts[1] + 2
+def test_a_decay_below_the_weights_spacing_is_not_lost():
+    weights, grads = draw({"w": (4096,)}, 0, "f4"), draw({"w": (4096,)}, 1, "f4")
+    ends = []
+    for decay in 0.0, 2e-5:
+        driver = Driver("pytorch", "adamw", weights, engine="array", weight_decay=decay)
+        driver.run({"w": grads["w"] * np.float32(np.cos(t))} for t in range(200))
+        ends.append(np.abs(driver.weights()["w"], dtype="f8").sum())
+    assert 1 - ends[1] / ends[0] == pytest.approx(200 * 1e-3 * 2e-5, rel=0.1)
+
+
+def test_a_gpus_way_to_adafactors_step_gives_the_cpus(monkeypatch):
+    shapes, weights = {"u": (5, 3), "v": (5, 3), "w": (2, 3, 4), "x": (3,)}, []
+    for is_cpu in True, False:
+        driver = Driver("pytorch", "adafactor", draw(shapes, 0, "f8"))
+        monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
+        driver.run(draw(shapes, seed, "f8") for seed in (1, 2, 3))
+        weights.append(driver.weights())
+    for name in shapes:
+        np.testing.assert_allclose(weights[1][name], weights[0][name], rtol=1e-12)
 
 
 class SlowOnAGpu(TorchDispatchMode):

@@ -36,10 +36,8 @@ def normalised(xp: Namespace, grad: Array, state: Values, share: Array, floor: f
     if grad.ndim < 2:
         variance = xp.lerp(state.variance, grad * grad, share)
         return xp.divide_floored(grad, xp.sqrt(variance), floor), {"variance": variance}
-    square = grad * grad
-    rows = xp.lerp(state.row_var, xp.mean(square, -1), share)
-    columns = xp.lerp(state.col_var, xp.mean(square, -2), share)
-    del square
+    rows, columns = xp.mean_squares(grad, -1, -2)
+    rows, columns = xp.lerp(state.row_var, rows, share), xp.lerp(state.col_var, columns, share)
     root = xp.sqrt(rows / xp.maximum(xp.mean(rows, -2), floor)) * xp.sqrt(columns)
     return xp.divide_floored(grad, root, floor), {"row_var": rows, "col_var": columns}
 

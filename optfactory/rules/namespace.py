@@ -205,6 +205,14 @@ class Namespace:
             return self._function("mean")(x, axis=axis, keepdims=True)
         return x if is_number(x) else self.sum(x) / self._overrides.get("size", _size)(x)
 
+    def mean_squares(self, x: Array, *axes: int) -> list[Array]:
+        """`mean(x * x, axis)` for each of these axes, in a matrix rule."""
+        self._uses("mean_squares")
+        if "mean_squares" in self._overrides:
+            return list(self._function("mean_squares")(x, *axes))
+        square = x * x
+        return [self.mean(square, axis) for axis in axes]
+
     def total(self, x: Array) -> Array:
         """The sum over every parameter of this rule that has a gradient, on every rank."""
         self._uses("total", True)

@@ -145,7 +145,7 @@ def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
 
 
 _plain_sign, _maximum, _minimum = _unary("sign"), _extremum("clamp_min"), _extremum("clamp_max")
-_GENERIC = Namespace(maximum=_maximum)
+_GENERIC = Namespace(torch, maximum=_maximum)
 
 
 def _sign(x: Any) -> Any:
@@ -176,8 +176,16 @@ def _add_scaled(spent: Any, x: Any, factor: Any) -> Any:
 
 def _divide_floored(x: Any, spent: Any, floor: Any) -> Any:
     if _are_alike(spent, x) and _is_modest(floor):
-        return spent.clamp_min_(floor).reciprocal_().mul_(x)
+        spent.clamp_min_(floor)
+        # A new tensor costs a CPU more than a second pass does, and a GPU nothing.
+        return spent.reciprocal_().mul_(x) if x.is_cpu else x / spent
     return _GENERIC.divide_floored(x, spent, floor)
+
+
+def _mean_squares(x: torch.Tensor, *axes: int) -> list[torch.Tensor]:
+    if x.is_cpu:  # Its norm along an axis is slower than storing the squares.
+        return _GENERIC.mean_squares(x, *axes)
+    return [torch.linalg.vector_norm(x, dim=i, keepdim=True) ** 2 / x.shape[i] for i in axes]
 
 
 def _add_unless(x: Any, addend: Any, excess: Any, slack: float) -> Any:
@@ -205,6 +213,7 @@ XP = Namespace(
     argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
     take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
     lerp=_lerp,
+    mean_squares=_mean_squares,
     add_unless=_add_unless,
     add_scaled=_add_scaled,
     divide_floored=_divide_floored,

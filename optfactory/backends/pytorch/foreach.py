@@ -17,12 +17,15 @@ from optfactory.backends.pytorch.batch import Batch, cast, fitted
 Tensors = Sequence[Tensor]
 _LARGEST_FACTOR = 1e30
 """PyTorch refuses a folded factor that overflows the tensors' dtype."""
+_LEAST_DECAY = 4
+"""In machine epsilons. Added to the weights by itself, a smaller decay would be rounded away."""
 
 
 def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensors, Batch]]) -> None:
     """As `Library.write`, for the results that are batches."""
     evaluation = _Evaluation([increment, *(new for _, new in slots)], slots, _working(params))
     if increment is not None:
+        increment, decay = evaluation.without_decay(increment, params)
         name, operands, factor = evaluation.term(increment)
         addends = list(map(evaluation.number, operands))
     results = [(stored, evaluation.value(new)) for stored, new in slots]
@@ -32,6 +35,8 @@ def write(params: Tensors, increment: Batch | None, slots: Sequence[tuple[Tensor
         _add(name + "_", wide, addends, factor)
         torch._foreach_copy_(list(params), wide)
     elif increment is not None:
+        if decay:  # Not a product with `1 + decay`, whose rounding would bias every weight alike.
+            _add("add_", params, [params], decay)
         _add(name + "_", params, addends, factor)
     for stored, new in results:
         if new is not stored:
@@ -72,6 +77,18 @@ class _Evaluation:
         self._waiting = dict(self._uses)
         self._homes = {id(new): stored for stored, new in slots}
         self._temporaries: set[int] = set()
+
+    def without_decay(self, increment: Batch, params: Tensors) -> tuple[Batch, float]:
+        """Split off a multiple of the weights, if that can be added to them first, in place."""
+        if self._is_private(increment) and increment.op == "add" and params[0].element_size() > 2:
+            step, last = increment.operands
+            if isinstance(last, Batch):
+                weights, decay = self._unscaled(last)
+                registers = abs(decay) >= _LEAST_DECAY * torch.finfo(self._dtype).eps
+                reads_weights = any(x.tensors is params for x in self.term(step)[1])
+                if weights.tensors is params and registers and not reads_weights:
+                    return step, decay
+        return increment, 0.0
 
     def term(self, batch: Batch) -> tuple[str, list[Batch], float]:
         """The call that adds this batch to another, with its operands and factor."""
@@ -122,6 +139,12 @@ class _Evaluation:
         if name == "add" and isinstance(others[0], Batch):
             base, addend = sorted(batch.operands, key=lambda x: self._merit_as_addend(x, home))
             name, others, factor = self.term(addend)
+            if name == "add" and self._is_average(base, others[0], factor):
+                return self._average(batch, self._unscaled(base)[0], others[0], factor, home)
+        elif name == "mul" and not isinstance(others[0], Batch):
+            inner, own = self._unscaled(base)
+            if 1 / _LARGEST_FACTOR < abs(own * others[0]) < _LARGEST_FACTOR:
+                base, others = inner, [own * others[0]]
         # The others go first: they may still need what the base is about to overwrite.
         arguments = [self.number(operand) for operand in others]
         tensors = self.number(base, home)
@@ -131,11 +154,34 @@ class _Evaluation:
             result = getattr(torch, f"_foreach_{name}")(tensors, *arguments)
         else:
             result = _add(name, tensors, arguments, factor)
-        for operand in (base, *others):
+        return self._settled(batch, (base, *others), tensors if in_place else result, home)
+
+    def _is_average(self, base: Batch, end: Batch, share: float) -> bool:
+        """Whether `base + share * end` is a `lerp`.
+
+        An average of powers is left as it is. Those overflow, and `lerp` turns infinity into NaN.
+        """
+        is_power = end.op == "pow" or (end.op == "mul" and isinstance(end.operands[1], Batch))
+        return 0 < share < 1 and abs(self._unscaled(base)[1] + share - 1) < 1e-15 and not is_power
+
+    def _average(
+        self, batch: Batch, start: Batch, end: Batch, share: float, home: Tensors | None
+    ) -> Any:
+        ends, starts = self.number(end), self.number(start, home)
+        if starts[0].dtype != ends[0].dtype:
+            result = _add("add", torch._foreach_mul(starts, 1 - share), [ends], share)
+        elif self._may_overwrite(start, starts, home, [ends]):
+            torch._foreach_lerp_(result := starts, ends, share)
+        else:
+            result = torch._foreach_lerp(starts, ends, share)
+        return self._settled(batch, (start, end), result, home)
+
+    def _settled(self, batch: Batch, operands: Sequence[Any], result: Any, home: Any) -> Any:
+        for operand in operands:
             self._release(operand)
-        if not (in_place and tensors is home):
+        if result is not home:
             self._temporaries.add(id(batch))
-        return tensors if in_place else result
+        return result
 
     def _merit_as_addend(self, batch: Batch, home: Tensors | None) -> int:
         """The calls that folding it would save. What can be updated in place is the better base."""

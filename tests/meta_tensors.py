@@ -1,0 +1,58 @@
+"""Count what a step costs on a device, with meta tensors, which take no memory."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def _on_device(tree):
+    return list({id(x): x for x in tree_leaves(tree) if torch.is_tensor(x) and x.is_meta}.values())
+
+
+class Meter(TorchDispatchMode):
+    """Notes the device's calls, the bytes that they move, and the peak of new memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.product_dtypes, self._live = [], set(), {}
+        self.bytes = self.peak = self.uploads = self.reads = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name, read = function.overloadpacket.__name__, _on_device((args, kwargs))
+        if read and name == "_local_scalar_dense":
+            self.reads += 1
+            return 1.0
+        in_place = name.endswith("_")
+        # Not every `_foreach` call has a meta form, and one in place makes nothing.
+        skipped = read and in_place and "_foreach" in name
+        result = None if skipped else function(*args, **kwargs or {})
+        written = _on_device(args[0] if in_place else result)
+        if function.is_view or name == "_unsafe_view" or not written:
+            return result
+        for storage in () if in_place else (x.untyped_storage() for x in written):
+            self._live[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self._live.pop, id(storage), None)
+        self.peak = max(self.peak, sum(self._live.values()))
+        if "copy" in name:
+            read = _on_device(args[1] if in_place else args[0])
+            self.uploads += not read
+        if name.endswith("mm"):
+            self.product_dtypes.add(result.dtype)
+        if "empty" not in name:
+            self.calls.append(name)
+            self.bytes += sum(x.nbytes for x in (*read, *written))
+        return result
+
+
+def metered_step(build, shapes, dtype=torch.float32, laid_out=lambda x: x):
+    """The `Meter` of the second step of `build(params)`."""
+    params = [laid_out(torch.empty(x, dtype=dtype, device="meta")).requires_grad_() for x in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    opt = build(params)
+    for _ in range(2):
+        with Meter() as meter:
+            opt.step()
+    return meter
