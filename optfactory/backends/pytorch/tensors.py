@@ -97,6 +97,9 @@ class TorchTensors(Library):
         # On a CPU, temporaries that stay in the cache matter more than the number of calls.
         return 2**20 if device == "cpu" else 2**26
 
+    def can_slice(self, array: Tensor) -> bool:
+        return type(array) in _PLAIN and array.layout == torch.strided
+
     def pack(self, arrays: Sequence[Tensor]) -> Batch:
         return Batch(arrays)
 
@@ -123,8 +126,23 @@ class TorchTensors(Library):
             array.add_(operand)
 
     def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
+        if isinstance(operand, Tensor) and len(arrays) > 1:
+            self.assign_each(arrays, [operand] * len(arrays))
+            return
         for array in arrays:
             (array.copy_ if isinstance(operand, Tensor) else array.fill_)(operand)
+
+    def arange(self, like: Tensor, count: int, dtype: str) -> Tensor:
+        return torch.arange(count, dtype=getattr(torch, dtype), device=like.device)
+
+    def concatenate(self, arrays: Sequence[Tensor]) -> Tensor:
+        return torch.cat([array.reshape(-1) for array in arrays])
+
+    def add_each(self, arrays: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        foreach.write(arrays, Batch(values), [])
+
+    def assign_each(self, arrays: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        torch._foreach_copy_(list(arrays), list(values))
 
     def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
         wide = torch.float32 if arrays[0].device.type == "mps" else torch.float64

@@ -11,14 +11,25 @@ from optfactory.core.bound_rule import BoundRule, ContractError, Named
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.passes import Pass
 from optfactory.core.program import Reduction
-from optfactory.core.slots import working_dtype
+from optfactory.core.slots import BLOCK, SIXTEEN_BIT, working_dtype
 from optfactory.engines.in_place.part import Part, Scale
+from optfactory.engines.in_place.pieces import Piece, cut
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array, Namespace, Update
 from optfactory.rules.ieee import NEEDS_IEEE, ieee
 from optfactory.rules.namespace import is_number
 
+TEMPORARY_BYTES = 256 * 10**6
+"""What the temporaries of an elementwise rule may take."""
+
 _AS_STORED = ParameterInfo("", None)
+
+
+class Portion(NamedTuple):
+    """What one call of the rule works on: whole members, or a piece of a single one."""
+
+    rows: list[int]
+    piece: Piece | None = None
 
 
 class Job(NamedTuple):
@@ -43,8 +54,18 @@ class ArrayPart(Part):
         self._described = self.library.describe(self.arrays())
         self._counters = [name for name, spec in self.slots.items() if spec.scalar]
         self._batch_size = self.library.batch_size(self.library.device(self.params[0]))
+        self._piece_size = TEMPORARY_BYTES // (
+            self._temporaries() * np.dtype(working_dtype(self.dtype)).itemsize
+        )
+        if self.outline.local and self._batch_size:
+            self._batch_size = self._piece_size = min(self._batch_size, self._piece_size)
         self._layouts = [seen_layout(self.bound, member.layout) for member in self.members]
         self._kinds = list(map(self._kind, range(len(self.members))))
+
+    def _temporaries(self) -> int:
+        """How many arrays of an operand's size a rule is allowed to hold at once."""
+        slots = sum(spec.scope == "element" for spec in self.slots.values())
+        return 4 + 2 * slots + 3 * (self.dtype in SIXTEEN_BIT)
 
     def _kind(self, row: int) -> object:
         """Parameters of one kind can be one operand: for a rule on whole tensors, a stack."""
@@ -79,23 +100,27 @@ class ArrayPart(Part):
         if not (self.outline.totals or any(map(self.is_piece, range(len(self.members))))):
             return  # The update takes its own sums.
         limit = self._batch_size if self.outline.pointwise else 0
-        measured: list[tuple[list[int], int, Array]] = []
+        measured: dict[tuple[int, int], tuple[list[int], Array]] = {}
 
-        def read(rows: list[int], xp: Namespace, *arguments: Any) -> None:
-            job = self.prepared(rows, xp, *arguments)
+        def read(portion: Portion, xp: Namespace, *arguments: Any) -> None:
+            rows, job = portion.rows, self.prepared(portion, xp, *arguments)
             this = Pass(xp, self._deferred(rows[0]), self._numbers(rows[0], xp), level)
             for column, x in this.read(job.run).items():
-                measured.append((rows, column, x if is_number(x) else job.sums(x)))
+                if not _is_single(x):  # One number counts once, however many pieces there are.
+                    x = job.sums(x)
+                    if earlier := measured.get((rows[0], column)):
+                        x = earlier[1] + x
+                measured[rows[0], column] = rows, x
 
         with np.errstate(all="ignore"):
             for rows, *arguments in self._alike(settings, scale):
                 if any(reduction.level == level for reduction in self._deferred(rows[0])):
-                    for batch in self._batches(rows, limit):
-                        self._in_floats_or_ieee(read, batch, *arguments)
+                    for portion in self._portions(rows, limit):
+                        self._in_floats_or_ieee(read, portion, *arguments)
         for reduction in self.outline.reductions:
             if reduction.level == level:
                 self.sums[:, reduction.column] = 0.0
-        for rows, column, sums in measured:  # Last, since each waits for its device.
+        for (_, column), (rows, sums) in measured.items():  # Last, since each waits for its device.
             self.set_sums(rows, column, sums)
 
     def set_sums(self, rows: list[int], column: int, values: Array) -> None:
@@ -109,8 +134,8 @@ class ArrayPart(Part):
     def update(self, settings: Sequence[Settings], scale: Scale) -> None:
         with np.errstate(all="ignore"):
             for rows, *arguments in self._alike(settings, scale):
-                for batch in self._batches(rows, self._batch_size):
-                    self._in_floats_or_ieee(self._update, batch, *arguments)
+                for portion in self._portions(rows, self._batch_size):
+                    self._in_floats_or_ieee(self._update, portion, *arguments)
 
     def _alike(self, settings: Sequence[Settings], scale: Scale) -> Iterator[tuple[Any, ...]]:
         """Rows that have a gradient, each lot with its numbers, scalar slots and scale."""
@@ -129,41 +154,86 @@ class ArrayPart(Part):
     def _in_floats_or_ieee(
         self,
         job: Callable[..., None],
-        rows: list[int],
+        portion: Portion,
         numbers: Named,
         scalars: Named,
         scale: float,
     ) -> None:
         try:
-            job(rows, self.xp, numbers, scalars, scale)
+            job(portion, self.xp, numbers, scalars, scale)
         except NEEDS_IEEE:  # The rule raised, so nothing is written yet.
             xp = self.xp.working_in(working_dtype(self.dtype), ieee_floats=True)
             numbers, scalars = ({k: ieee(x) for k, x in y.items()} for y in (numbers, scalars))
-            job(rows, xp, numbers, scalars, scale)
+            job(portion, xp, numbers, scalars, scale)
 
     def _numbers(self, row: int, xp: Namespace) -> list[float]:
         """A row of `sums`, as the kind of number that `xp` gives."""
         return [xp.where(True, x, x) for x in self.sums[row].tolist()]
 
-    def _batches(self, rows: list[int], limit: int) -> Iterator[list[int]]:
-        """Split the rows so that the rule's temporaries stay small."""
+    def _portions(self, rows: list[int], limit: int) -> Iterator[Portion]:
+        """Split the rows, and any that is too large, so that the rule's temporaries stay small."""
         batch: list[int] = []
         size = 0
         for row in rows:
-            size += self.sizes[row] + 1
-            if batch and size > limit:
-                yield batch
-                batch, size = [], self.sizes[row] + 1
-            batch.append(row)
-        yield batch
+            # A joined tensor is padded to whole blocks.
+            own = self.sizes[row] + (BLOCK if self.outline.local else 1)
+            if batch and size + own > limit:
+                yield Portion(batch)
+                batch, size = [], 0
+            if self.sizes[row] > self._piece_size and (pieces := self._pieces(row)):
+                yield from (Portion([row], piece) for piece in pieces)
+            else:
+                batch.append(row)
+                size += own
+        if batch:
+            yield Portion(batch)
+
+    def _pieces(self, row: int) -> list[Piece]:
+        """The member's pieces, or none if the rule or the arrays allow no cutting."""
+        member, library = self.members[row], self.library
+        if self._layouts[row].axes or not (self.outline.pointwise or self.is_piece(row)):
+            return []
+        slots = [member.state[name] for name, x in self.slots.items() if x.scope == "element"]
+        arrays = [member.param, self.held[row], *slots]
+        if not all(map(library.can_slice, arrays)):
+            return []
+        pieces = cut(member.param.shape, all(map(library.is_row_major, arrays)), self._piece_size)
+        return [fitted for piece in pieces for fitted in self._fitted(piece)]
+
+    def _fitted(self, piece: Piece) -> Iterator[Piece]:
+        """The piece in a form that `prepared` takes."""
+        return piece.one_box_each()
+
+    def _operands(self, portion: Portion) -> tuple[list[Any], list[Any], dict[str, list[Any]]]:
+        """The portion's gradients, its parameters, and its arrays of each slot."""
+        rows, piece = portion
+        members = [self.members[row] for row in rows]
+        grads, params = [self.held[row] for row in rows], [member.param for member in members]
+        stored = {
+            name: [member.state[name] for member in members]
+            for name in self.slots
+            if name in members[0].state
+        }
+        if piece is None:
+            return grads, params, stored
+        for name, (array,) in stored.items():
+            if self.slots[name].scope == "element":
+                stored[name] = piece.views(self.library, array)
+            elif self.slots[name].scope == "block":
+                stored[name] = [array[piece.blocks]]
+        return piece.views(self.library, grads[0]), piece.views(self.library, params[0]), stored
 
     def _update(
-        self, rows: list[int], xp: Namespace, numbers: Named, scalars: Named, scale: float
+        self, portion: Portion, xp: Namespace, numbers: Named, scalars: Named, scale: float
     ) -> None:
-        run, write, _ = self.prepared(rows, xp, numbers, scalars, scale)
+        rows, piece = portion
+        run, write, _ = self.prepared(portion, xp, numbers, scalars, scale)
         if deferred := self._deferred(rows[0]):
             xp = Pass(xp, deferred, self._numbers(rows[0], xp)).xp
         increment, changed = run(xp)
+        if piece and not piece.is_last:  # The other pieces still need the old scalars.
+            write(increment, {name: new for name, new in changed.items() if name not in scalars})
+            return
         for column, name in enumerate(self.bound.shared, 1 + len(self.bound.shared)):
             self.set_sums(rows, column, changed.pop(name, -np.inf))
         for name in self._counters[1:]:  # The first counts updates. Another may seldom change.
@@ -173,20 +243,15 @@ class ArrayPart(Part):
         write(increment, changed)
 
     def prepared(
-        self, rows: list[int], xp: Namespace, numbers: Named, scalars: Named, scale: float
+        self, portion: Portion, xp: Namespace, numbers: Named, scalars: Named, scale: float
     ) -> Job:
-        """Make these rows one operand."""
-        library, members = self.library, [self.members[row] for row in rows]
+        """Make the portion one operand."""
+        library, rows = self.library, portion.rows
         whole = not self.outline.pointwise
         pack = library.pack_one if whole and len(rows) == 1 else library.pack
-        stored = {
-            name: [member.state[name] for member in members]
-            for name in self.slots
-            if name in members[0].state
-        }
+        grads, params, stored = self._operands(portion)
         state = {name: pack(arrays) for name, arrays in stored.items() if name not in scalars}
-        params = [member.param for member in members]
-        grad, param = pack([self.held[row] for row in rows]), pack(params)
+        grad, param = pack(grads), pack(params)
         layout = self._layouts[rows[0]]
         numbers = {**numbers, "stack": layout.stack} if layout.stack else numbers
 
@@ -202,8 +267,7 @@ class ArrayPart(Part):
             if _is_complex(increment) or any(map(_is_complex, changed.values())):
                 raise FloatingPointError("A negative number was raised to a fractional power.")
             for name in scalars:
-                new = changed.get(name, 0.0)
-                if not (is_number(new) or getattr(new, "shape", None) == ()):
+                if not _is_single(changed.get(name, 0.0)):
                     raise ContractError(f"The scalar slot {name!r} was given an array.")
             for name in [name for name, old in state.items() if changed.get(name) is old]:
                 del changed[name]
@@ -242,6 +306,10 @@ def seen_layout(bound: BoundRule, layout: ParameterInfo | None) -> ParameterInfo
 
 def _to_stored(xp: Namespace, layout: ParameterInfo, x: Array) -> Array:
     return layout.to_stored(xp, x) if getattr(x, "ndim", 0) else x
+
+
+def _is_single(x: Array) -> bool:
+    return is_number(x) or getattr(x, "shape", None) == ()
 
 
 def _is_complex(x: Array) -> bool:

@@ -2,42 +2,64 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
-import numpy as np
-
 from optfactory.core.slots import BLOCK
-from optfactory.engines.codes.arrays import array_bits, row_lengths
+from optfactory.engines.codes.arrays import array_bits
 from optfactory.engines.codes.codes import Bits
 from optfactory.engines.in_place.library import Library
 from optfactory.rules import Array
 
 
 class Blocks:
-    """Arrays of these parameters' shapes, joined as one matrix. Each starts on a new row."""
+    """Arrays of these parameters' shapes, joined as one matrix. Each starts on a new row.
 
-    def __init__(self, library: Library, params: Sequence[Array], dtype: str) -> None:
-        self._library, self._like, self._dtype = library, params[0], dtype
-        self._sizes = [math.prod(param.shape) for param in params]
+    With `as_one`, they are consecutive views of one parameter, and follow each other without gaps.
+    Everything is made on the device, in a number of calls that does not grow with theirs.
+    """
+
+    def __init__(
+        self, library: Library, params: Sequence[Array], dtype: str, as_one: bool = False
+    ) -> None:
+        self._library, self._like, self._dtype, self._as_one = library, params[0], dtype, as_one
+        sizes = [math.prod(param.shape) for param in params]
+        self._sizes = [sum(sizes)] if as_one else sizes
         *self._firsts, self._rows = accumulate((-(-n // BLOCK) for n in self._sizes), initial=0)
-        self.bits = self._bits()
 
-    def _bits(self) -> Bits:
-        library, dtype = self._library, self._dtype
-
-        def on_device(values: Array) -> Array:
-            return library.conform(library.from_numpy(values, self._like), self._like, dtype, False)
-
-        lane = on_device(np.arange(BLOCK, dtype="float32"))
-        inside = lane < on_device(row_lengths(self._sizes))
+    @property
+    def bits(self) -> Bits:
+        """The codes' operations. Their `lane` is a single row."""
+        library = self._library
         return array_bits(
             library.xp,
-            dtype,
-            lane + library.full(self._like, (self._rows, 1), dtype, 0.0),
+            self._dtype,
+            self._lane.reshape(1, BLOCK),
             library.reinterpret,
             library.copysign,
-            lambda x: library.row_max(library.xp.where(inside, x, -math.inf)),
+            self._row_max,
         )
+
+    @cached_property
+    def _lane(self) -> Array:
+        return self._library.arange(self._like, BLOCK, self._dtype)
+
+    @cached_property
+    def _inside(self) -> Array:
+        """Where the matrix holds a value, and no padding."""
+        full_rows = self._library.full(self._like, (self._rows,), self._dtype, BLOCK)
+        lengths = []
+        for size in self._sizes:
+            rows, rest = divmod(size, BLOCK)
+            lengths.append(full_rows[:rows])
+            if rest:
+                lengths.append(self._lane[rest : rest + 1])
+        return self._lane < self._library.concatenate(lengths).reshape(self._rows, 1)
+
+    def _row_max(self, matrix: Array) -> Array:
+        if sum(self._sizes) < self._rows * BLOCK:
+            matrix = self._library.xp.where(self._inside, matrix, -math.inf)
+        return self._library.row_max(matrix)
 
     def sums(self, joined: Array) -> Array:
         """The sum of each array's share of a matrix."""
@@ -46,28 +68,38 @@ class Blocks:
         return self._library.sums(self._library.pack([flat[i * BLOCK :][:n] for i, n in spans]))
 
     def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:
-        """The values in the working dtype. `width` is 1 for arrays with one value a block."""
-        library = self._library
-        flat = library.full(self._like, (self._rows * width,), self._dtype, 0.0)
-        for first, array in zip(self._firsts, arrays, strict=True):
-            array = array.reshape(-1)  # First, since NumPy 1 would shift a scalar in int64.
-            if library.dtype(array) == "int16":
-                array = library.reinterpret(library.xp.astype(array, "int32") << 16, "float32")
-            flat[first * width : first * width + len(array)] = array
+        """A copy in the working dtype. `width` is 1 for arrays with one value a block."""
+        library, dtype = self._library, self._library.dtype(arrays[0])
+        gaps = [-size % width for size in self._sizes]
+        if any(gaps):
+            zeros = library.full(self._like, (width,), dtype, 0)
+            runs = [arrays] if self._as_one else [[array] for array in arrays]
+            arrays = [x for run, gap in zip(runs, gaps, strict=True) for x in (*run, zeros[:gap])]
+        flat = library.concatenate(arrays)
+        if dtype == "int16":
+            flat = library.reinterpret(library.xp.astype(flat, "int32") << 16, "float32")
+        if library.dtype(flat) != self._dtype:
+            flat = library.xp.astype(flat, self._dtype)
         return flat.reshape(self._rows, width)
 
     def split(self, joined: Array, arrays: Sequence[Array]) -> list[Array]:
         """Views of a matrix, one with the shape of each array."""
+        if joined.shape[0] != self._rows:  # It was made from lanes and numbers alone.
+            joined = joined + self._library.full(self._like, (self._rows, 1), self._dtype, -0.0)
         flat, width = joined.reshape(-1), joined.shape[1]
+        sizes = [math.prod(array.shape) for array in arrays]
+        starts = [0, *accumulate(sizes[:-1])] if self._as_one else [i * width for i in self._firsts]
         return [
-            flat[first * width : first * width + math.prod(array.shape)].reshape(array.shape)
-            for first, array in zip(self._firsts, arrays, strict=True)
+            flat[start : start + size].reshape(array.shape)
+            for start, size, array in zip(starts, sizes, arrays, strict=True)
         ]
 
     def store(self, joined: Array, arrays: Sequence[Array]) -> None:
         """Copy a matrix into the arrays, whose dtype can hold its values exactly."""
         library = self._library
+        values = self.split(joined, arrays)
         if library.dtype(arrays[0]) == "int16":
-            joined = library.reinterpret(library.xp.astype(joined, "float32"), "int32") >> 16
-        for array, values in zip(arrays, self.split(joined, arrays), strict=True):
-            library.assign([array], values)
+            wide = (library.xp.astype(x.reshape(-1), "float32") for x in values)
+            halves = (library.reinterpret(x, "int32") >> 16 for x in wide)
+            values = [x.reshape(array.shape) for x, array in zip(halves, arrays, strict=True)]
+        library.assign_each(arrays, values)

@@ -118,6 +118,10 @@ class Library(ABC):
         """How many values `pack` should take at once. With 0 it gets one array at a time."""
         return 0
 
+    def can_slice(self, array: Array) -> bool:
+        """Whether a slice of the array is a view, through which it can be written."""
+        return True
+
     def pack(self, arrays: Sequence[Array]) -> Array:
         """One operand that stands for all these arrays."""
         return self.pack_one(arrays)
@@ -156,6 +160,24 @@ class Library(ABC):
         """Each array's sum of `|x|**p`, or its largest `|x|` when `p` is infinite."""
 
     # Compact state.
+
+    def arange(self, like: Array, count: int, dtype: str) -> Array:
+        """0, 1, 2 and so on, made on the device of `like`."""
+        return np.cumsum(self.full(like, (count,), dtype, 1.0)) - 1
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        """A new vector with the values of each array in turn, in row-major order."""
+        return np.concatenate([np.ravel(array) for array in arrays])
+
+    def add_each(self, arrays: Sequence[Array], values: Sequence[Array]) -> None:
+        """Add to each array its own values, which have its shape."""
+        for array, own in zip(arrays, values, strict=True):
+            self.add_to([array], own)
+
+    def assign_each(self, arrays: Sequence[Array], values: Sequence[Array]) -> None:
+        """Copy into each array its own values, which have its shape."""
+        for array, own in zip(arrays, values, strict=True):
+            self.assign([array], own)
 
     @abstractmethod
     def reinterpret(self, array: Array, dtype: str) -> Array:
