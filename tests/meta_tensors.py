@@ -2,9 +2,12 @@
 
 import weakref
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from optfactory.backends.pytorch import tensors
 
 
 def _on_device(tree):
@@ -51,8 +54,10 @@ def metered_step(build, shapes, dtype=torch.float32, laid_out=lambda x: x):
     params = [laid_out(torch.empty(x, dtype=dtype, device="meta")).requires_grad_() for x in shapes]
     for param in params:
         param.grad = torch.empty_like(param)
-    opt = build(params)
-    for _ in range(2):
-        with Meter() as meter:
-            opt.step()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors, "_lacks_memory", lambda _: False)  # Else none would be stacked.
+        opt = build(params)
+        for _ in range(2):
+            with Meter() as meter:
+                opt.step()
     return meter
