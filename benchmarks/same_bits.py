@@ -70,9 +70,9 @@ def digest(backend, recipe, dtype, large):
 def runs():
     engines, large = ENGINES, (300, 301)
     if os.environ.get("TRITON_INTERPRET"):
-        from optfactory.engines.in_place.planning import KERNELS
+        from optfactory.backends.pytorch import run
 
-        KERNELS["cpu"] = KERNELS["cuda"]
+        run.accelerator_of = lambda params, capturable: params[0].device
         engines, large = {"triton": ENGINES["pytorch-fused"]}, (30, 41)
     for engine, backend in engines.items():
         others = {"pytorch": ["bfloat16", "float64"], "numpy": ["float16"], "jax": ["bfloat16"]}

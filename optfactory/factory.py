@@ -13,7 +13,7 @@ from optfactory.interface import OptimizerFactoryInterface
 from optfactory.options import Choice
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
-from optfactory.recipe.optimizer import parse_optimizer
+from optfactory.recipe.optimizer import parse_main_optimizer, without_capturable
 from optfactory.recipe.parse import KEYS
 from optfactory.rules import Rule
 
@@ -50,7 +50,10 @@ def build(
     target = _listed(target)
     backend = infer_backend(target) if backend is None else registry.backend_name(backend)
     if recipe.optimizer.declared is not None:
-        opt = registry.find("backends", backend, Backend).build(recipe, target, engine)
+        adapter = registry.find("backends", backend, Backend)
+        if recipe.capturable and not adapter.captures:
+            raise ArgumentError(f"capturable=True is for PyTorch's CUDA graphs, not for {backend}.")
+        opt = adapter.build(recipe, target, engine)
         section = spec.get("optimizer") if isinstance(spec, Mapping) else None
         if given := {**(section if isinstance(section, Mapping) else {}), **hyperparameters}:
             opt.optfactory_run.follow(given)
@@ -90,7 +93,8 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
             raise ArgumentError("The optimizer's name is the first argument; remove name=.")
         if hyperparameters.keys() & {*_RUN_LENGTHS, *KEYS}:
             _refuse_misplaced(lookup.find_rule(spec), hyperparameters)
-        return Recipe(parse_optimizer({"name": spec, **hyperparameters}, allow_imports=True)[0])
+        optimizer, capturable = parse_main_optimizer({"name": spec, **hyperparameters}, True)
+        return Recipe(optimizer, capturable=capturable)
     if isinstance(spec, Mapping):
         overrides = {}
         if "convention" in hyperparameters:
@@ -107,8 +111,13 @@ def _as_recipe(spec: Any, hyperparameters: dict[str, Any]) -> Recipe:
             "A loaded recipe has its defaults filled in. Choose the convention when loading: "
             "overrides=['optimizer.convention=...']."
         )
-    values = optimizer.normalise(hyperparameters) if optimizer.declared else hyperparameters
-    return replace(spec, optimizer=optimizer.with_options(values))
+    if optimizer.declared is None:
+        return replace(spec, optimizer=optimizer.with_options(hyperparameters))
+    given, asked = without_capturable(hyperparameters)
+    optimizer = optimizer.with_options(optimizer.normalise(given))
+    return replace(
+        spec, optimizer=optimizer, capturable=spec.capturable if asked is None else asked
+    )
 
 
 def _refuse_misplaced(rule: Rule | None, given: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import optfactory
 from optfactory import registry
-from optfactory.engines.in_place import planning
+from optfactory.backends.pytorch import run as torch_run
 from optfactory.options import Number
 from optfactory.rules import Rule, Slot
 
@@ -40,7 +40,7 @@ IN_TORCH = [
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setitem(planning.KERNELS, "cpu", planning.KERNELS["cuda"])
+    monkeypatch.setattr(torch_run, "accelerator_of", lambda *_: torch.device("cpu"))
     cast = InterpreterBuilder.cast_impl
 
     def to_nearest(builder, source, kind):

@@ -18,7 +18,8 @@ class Backend:
     `build(recipe, target, engine)` returns the framework's kind of optimizer, with a `Run` in
     its attribute `optfactory_run`. `describe(target)` lists the target's parameters. `lacks` maps
     each feature that the backend refuses to the reason. Name the entry point after the
-    framework's top-level package, and `build` infers the backend from a target.
+    framework's top-level package, and `build` infers the backend from a target. One that
+    `captures` honours `capturable=True`.
     """
 
     plugin_kind: ClassVar[str] = "backends"
@@ -27,6 +28,7 @@ class Backend:
     describe: Callable[[Any], list[ParameterInfo]]
     lacks: Mapping[str, str] = field(default_factory=dict)
     interface: int = 1
+    captures: bool = False
 
 
 @dataclass

@@ -14,15 +14,14 @@ from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_
 from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import after_metric, scheduled
-from optfactory.core.report import needs_grad_norm, notify, report_skips
+from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
 from optfactory.core.slots import is_range
-from optfactory.core.step import step
 from optfactory.engines.in_place import evaluation
 from optfactory.engines.in_place.dispatch import Dispatcher
-from optfactory.engines.in_place.executor import InPlaceExecutor
+from optfactory.engines.in_place.executor import InPlaceExecutor, non_finite
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
-from optfactory.engines.in_place.planning import fitted_state
+from optfactory.engines.in_place.planning import Engines, fitted_state
 from optfactory.errors import ArgumentError, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe.former import warn_of_former_reading
@@ -54,13 +53,17 @@ class EagerRun(Run):
         self._start_engines()
 
     def _start_engines(self) -> None:
-        accumulates = self.recipe.accumulate > 1
-        self.executor = InPlaceExecutor(self.library, self.engine, accumulates, self.dispatcher)
+        self.executor = self.host_executor()
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
         self._lock = threading.RLock()
 
+    def host_executor(self, wide_grads: bool = False) -> InPlaceExecutor:
+        engines, accumulates = Engines(self.engine), self.recipe.accumulate > 1
+        return InPlaceExecutor(self.library, engines, accumulates, self.dispatcher, wide_grads)
+
     def __getstate__(self) -> dict[str, Any]:
         self.check_training("save or copy the optimizer")
+        self.catch_up()
         return {key: value for key, value in vars(self).items() if key not in self.transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -148,14 +151,17 @@ class EagerRun(Run):
                 scale, self.window_overflowed = math.nan, True
             loss_scaled, measure = self._loss_scaled or self.window_overflowed, False
             if observers := self.observers:
+                self.catch_up(groups)
                 lr, measure = self.current_lr(None), needs_grad_norm(observers)
             executor.groups, index = groups, progress["updates"]
             try:
-                report = step(self.recipe, executor, progress, scale, flush, measure, loss_scaled)
-                self._norm = self._norm if report.grad_norm is None else report.grad_norm
-                if report.closed and not (report.applied or loss_scaled):
-                    cause = f"{executor.non_finite_gradient()} at update {int(index)}"
-                    report_skips(self.recipe, progress["skips"], cause, warn=True)
+                report = executor.step(self.recipe, progress, scale, flush, measure, loss_scaled)
+                if executor.progress:
+                    report = self._late_report(groups, report, index, loss_scaled)
+                elif report.grad_norm is not None:
+                    self._norm = float(report.grad_norm)
+                    if not (report.applied or loss_scaled):
+                        self._report_skips(groups, progress["skips"], executor.culprit(), index)
             finally:
                 executor.release()
                 if self.window_overflowed and not progress["micro_batches"]:
@@ -170,11 +176,48 @@ class EagerRun(Run):
                     seconds += perf_counter() - started
                     notify(observers, Update(int(index), lr, self._norm, seconds))
 
+    def _report_skips(
+        self, groups: Sequence[GroupTensors], skips: int, culprit: int, index: int
+    ) -> None:
+        report_skips(
+            self.recipe, skips, f"{non_finite(groups, culprit)} at update {int(index)}", True
+        )
+
+    @property
+    def waits_each_step(self) -> bool:
+        return bool(self.observers) or self.recipe.nonfinite == "raise"
+
+    def _late_report(
+        self, groups: Sequence[GroupTensors], assumed: StepReport, index: int, loss_scaled: bool
+    ) -> StepReport:
+        """The host learns of a device's step a little later, unless something must know now."""
+        if not (self.waits_each_step or (loss_scaled and self.recipe.capturable)):
+            self.catch_up(groups, wait=False)
+            return assumed
+        self.catch_up(groups)
+        applied = self.progress["updates"] != index
+        return StepReport(assumed.closed or applied, applied, None)
+
+    def catch_up(self, groups: Sequence[GroupTensors] | None = None, wait: bool = True) -> None:
+        """Learn what the device has done: all of it, or without a `wait` what has come back."""
+        if not (there := self.executor.progress):
+            return
+        updates = self.progress["updates"]
+        if news := (there.wait if wait else there.poll)(self.progress):
+            self._norm = self._norm if news.norm is None else news.norm
+            if self.progress["updates"] != updates:
+                self.write_scheduled(self.scheduled())
+            if news.culprit is not None:
+                named = self.group_tensors() if groups is None else groups
+                self._report_skips(named, news.skips, news.culprit, news.index)
+
     def swap_in_eval_weights(self) -> Callable[[], None]:
+        self.catch_up()
         kept = evaluation.swap_in(self.library, self.group_tensors(), self.progress)
         return partial(evaluation.swap_out, self.library, kept)
 
     def grad_norm(self, state: Any) -> float | None:
+        self.catch_up()
         return self._norm
 
     def report_metric(self, metric: Any, state: Any) -> None:
@@ -183,22 +226,31 @@ class EagerRun(Run):
         except (TypeError, ValueError, OverflowError, RuntimeError):
             raise ArgumentError(f"A metric is one number, not {shown(metric)}.") from None
         self.group_tensors()  # Checks that nothing else has written to a scheduled value.
+        self.catch_up()
         self.progress.update(after_metric(NUMBERS, self.recipe, self.progress, value))
+        if self.executor.progress:  # A CUDA graph may take the next step.
+            self.executor.progress.push(self.progress)
         self.write_scheduled(self.scheduled())
 
     def flush(self, state: Any, params: Any) -> None:
+        if self.recipe.capturable:
+            self.catch_up()
         if self.progress["micro_batches"]:
             self.step(self.group_tensors(), flush=True)
 
     def engine_report(self) -> dict[str, tuple[str, str]]:
-        planner = self.dispatcher(self.library, self.engine)
-        planner.bind_grads(
-            [group._replace(grads=[None] * len(group.params)) for group in self.group_tensors()]
+        groups = [
+            group._replace(grads=[None] * len(group.params)) for group in self.group_tensors()
+        ]
+        planner = self.dispatcher(
+            self.library, self.executor.engines, None, self.recipe.accumulate > 1
         )
+        planner.bind_grads(groups)
         waiting = ("none", "it has had no gradient")
         return {info.name: planner.report.get(info.name, waiting) for info in self.infos()}
 
     def snapshot(self, state: Any) -> Snapshot:
+        self.catch_up()
         groups = self.group_tensors()
         snapshot = Snapshot(dict(self.progress), self.infos(), {}, {}, ordered=None)
         snapshot.former, snapshot.overflowed = self.former, self.window_overflowed
@@ -232,6 +284,7 @@ class EagerRun(Run):
     def reading(self, former: bool) -> Iterator[None]:
         """Regroup for a framework's own checkpoint, and undo that if it does not load."""
         self.check_training("load a state")
+        self.catch_up()
         was_former = self.former
         try:
             self.regroup(former, None)
@@ -245,6 +298,9 @@ class EagerRun(Run):
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
         """Take over the counters of a run whose state has just been loaded."""
         self.progress.update(progress)
+        self.executor.forget_window()
+        if self.executor.progress:
+            self.executor.progress.push(self.progress, True)
         self.window_overflowed = overflowed and progress["micro_batches"] > 0
         self._loss_scaled, self._norm = False, None
         self.write_scheduled(self.scheduled())

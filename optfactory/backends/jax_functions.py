@@ -69,12 +69,20 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return (jnp.reshape if -1 in shape else jax.lax.reshape)(_whole(x), shape)
 
 
+def _cond(condition: jax.Array, *sides: Callable[[], Any]) -> Any:
+    """An explicit mesh needs both sides sharded alike. Where they are not, both are gathered."""
+    try:
+        return jax.lax.cond(condition, *sides)
+    except TypeError:
+        return jax.lax.cond(condition, *(lambda x=x: [*map(_whole, x())] for x in sides))
+
+
 FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
     sign=jnp.sign,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
-    cond=jax.lax.cond,
+    cond=_cond,
     concatenate=lambda arrays: jnp.concatenate([_whole(x) for x in arrays]),
     view=jax.lax.bitcast_convert_type,
     matmul=lambda a, b: _whole(a) @ _whole(b),

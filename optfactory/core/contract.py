@@ -10,7 +10,7 @@ from optfactory.core.symbols import Scope
 from optfactory.errors import ArgumentError, EngineError
 from optfactory.rules.ieee import ieee
 
-_SHAPES = (4, 3), (3,), (4, 3, 2, 2)
+_SHAPES = (4, 3), (3, 4), (4, 4), (3,), (), (4, 3, 2), (4, 3, 2, 2), (2**17, 2**10), (2**10, 2**17)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,16 +102,20 @@ def _is_steady(bound: BoundRule, program: Program) -> bool:
 def _on_whole_tensors(bound: BoundRule) -> Outline:
     """Shapes may steer such a rule, so each total gets a pass of its own."""
     totals: list[Reduction] = []
+    counts: set[int] = set()
     branches = False
     for shape in _SHAPES:
-        tracer = Tracer(bound, "float32", shape)
+        tracer, finished = Tracer(bound, "float32", shape), True
         try:
             _check_scopes(bound, tracer.run())
         except ContractError:
             raise
         except Exception:  # Any other fault is better told by real arrays.
-            pass
-        totals = max(totals, [r for r in tracer.reductions if r.total], key=len)
-        branches |= tracer.branches
+            finished = False
+        own = [reduction for reduction in tracer.reductions if reduction.total]
+        counts |= {len(own)} if finished and own else set()
+        totals, branches = max(totals, own, key=len), branches | tracer.branches
+    if len(counts) > 1:
+        raise ContractError("The rule calls xp.total more often for some shapes than for others.")
     in_turn = (r._replace(level=k, column=first_sum(bound) + k) for k, r in enumerate(totals))
     return Outline(tuple(in_turn), bound.rule.elementwise, branches)

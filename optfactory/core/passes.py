@@ -33,9 +33,10 @@ class Pass:
         self.xp = xp.with_functions(total=self._reduced)
         if not all(reduction.total for reduction in deferred):
             self.xp = self.xp.with_functions(
-                sum=self._reduced,
-                norm=lambda x: xp.sqrt(self._reduced(x * x)),
-                size=lambda x: sums[SIZE],
+                # On a device, a number is an array without dimensions.
+                sum=lambda x: self._reduced(x) if x.ndim else x,
+                norm=lambda x: xp.sqrt(self._reduced(x * x)) if x.ndim else xp.abs(x),
+                size=lambda x: sums[SIZE] if x.ndim else 1,
             )
 
     def read(self, run: Callable[[Namespace], Any]) -> dict[int, Array]:

@@ -109,7 +109,7 @@ class Tracer:
         if not is_attribute or what[1:] in _WHOLE_ATTRIBUTES:
             # A `norms_only` rule that reads an attribute gets single tensors, on the array engine.
             check_use(self.bound.rule, what, is_attribute and self.bound.rule.norms_only)
-        if not is_attribute:
+        if not is_attribute or (what == ".T" and self.shape is not None):
             return x
         if self.shape is None or what not in (".shape", ".ndim"):
             raise AttributeError(f"a fused tensor has no {what}")

@@ -22,7 +22,8 @@ class Difference(NamedTuple):
 def differences(saved: Any, running: Any) -> list[Difference]:
     """The places at which two recipes, as `Recipe.to_dict` gives them, differ."""
     saved, running = json.loads(json.dumps([saved, running]))
-    return list(_differences(saved, running, ""))
+    # A run may be captured in a graph, or not, from any step on.
+    return [x for x in _differences(saved, running, "") if x.place != ".optimizer.capturable"]
 
 
 def summary(found: list[Difference]) -> str:

@@ -73,6 +73,7 @@ class Recipe:
     state_dtype: str = "float32"
     source: str = field(default="", compare=False)
     wrap: tuple[WrapperSpec, ...] = ()
+    capturable: bool = False
 
     @property
     def clip_value(self) -> float | None:
@@ -126,7 +127,8 @@ class Recipe:
         """Plain data, with every default written out, that loads back equal."""
         schedules = {name: spec.to_dict() for name, spec in self.schedules.items()}
         sections = {
-            "optimizer": self.optimizer.to_dict(),
+            "optimizer": self.optimizer.to_dict()
+            | ({"capturable": True} if self.capturable else {}),
             "schedule": schedules.pop("lr", None),
             "schedules": schedules,
             "groups": [entry.to_dict() for entry in self.groups],

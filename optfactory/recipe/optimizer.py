@@ -9,7 +9,7 @@ from typing import Any
 
 from optfactory import lookup
 from optfactory.errors import ArgumentError, at, shown
-from optfactory.options import Frozen, spelled, split_keys, with_defaults
+from optfactory.options import Frozen, Switch, spelled, split_keys, with_defaults
 from optfactory.rules import Rule
 
 CONVENTION_ALIASES = {"pytorch": "torch", "jax": "optax"}
@@ -70,6 +70,25 @@ def parse_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, s
         return OptimizerSpec(name, Frozen({str(k): v for k, v in given.items()})), set(given)
     values = declared.normalise(given, convention)
     return OptimizerSpec(name, Frozen(with_defaults(rule.options, values)), convention), set(values)
+
+
+def parse_main_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, bool]:
+    """Check a recipe's own optimizer section. Also return whether it is `capturable`."""
+    rest, capturable = (
+        without_capturable(section) if isinstance(section, Mapping) else (section, None)
+    )
+    spec = parse_optimizer(rest, allow_imports)[0]
+    if spec.declared is None:  # A native optimizer reads that itself.
+        return parse_optimizer(section, allow_imports)[0], False
+    return spec, bool(capturable)
+
+
+def without_capturable(given: Mapping[Any, Any]) -> tuple[dict[Any, Any], bool | None]:
+    """The other arguments, and `capturable` if it is given. It concerns all groups alike."""
+    own, rest = split_keys(given, "capturable")
+    with at("capturable"):
+        value = own.get("capturable")
+        return rest, None if value is None else Switch(False).check(value)
 
 
 def checked_name(name: Any, allow_imports: bool, expected: str) -> str:

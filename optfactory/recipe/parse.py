@@ -14,7 +14,7 @@ from optfactory.options import (
 )
 from optfactory.recipe.entries import parse_entries
 from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
-from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.optimizer import OptimizerSpec, parse_main_optimizer
 from optfactory.recipe.schedules.spec import RunLength, ScheduleSpec, parse_schedule
 from optfactory.recipe.wrappers import parse_wrappers
 
@@ -34,7 +34,7 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     if "optimizer" not in sections:
         raise ArgumentError("A recipe needs an optimizer, such as `optimizer: {name: adamw}`.")
     with at("optimizer"):
-        optimizer, _ = parse_optimizer(sections["optimizer"], allow_imports)
+        optimizer, capturable = parse_main_optimizer(sections["optimizer"], allow_imports)
     if optimizer.declared is None:
         _refuse_portable_features(optimizer, sections)
         return Recipe(optimizer, source=source)
@@ -50,7 +50,16 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     )
     policies.setdefault("nonfinite", "skip" if clip else "allow")
     policies = with_defaults(POLICY_OPTIONS, policies)
-    return Recipe(optimizer, Frozen(schedules), groups, clip, source=source, wrap=wrap, **policies)
+    return Recipe(
+        optimizer,
+        Frozen(schedules),
+        groups,
+        clip,
+        source=source,
+        wrap=wrap,
+        capturable=capturable,
+        **policies,
+    )
 
 
 def _refuse_portable_features(optimizer: OptimizerSpec, sections: Mapping[str, Any]) -> None:

@@ -130,7 +130,8 @@ class Rule:
             raise PluginError("A rule needs an option 'lr' that is a Number.")
         for name in (*self.options, *self.state):
             if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in ("t", *RESERVED_SLOTS):
-                raise PluginError(f"A rule cannot have an option or slot named {name!r}.")
+                raise PluginError(f"A rule cannot have an option or slot named {name!r}. "
+"A name is in lower case, and none that optfactory uses.")
         if reserved := self.spellings.keys() & _RESERVED_OPTIONS:
             name = min(reserved)
             raise PluginError(f"A rule cannot have an option named {name!r}: optfactory reads it.")
@@ -261,6 +262,10 @@ class Rule:
 def _check_hint(name: str, value: Any) -> None:
     """`foreach` and `fused` only choose an implementation. The other two promise behaviour."""
     if name in ("capturable", "differentiable") and value and Switch(False).check(value):
+        if name == "capturable":
+            raise ArgumentError(
+                "capturable=True concerns all groups. Give it to the main optimizer."
+            )
         raise ArgumentError(
             f"{name}=True is not supported. For that, build the framework's own optimizer, "
             "such as 'torch.Adam'."

@@ -18,7 +18,6 @@ from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings, refuse_departures, restored
 from optfactory.core.progress import initial_progress
 from optfactory.core.step import step
-from optfactory.engines.in_place.executor import InPlaceExecutor
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import check_dtype
 from optfactory.errors import ArgumentError, TargetError
@@ -214,7 +213,7 @@ class ChainerRun(GroupedRun):
         self.check_training("step")
         rule._hookable.call_hooks("pre", (rule, param))
         grads = [param.grad if own is rule else None for own in self.rules]
-        executor = InPlaceExecutor(self.library, self.engine)
+        executor = self.host_executor()
         executor.groups = self.group_tensors(grads)
         step(recipe, executor, dict(self.progress), 1 / float(param._loss_scale or 1.0))
         rule._hookable.call_hooks("post", (rule, param))

@@ -131,7 +131,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 raise ArgumentError(f"{run.layout.infos[position].name!r} is listed twice.")
             placed[position] = grad
         run.step(placed)
-        self._iterations.assign_add(1)
+        self._iterations.assign(self._iterations.value + 1)
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any

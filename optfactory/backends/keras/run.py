@@ -176,11 +176,10 @@ class KerasRun(TracedRun):
             and not in_stateless_scope()
             and all(p is None or p.is_contiguous() for p in params)
         ):
-            discards = accumulates and arrays["micro_batches"].item() < 0
-            self._in_place.apply(grads, params, arrays, numbers, flush)
-            if discards:
+            if self._in_place.apply(grads, params, arrays, numbers, flush):
                 self._assign(windows.without_discarded(self.update, arrays))
-            self._show(self._in_place.scheduled().get("lr"))
+            if "lr" in self.recipe.schedules:  # Assigning a number would wait for a device.
+                self.optimizer._learning_rate.value.fill_(self._in_place.scheduled()["lr"])
             return
         if self.update.guarded and not (
             PLATFORM.is_traced(arrays["updates"]) or in_stateless_scope()

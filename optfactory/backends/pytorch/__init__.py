@@ -14,5 +14,5 @@ __all__ = [
     "use_former_groups",
 ]
 
-backend = Backend(build=Optimizer, describe=describe)
+backend = Backend(build=Optimizer, describe=describe, captures=True)
 OPTIMIZER_FACTORY_DICT = PortableBuilders("pytorch")

@@ -136,6 +136,7 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self.optfactory_run.catch_up()  # The groups show the progress, and come first.
         return super().__getstate__() | {"_run": self.optfactory_run}
 
 
@@ -169,12 +170,19 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
         getattr(optimizer, "found_inf", None),
         getattr(optimizer, "grad_scale", None),
     )
-    scale = 1.0 if grad_scale is None else 1 / float(grad_scale)
+    scale, run.under_loss_scaler = 1.0, found_inf is not None
+    if grad_scale is not None:  # Each read waits for the device, so both come in one.
+        flag = torch.as_tensor(0.0 if found_inf is None else found_inf)
+        factor, overflowed = torch.stack(
+            [grad_scale.reshape(()), flag.reshape(()).to(grad_scale)]
+        ).tolist()
+        scale, found_inf = 1 / factor, None if found_inf is None else overflowed
     recording = torch.is_grad_enabled()
     _set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
         per_group = run.group_tensors(stepping=True)
-        run.step(per_group, scale, None if found_inf is None else bool(found_inf))
+        found_inf = None if found_inf is None else bool(found_inf)
+        run.step(per_group, scale, found_inf)
         if scale != 1:  # As GradScaler leaves them, for whoever logs them.
             if grads := [
                 grad for tensors in per_group for grad in tensors.grads if grad is not None

@@ -1,6 +1,6 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter, is_, mul
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.pytorch import fragments, snapshots
+from optfactory.backends.pytorch.device import accelerator_of, needs_resident, use_device
 from optfactory.backends.pytorch.groups import (
     METADATA,
     GroupReader,
@@ -23,6 +24,8 @@ from optfactory.backends.pytorch.sharding import (
     reshard_modules,
 )
 from optfactory.core.hyperparameters import Settings
+from optfactory.engines.in_place.device.executor import DeviceExecutor
+from optfactory.engines.in_place.device.vectors import is_capturing
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.errors import EngineError, StateError
 from optfactory.recipe.model import Recipe
@@ -33,8 +36,8 @@ _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed")
 class TorchRun(Membership):
     framework = "pytorch"
     library, dispatcher = ShardableTensors(), ShardDispatcher
-    transient = (*Membership.transient, "_looked_up", "_plain_rates")
-    has_torch_scheduler = False
+    transient = (*Membership.transient, "_looked_up", "_plain_rates", "_device", "_probe")
+    has_torch_scheduler = under_loss_scaler = False
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
 
@@ -47,16 +50,22 @@ class TorchRun(Membership):
         super()._start_engines()
         self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
         self._plain_rates: list[float] = []
+        self._key_scales: list[float] = []
+        self._device: torch.device | None = None
+        self._probe: torch.Tensor | None = None
 
     def group_tensors(self, stepping: bool = False) -> list[GroupTensors]:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing() and (not self.recipe.capturable or self.waits_each_step):
             raise EngineError(
-                "A CUDA graph would replay this step's count and hyperparameters for ever. Call "
-                "step outside the graph, or build the framework's own optimizer, as 'torch.Adam'."
+                "A CUDA graph would replay this step's count and hyperparameters for ever. Build "
+                "with capturable=True, and without observers or nonfinite: raise."
             )
         per_group: list[GroupTensors] = []
         states, groups = self._states(), self.param_groups
-        settings = self._settings(stepping)
+        if self._probe is None or self._probe.device != self._probed:
+            self._find_device()
+        rates = self._device_rates() if self._device and stepping else None
+        settings = self._settings(stepping, rates)
         for index, own in enumerate(settings):
             params = groups[index]["params"]
             grads = [*map(_GRAD, params)]
@@ -65,13 +74,60 @@ class TorchRun(Membership):
             )
         if is_distributed():
             self._check_sharding(per_group)
+        return self._on_device(per_group, rates or {}) if self._device else per_group
+
+    def _find_device(self) -> None:
+        """`model.to` changes tensors in place, so one of them is watched."""
+        params = params_of(self.param_groups)
+        self._device = accelerator_of(params, self.recipe.capturable)
+        self._probe = next(
+            (x for x in params if x.device == self._device), next(iter(params), None)
+        )
+        self._probed = None if self._probe is None else self._probe.device
+        if self._device is None and isinstance(self.executor, DeviceExecutor):
+            self.catch_up()
+            idle, self.executor = self.executor.idle_states, self.host_executor()
+            self.executor.idle_states = idle
+
+    def _device_rates(self) -> dict[int, tuple[torch.Tensor, float]]:
+        """By group, each rate that is a factor on a tensor which the host need not read."""
+        readers, groups, rates = self.readers(), self.param_groups, {}
+        if not any(map(_IS_SCALED, readers)):
+            rates = {id(x): (x["lr"], 1.0) for x in groups if torch.is_tensor(x["lr"])}
+        if not any(map(_IS_KEYED, readers)):
+            rates |= {id(x.group): (x.tensor, x.factor) for x in self.followers if x.gives_rate()}
+        return {key: rate for key, rate in rates.items() if rate[0].device == self._device}
+
+    def _on_device(
+        self, per_group: list[GroupTensors], rates: Mapping[int, tuple[torch.Tensor, float]]
+    ) -> list[GroupTensors]:
+        """Say which numbers the device computes, and have an executor there."""
+        assert self._device is not None
+        for index, group in enumerate(self.param_groups):
+            live: dict[str, Any] = dict.fromkeys(group[METADATA]["scheduled"], (None, 1.0))
+            if "lr" in live:
+                key = self._key_scales[index] if self.may_be_keyed and self._key_scales else 1.0
+                live["lr"] = None, key * float(group[METADATA]["lr_factor"])
+            elif id(group) in rates:
+                live["lr"] = rates[id(group)][0].reshape(()), rates[id(group)][1]
+            per_group[index] = per_group[index]._replace(live=live)
+        loss_scaled = self.under_loss_scaler or self.window_overflowed
+        use_device(self, self._device, loss_scaled or needs_resident(self, per_group))
         return per_group
 
-    def _settings(self, stepping: bool) -> list[Settings]:
-        """What each group's next update would use. Only a step writes scaled rates back."""
+    def _settings(self, stepping: bool, unread: Collection[int] | None) -> list[Settings]:
+        """What each group's next update would use. Only a step writes scaled rates back.
+
+        The groups with the ids `unread` have their rates on the device, so any rate will do.
+        """
         readers, groups = self.readers(), self.param_groups
         if self.followers:
-            self._follow_tensors()
+            self._follow_tensors(unread or ())
+        if unread:
+            groups = [
+                x | {"lr": 1.0} if torch.is_tensor(x["lr"]) and id(x) in unread else x
+                for x in groups
+            ]
         settings = [*map(GroupReader.read, readers, groups)]
         if scheduled := self.scheduled():
             for index, own in enumerate(settings):
@@ -99,14 +155,15 @@ class TorchRun(Membership):
                         group["lr"] = new
         if keyed:
             blind = self.has_torch_scheduler or "lr" in scheduled
-            keys = pending_keys(groups, rates, base, blind)
+            keys = self._key_scales = pending_keys(groups, rates, base, blind)
             rates = [*map(mul, rates, keys)]
         return settings if rates == given else [*map(GroupReader.at_rate, readers, rates)]
 
-    def _follow_tensors(self) -> None:
+    def _follow_tensors(self, unread: Collection[int] = ()) -> None:
         rules = {id(reader.metadata): reader.rule for reader in self.readers()}
         for follower in self.followers:
-            if rule := rules.get(id(follower.group[METADATA])):
+            is_unread = follower.name == "lr" and id(follower.group) in unread
+            if not is_unread and (rule := rules.get(id(follower.group[METADATA]))):
                 follower.follow(rule)
 
     def _states(self) -> list[list[dict[str, Any]]]:
@@ -119,7 +176,7 @@ class TorchRun(Membership):
             states = [[self.state[p] for p in group["params"]] for group in groups]
             inside = {id(state) for own in states for state in own}
             self.executor.idle_states = [x for x in self.parameter_states() if id(x) not in inside]
-            self._looked_up = self._state_objects(), states
+            self._looked_up, self._probe = (self._state_objects(), states), None
         return states
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
@@ -150,6 +207,7 @@ class TorchRun(Membership):
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
         self.check_training("save the optimizer")
+        self.catch_up()
         self.follow_names()
         self._follow_tensors()
         for reader, group, names in zip(self.readers(), self.param_groups, self.names, strict=True):
@@ -185,6 +243,7 @@ class TorchRun(Membership):
 
     def current_lr(self, state: Any) -> float:
         if "lr" in self.recipe.schedules:
+            self.catch_up()
             return self.scheduled()["lr"]
         self._follow_tensors()
         group = min(self.param_groups, key=_distance_from_base)

@@ -7,18 +7,18 @@ at a time.
 Uses private interfaces: a DTensor's `_local_tensor`, and the registry of FSDP2's modules.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.core.contract import outline
+from optfactory.engines.in_place.device.vectors import indices
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.rules import Array
@@ -83,10 +83,10 @@ class ShardableTensors(TorchTensors):
     def assign(self, arrays: Sequence[Tensor], operand: Array) -> None:
         super().assign(*_own_share(arrays, operand))
 
-    def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
+    def norms(self, arrays: Sequence[Tensor], p: float) -> Tensor:
         if is_distributed():  # An empty shard has no largest value.
             arrays = [x if x.numel() else x.new_zeros(1) for x in map(_local, arrays)]
-        return super().powers(arrays, p)
+        return super().norms(arrays, p)
 
 
 def _own_share(arrays: Sequence[Tensor], operand: Array) -> tuple[Sequence[Tensor], Array]:
@@ -133,7 +133,9 @@ class ShardDispatcher(Dispatcher):
                 local = states[i] = self._local_states.get(id(state), {})
                 local.clear()
                 local.update({key: _local(array) for key, array in state.items()})
-                params[i], sizes[group.names[i]] = _local(param), param.numel()
+                params[i] = _local(param)
+                if param.ndim:  # One value is whole on every rank.
+                    sizes[group.names[i]] = param.numel()
                 grads[i] = None if grad is None else _local(_placed(grad, param))
                 self._localised.append((param, state, local))
         return group._replace(params=params, grads=grads, states=states, whole_sizes=sizes)
@@ -142,20 +144,21 @@ class ShardDispatcher(Dispatcher):
         """A DTensor counts its versions apart from its shard's."""
         self._library.written([param for param, has_grad in self._dtensors.values() if has_grad])
 
-    def over_ranks(self, shares: NDArray[np.float64], largest: bool = False) -> NDArray[np.float64]:
+    def over_ranks(self, shares: Array, largest: bool = False) -> Array:
         """The result is equal on every rank. A plain tensor is whole already."""
         alike: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
         for position, (param, _) in self._dtensors.items() if self.is_sharded else ():
             split = tuple(i for i, how in enumerate(param.placements) if not how.is_replicate())
             alike.setdefault((param.device_mesh, split), []).append(position)
-        if alike and largest:  # A maximum over ranks can lose a NaN.
-            shares = np.where(np.isnan(shares), np.inf, shares)
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         for (mesh, split), positions in alike.items():
-            own = torch.from_numpy(shares[positions]).to(mesh.device_type)
+            every = torch.as_tensor(shares)  # It shares their memory.
+            own = every[rows := indices(positions, every.device)].to(mesh.device_type, copy=True)
+            if largest:  # A maximum over ranks can lose a NaN.
+                own = own.nan_to_num(math.inf, math.inf)
             for axis in split:
                 dist.all_reduce(own, operation, mesh.get_group(axis))
-            shares[positions] = own.cpu().numpy()
+            every[rows] = own.to(every.device)
         return shares
 
 

@@ -33,6 +33,13 @@ class Follower:
     factor: float
     seen: float
 
+    def gives_rate(self) -> bool:
+        """Whether the group's rate is still the tensor's, which neither schedule has taken over."""
+        if self.name != "lr" or "lr" in self.group[METADATA]["scheduled"]:
+            return False
+        rate = self.group["lr"]
+        return not torch.is_tensor(rate) and math.isclose(rate, self.seen * self.factor)
+
     def follow(self, rule: Rule) -> None:
         """Pass on a change, unless a scheduler has taken the group over."""
         group, name, value = self.group, self.name, float(self.tensor)

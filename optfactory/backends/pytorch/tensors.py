@@ -15,6 +15,7 @@ from torch import Tensor
 
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
+from optfactory.engines.in_place.device.vectors import wide_dtype
 from optfactory.engines.in_place.library import FREED, Library, Watch, dense_order
 from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import TargetError
@@ -68,10 +69,19 @@ class TorchTensors(Library):
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
 
     def counter(self, value: Any) -> Tensor:
-        ready = type(value) is Tensor and value.is_cpu and value.dtype == torch.float64
+        ready = type(value) is Tensor and value.dtype == wide_dtype(value.device)
         if ready and value.shape == () and self.obstacle(value) is None:
             return value  # type: ignore[no-any-return]
         return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+    def place_counters(
+        self, state: dict[str, Array], names: Sequence[str], param: Tensor, on_device: bool
+    ) -> None:
+        for name in names:
+            if on_device or not state[name].is_cpu:
+                device = param.device if on_device else torch.device("cpu")
+                with torch.inference_mode(False):
+                    state[name] = state[name].to(device, wide_dtype(device))
 
     def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
         if array.layout != torch.strided:
@@ -145,13 +155,17 @@ class TorchTensors(Library):
         torch._foreach_copy_(list(arrays), list(values))
 
     def powers(self, arrays: Sequence[Tensor], p: float) -> list[float]:
-        wide = torch.float32 if arrays[0].device.type == "mps" else torch.float64
-        norms = torch.stack(
+        norms = self.norms(arrays, p)
+        return (norms if math.isinf(p) else norms.cpu().double() ** p).tolist()
+
+    def norms(self, arrays: Sequence[Tensor], p: float) -> Tensor:
+        """Each tensor's norm, in one vector on their device."""
+        wide = wide_dtype(arrays[0].device)
+        return torch.stack(
             torch._foreach_norm(list(arrays), p, dtype=wide)
             if VERSION >= (2, 5)
             else [torch.linalg.vector_norm(array, p, dtype=wide) for array in arrays]
         )
-        return (norms if math.isinf(p) else norms.cpu().double() ** p).tolist()
 
     def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
         return array.view(getattr(torch, dtype))

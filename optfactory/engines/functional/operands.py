@@ -60,6 +60,10 @@ class Operand:
     def __matmul__(self, other: "Operand") -> "Operand":
         return self.trace.matmul(self, other)
 
+    @property
+    def T(self) -> "Operand":
+        return self.trace.permute_dims(self, tuple(reversed(range(self.ndim))))
+
     def __getitem__(self, index: Any) -> "Operand":
         return Operand(self.trace, self.trace.array(self, self.dtype)[index], self.pick)
 

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from itertools import compress, count
 from operator import is_, is_not
 
-import numpy as np
-from numpy.typing import NDArray
-
 from optfactory.core.bound_rule import BoundRule
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.plan import Placed, Plan, any_given
+from optfactory.engines.in_place.planning import Engines
 from optfactory.rules import Array
 
 
@@ -26,16 +24,16 @@ class Dispatcher:
     def __init__(
         self,
         library: Library,
-        engine: str,
+        engines: Engines,
         bound: BoundRule | None = None,
         wide_grads: bool = False,
     ) -> None:
-        self._library, self._engine = library, engine
+        self._library, self._engines = library, engines
         self._bound, self._wide_grads = bound, wide_grads
         self._forget()
 
     def _forget(self) -> None:
-        self._plan = Plan(self._library, self._engine, self._bound, self._wide_grads)
+        self._plan = Plan(self._library, self._engines, self._bound, self._wide_grads)
         self._key: list[tuple[BoundRule, int, int]] = []
         self.params: list[Array] = []
         self._states: list[dict[str, Array]] = []
@@ -52,7 +50,7 @@ class Dispatcher:
         params: list[Array] = []
         states: list[dict[str, Array]] = []
         key = []
-        for settings, _, own_params, own_grads, own_states, layouts, _ in groups:
+        for settings, _, own_params, own_grads, own_states, layouts, _, _ in groups:
             key.append((settings.bound, id(layouts), len(params)))
             grads += own_grads
             params += own_params
@@ -104,7 +102,7 @@ class Dispatcher:
         for part, _, _ in self.busy:
             part.release()
 
-    def over_ranks(self, shares: NDArray[np.float64], largest: bool = False) -> NDArray[np.float64]:
+    def over_ranks(self, shares: Array, largest: bool = False) -> Array:
         """By position, the sum or the `largest` of every rank's share. Sharding overrides this."""
         return shares
 

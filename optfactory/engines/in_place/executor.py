@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +11,16 @@ from numpy.typing import NDArray
 from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.program import first_sum
 from optfactory.core.progress import Progress
+from optfactory.core.report import StepReport
 from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
-from optfactory.core.step import Scale, norm_from_powers
+from optfactory.core.step import Scale, norm_from_powers, step
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import GroupTensors, Part
+from optfactory.engines.in_place.planning import Engines
 from optfactory.errors import EngineError, NonFiniteError
+from optfactory.recipe.model import Recipe
 from optfactory.rules import Array
 from optfactory.rules.namespace import NUMBERS
 
@@ -31,21 +35,29 @@ class InPlaceExecutor:
 
     xp = NUMBERS
     reading_passes = 0
+    _bound_progress: Progress = {}
+    progress: Any = None
+    """A device's own copy of the run's progress, if it keeps one."""
     groups: Sequence[GroupTensors] = ()
     idle_states: Iterable[dict[str, Array]] = ()
 
     def __init__(
         self,
         library: Library,
-        engine: str,
+        engines: Engines,
         accumulates: bool = False,
         dispatcher: type[Dispatcher] = Dispatcher,
         wide_grads: bool = False,
+        window_engines: Engines | None = None,
     ) -> None:
-        self._library, self._engine, self._accumulates = library, engine, accumulates
-        self.updates = dispatcher(library, engine, None, wide_grads or accumulates)
-        self._window = dispatcher(library, engine, ACCUMULATION, wide_grads)
+        self._library, self.engines, self._accumulates = library, engines, accumulates
+        self.updates = dispatcher(library, engines, None, wide_grads or accumulates)
+        self._window = dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads)
         self._sharing: list[Part] = []
+
+    def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
+        """Run `core.step.step` on the `groups`."""
+        return step(recipe, self, progress, *arguments)
 
     def release(self) -> None:
         self.groups = ()
@@ -54,8 +66,10 @@ class InPlaceExecutor:
     def accumulate(self, scale: float, must_be_finite: bool) -> None:
         try:
             self._window.bind_grads(self.groups)
-            if must_be_finite and not np.isfinite(self._grad_powers(self._window, 2.0)).all():
-                raise NonFiniteError(f"{self.non_finite_gradient()}. Nothing was changed.")
+            if must_be_finite and not math.isfinite(self._grad_powers(self._window, 2.0).sum()):
+                raise NonFiniteError(
+                    f"{non_finite(self.groups, self.culprit())}. Nothing was changed."
+                )
             settings = [group.settings for group in self.groups]
             for part, _, _ in self._window.busy:
                 part.update(settings, scale)
@@ -70,7 +84,7 @@ class InPlaceExecutor:
         """`Settings` has already checked the hyperparameters."""
         groups = self.groups
         if self._accumulates:
-            groups = [group._replace(grads=[*map(_window_sum, group.states)]) for group in groups]
+            groups = [group._replace(grads=self.window_sums(group.states)) for group in groups]
         self.updates.bind_grads(groups)
         self._settings = [group.settings for group in groups]
         self.reading_passes, self._sharing = 0, []
@@ -78,8 +92,10 @@ class InPlaceExecutor:
             if part.outline.passes > self.reading_passes:
                 self.reading_passes = part.outline.passes
             if shared := part.bound.shared:
-                values = [progress[part.bound.shared_key(name)] for name in shared]
-                part.sums[:, 1 : first_sum(part.bound)] = values + [-math.inf] * len(shared)
+                for column, name in enumerate(shared, 1):
+                    part.sums[:, column] = progress[part.bound.shared_key(name)]
+                part.sums[:, 1 + len(shared) : first_sum(part.bound)] = -math.inf
+                self._bound_progress = progress
                 self._sharing.append(part)
         return True
 
@@ -89,54 +105,52 @@ class InPlaceExecutor:
         norms = norm_from_powers(powers, p).tolist() if each else ()
         return float(norm_from_powers(total, p)), norms
 
-    def _grad_powers(self, dispatcher: Dispatcher, p: float) -> NDArray[np.float64]:
-        powers = np.zeros(len(dispatcher.params))
+    def _grad_powers(self, dispatcher: Dispatcher, p: float) -> Array:
+        powers = self.zeros(len(dispatcher.params))
         for part, positions, _ in dispatcher.busy:
             try:
                 own = part.grad_powers(p)
             except EngineError as error:  # A norm's kernel is compiled when it is first needed.
-                no_kernel(self._engine, str(error))
+                no_kernel(self.engines.name, str(error))
                 own = Part.grad_powers(part, p)
             if len(own) == len(powers):
-                powers = own
+                powers = self.vector(own)
             else:
-                powers[positions] = own
+                powers[self.at(positions)] = self.vector(own)
         self._powers = dispatcher.over_ranks(powers, math.isinf(p))
         return self._powers
 
-    def non_finite_gradient(self) -> str:
-        """Name the gradient that has spoilt the last norm."""
-        names = [name for group in self.groups for name in group.names]
-        culprit = names[int(np.argmax(np.nan_to_num(self._powers, nan=np.inf)))]
-        return f"The gradient of {culprit!r} is not finite"
+    def culprit(self) -> int:
+        """The position of the gradient that has spoilt the last norm."""
+        return int(np.argmax(np.nan_to_num(self._powers.tolist(), nan=np.inf)))
 
     def reduce(self, level: int, scale: Scale) -> None:
-        totals: dict[tuple[str, int], list[NDArray[np.float64]]] = {}
+        totals: dict[tuple[str, int], list[tuple[Array, list[int]]]] = {}
         for part, positions, _ in self.updates.busy:
             if level < part.outline.passes:
-                part.reduce(level, self._settings, _share(scale, positions))
+                part.reduce(level, self._settings, self.share(scale, positions))
             for index, total in enumerate(part.outline.totals):
                 if total.level == level:
                     column = part.sums[:, total.column]
-                    totals.setdefault((part.bound.family, index), []).append(column)
+                    totals.setdefault((part.bound.family, index), []).append((column, positions))
         if self.updates.is_sharded:
             self._sum_over_ranks(level)
         for columns in totals.values():
-            with np.errstate(all="ignore"):
-                value = _sum_in_any_order(np.concatenate(columns))
-            for column in columns:
+            value = self.joined_sum(columns)
+            for column, _ in columns:
                 column[:] = value
 
     def _sum_over_ranks(self, level: int) -> None:
         """Ranks may have other parts, so the shares go by position."""
         width = max(len(part.outline.reductions) for part, _, _ in self.updates.busy)
-        shares, places = np.zeros((len(self.updates.params), width)), []
+        shares, places = self.zeros(len(self.updates.params), width), []
         for part, positions, _ in self.updates.busy:
-            for index, reduction in enumerate(part.outline.reductions):
+            for index, reduction in enumerate(part.outline.reductions if part.shards else ()):
                 # A number that is summed is the whole tensor's already.
                 if reduction.level == level and not reduction.operand.scalar:
-                    column, rows = part.sums[:, reduction.column], part.is_shard
-                    places.append((column, rows, own := (np.array(positions)[rows], index)))
+                    column, rows = part.sums[:, reduction.column], self.at(part.shards)
+                    own = self.at([positions[row] for row in part.shards]), index
+                    places.append((column, rows, own))
                     shares[own] = column[rows]
         shares = self.updates.over_ranks(shares)
         for column, rows, own in places:
@@ -144,7 +158,7 @@ class InPlaceExecutor:
 
     def update(self, scale: Scale, when: bool = True, in_range: bool = True) -> None:
         for part, positions, _ in self.updates.busy:
-            own = scale if isinstance(scale, float) else _share(scale, positions)
+            own = scale if isinstance(scale, float) else self.share(scale, positions)
             part.update(self._settings, own)
         if self.updates.is_sharded:
             self.updates.mark_written()
@@ -160,13 +174,38 @@ class InPlaceExecutor:
                     new[key] = NUMBERS.maximum(value, new.get(key, value))
         return new
 
+    def forget_window(self) -> None:
+        """A state has been loaded, so other parameters may hold a sum."""
 
-def _window_sum(state: dict[str, Array]) -> Array | None:
-    return state[GRAD_SUM] if float(state.get(MICRO_BATCHES, 0)) else None
+    def window_sums(self, states: Sequence[dict[str, Array]]) -> list[Array | None]:
+        return [x[GRAD_SUM] if float(x.get(MICRO_BATCHES, 0)) else None for x in states]
+
+    # Vectors with a value for each parameter.
+
+    def zeros(self, *shape: int) -> Array:
+        return np.zeros(shape)
+
+    def at(self, positions: Sequence[int]) -> Any:
+        return positions
+
+    def vector(self, values: Array) -> Array:
+        return values
+
+    def joined_sum(self, columns: list[tuple[Array, list[int]]]) -> Array:
+        """The sum of these parts' values, each of which comes with its positions."""
+        with np.errstate(all="ignore"):
+            return _sum_in_any_order(np.concatenate([column for column, _ in columns]))
+
+    def share(self, scale: Scale, positions: list[int]) -> Array:
+        """A part's share of the step's scale."""
+        return np.array(scale)[positions] if isinstance(scale, list) else scale
 
 
-def _share(scale: Scale, positions: list[int]) -> Array:
-    return np.array(scale)[positions] if isinstance(scale, list) else scale
+def non_finite(groups: Sequence[GroupTensors], position: int) -> str:
+    """Name a gradient that is not finite. The groups may have changed since that was found."""
+    names = [name for group in groups for name in group.names]
+    whose = repr(names[position]) if position < len(names) else "a parameter"
+    return f"The gradient of {whose} is not finite"
 
 
 def _sum_in_any_order(values: NDArray[np.float64]) -> Array:

@@ -67,7 +67,12 @@ class Library(ABC):
 
     @abstractmethod
     def counter(self, value: Any) -> Array:
-        """A float64 scalar in host memory: `value` itself if it is one."""
+        """A float64 scalar: `value` itself if it is one, and else one in host memory."""
+
+    def place_counters(  # noqa: B027
+        self, state: dict[str, Array], names: Sequence[str], param: Array, on_device: bool
+    ) -> None:
+        """Move these scalar slots to the parameter's device, or else to the host."""
 
     @abstractmethod
     def conform(self, array: Array, like: Array, dtype: str, layout: bool) -> Array:

@@ -24,7 +24,8 @@ class GroupTensors(NamedTuple):
 
     If `grads[i]` is None, parameter `i` and its state are left unchanged. `layouts` describes, by
     name, at least the parameters that are transposed or stacked. `whole_sizes` has, by name, the
-    size of each parameter of which these tensors are one shard.
+    size of each parameter of which these tensors are one shard. `live` has the numbers that the
+    device knows better than `settings`: each is a factor on a tensor, or on None, its schedule.
     """
 
     settings: Settings
@@ -34,6 +35,7 @@ class GroupTensors(NamedTuple):
     states: Sequence[dict[str, Array]]
     layouts: Mapping[str, ParameterInfo] = {}
     whole_sizes: Mapping[str, int] = {}
+    live: Mapping[str, tuple[Array | None, float]] = {}
 
 
 class Member(NamedTuple):
@@ -55,6 +57,7 @@ class Part(ABC):
     """
 
     engine: str
+    counts_on_device = False
 
     def __init__(
         self, library: Any, bound: BoundRule, members: list[Member], dtype: str, grad_dtype: str
@@ -65,11 +68,14 @@ class Part(ABC):
         self.slots, self.outline = bound.slots(dtype), outline(bound)
         self.sizes = [math.prod(param.shape) for param in self.params]
         self.sums = np.zeros((len(members), first_sum(bound) + len(self.outline.reductions)))
-        self.is_shard = np.array([member.whole_size is not None for member in members])
+        self.shards = [row for row, member in enumerate(members) if member.whole_size is not None]
         self.sums[:, SIZE] = [
             max(member.whole_size or size, 1)
             for member, size in zip(members, self.sizes, strict=True)
         ]
+        counters = [name for name, spec in self.slots.items() if spec.scalar]
+        for member in members:
+            library.place_counters(member.state, counters, member.param, self.counts_on_device)
         held = [(m.state, name) for name in self.slots for m in members if name in m.state]
         self._holders = [state for state, _ in held]
         self._keys = [name for _, name in held]

@@ -14,11 +14,10 @@ from optfactory.core.bound_rule import BoundRule
 from optfactory.core.contract import check_totals
 from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, working_dtype
 from optfactory.engines.in_place.array import ArrayPart
-from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.library import FREED, Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import GroupTensors, Member, Part
-from optfactory.engines.in_place.planning import choose_engine, fitted_state, overlapping
+from optfactory.engines.in_place.planning import Engines, fitted_state, overlapping
 from optfactory.engines.in_place.table import FusedPart
 from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.rules import Array
@@ -52,9 +51,9 @@ class Plan:
     """
 
     def __init__(
-        self, library: Library, engine: str, bound: BoundRule | None, wide_grads: bool
+        self, library: Library, engines: Engines, bound: BoundRule | None, wide_grads: bool
     ) -> None:
-        self._library, self._engine = library, engine
+        self._library, self._engines = library, engines
         self._bound, self._wide_grads = bound, wide_grads
         self._clear()
 
@@ -122,7 +121,7 @@ class Plan:
             self.revise(groups, grads, starts)
         else:
             self._shared = shared
-            self._place(awake)
+            self._place(awake, groups)
 
     def _drop_parts(self, grads: Sequence[Array | None], newcomers: int) -> list[int]:
         """Drop the parts that no longer hold, and return their positions.
@@ -176,16 +175,21 @@ class Plan:
             name, index, param, state, group.layouts.get(name), group.whole_sizes.get(name)
         )
 
-    def _place(self, awake: dict[int, tuple[BoundRule, Member]]) -> None:
+    def _place(
+        self, awake: dict[int, tuple[BoundRule, Member]], groups: Sequence[GroupTensors]
+    ) -> None:
         """Put new members into parts. Without any, merge the parts once their time is up."""
         library = self._library
         buckets: dict[Bucket, dict[int, Member]] = {}
         for position, (bound, member) in awake.items():
-            kind, reason = choose_engine(library, bound, member.param, self._engine)
+            dtype, settings = library.dtype(member.param), groups[member.group].settings
+            given = library, bound, settings, member.param, self._grad_dtype(dtype)
+            kind, reason = self._engines.choose(*given)
             if position in self._shared:
-                kind, reason = ArrayPart, "it shares memory with another parameter"
+                kind, reason = None, "it shares memory with another parameter"
+            kind = kind or self._engines.array_kind(bound, dtype)
             self.report[member.name] = kind.engine, reason
-            key = Bucket(kind, bound, library.dtype(member.param), library.device(member.param))
+            key = Bucket(kind, bound, dtype, library.device(member.param))
             buckets.setdefault(key, {})[position] = member
         if not awake and not self.steps_to_merge:
             buckets = {bucket: {} for bucket in self._split_buckets()}
@@ -196,6 +200,9 @@ class Plan:
         self._ever_placed.update(awake)
         self.parts.sort(key=lambda entry: entry[1][0])
 
+    def _grad_dtype(self, dtype: str) -> str:
+        return working_dtype(dtype) if self._wide_grads else dtype
+
     def _split_buckets(self) -> list[Bucket]:
         counts = Counter(bucket for _, _, bucket in self.parts)
         return [bucket for bucket, count in counts.items() if count > 1]
@@ -204,7 +211,9 @@ class Plan:
         kind, bound, dtype, _ = bucket
         # A run and its resumed copy must agree on the order of parameters that share memory, and on
         # which matrices are multiplied in one batch.
-        whole = not members or (kind is ArrayPart and (self._shared or not bound.rule.elementwise))
+        whole = not members or (
+            kind.engine == "array" and (self._shared or not bound.rule.elementwise)
+        )
         for entry in sorted(self.parts, key=lambda entry: len(entry[1])):
             part, positions, other = entry
             if other == bucket and (whole or len(positions) <= 2 * len(members)):
@@ -217,16 +226,13 @@ class Plan:
             return
         positions = sorted(members)
         ordered = [members[position] for position in positions]
-        if kind is ArrayPart and bound.coded(dtype):
-            kind = CompactArrayPart
-        grad_dtype = working_dtype(dtype) if self._wide_grads else dtype
         try:
-            part = kind(self._library, bound, ordered, dtype, grad_dtype)
+            part = kind(self._library, bound, ordered, dtype, self._grad_dtype(dtype))
         except EngineError as error:
             if kind.engine != "cpu":
                 raise
-            no_kernel(self._engine, str(error))
+            no_kernel(self._engines.name, str(error))
             self.report |= {member.name: (ArrayPart.engine, str(error)) for member in ordered}
-            self._add_part(bucket._replace(kind=ArrayPart), members)
+            self._add_part(bucket._replace(kind=self._engines.array_kind(bound, dtype)), members)
         else:
             self.parts.append((part, positions, bucket))

@@ -1,17 +1,20 @@
 """Give each parameter its state, and choose the engine that runs it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.core.bound_rule import BoundRule
+from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import trace
 from optfactory.core.slots import DTYPES
 from optfactory.engines.in_place.array import ArrayPart
+from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.compact_state import as_floats, encoded
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
@@ -19,10 +22,8 @@ from optfactory.engines.in_place.part import Part
 from optfactory.errors import EngineError, StateError, TargetError
 from optfactory.rules import Array
 
-KERNELS = {"cpu": ("cpu", "CpuPart", "numba"), "cuda": ("cuda", "CudaPart", "triton")}
-"""By type of device: the engine, its kind of part, and the compiler that it needs."""
-
-_UNTRIED = "the Triton kernels have not passed on a real GPU; engine='fused' uses them"
+Choice: TypeAlias = tuple[type[Part] | None, str]
+"""A kind of part, or None for the array engine, and the reason."""
 
 
 def check_dtype(name: str, dtype: str) -> None:
@@ -84,40 +85,50 @@ def overlapping(spans: NDArray[np.int64]) -> set[int]:
     return {*with_earlier.tolist(), *with_later.tolist()}
 
 
-def choose_engine(
-    library: Library, bound: BoundRule, param: Array, engine: str
-) -> tuple[type[Part], str]:
-    """Return the kind of part that updates this parameter, and why."""
-    if engine == "array":
-        return ArrayPart, "engine='array' was asked for"
-    if not bound.rule.fusable:
-        return ArrayPart, "the rule works on whole tensors"
-    if obstacle := library.obstacle(param):
-        return ArrayPart, obstacle
-    in_blocks = any(spec.scope == "block" for spec in bound.slots(library.dtype(param)).values())
-    if in_blocks and not library.is_row_major(param):
-        return ArrayPart, "int8 state is in row-major blocks, and its memory is in another order"
-    device = library.device(param).split(":")[0]
-    if engine == "auto" and device == "cuda":
-        return ArrayPart, _UNTRIED
-    kind, reason = _fused_kind(bound, library.dtype(param), device)
-    if kind is None and (engine == "fused" or device in KERNELS):
-        no_kernel(engine, reason)
-    return kind or ArrayPart, reason
+@dataclass(frozen=True)
+class Engines:
+    """Chooses each parameter's engine on the host. `name` is what the user asked for."""
+
+    name: str
+
+    def choose(
+        self, library: Library, bound: BoundRule, settings: Settings, param: Array, grad_dtype: str
+    ) -> Choice:
+        if self.name == "array":
+            return None, "engine='array' was asked for"
+        if not bound.rule.fusable:
+            return None, "the rule works on whole tensors"
+        if obstacle := library.obstacle(param):
+            return None, obstacle
+        in_blocks = any(x.scope == "block" for x in bound.slots(library.dtype(param)).values())
+        if in_blocks and not library.is_row_major(param):
+            return None, "int8 state is in row-major blocks, and its memory is in another order"
+        return self.kernel(library, bound, settings, param, grad_dtype)
+
+    def kernel(
+        self, library: Library, bound: BoundRule, settings: Settings, param: Array, grad_dtype: str
+    ) -> Choice:
+        """The choice for a parameter that a kernel could update."""
+        device = library.device(param).split(":")[0]
+        kind, reason = None, f"there is no kernel for {device}"
+        if device == "cpu":
+            kind, reason = _cpu_kernel(bound, library.dtype(param))
+        if kind is None and (self.name == "fused" or device == "cpu"):
+            no_kernel(self.name, reason)
+        return kind, reason
+
+    def array_kind(self, bound: BoundRule, dtype: str) -> type[Part]:
+        return CompactArrayPart if bound.coded(dtype) else ArrayPart
 
 
 @cache
-def _fused_kind(bound: BoundRule, dtype: str, device: str) -> tuple[Any, str]:
-    if device not in KERNELS:
-        return None, f"there is no kernel for {device}"
-    package, part, compiler = KERNELS[device]
+def _cpu_kernel(bound: BoundRule, dtype: str) -> Choice:
     try:
         trace(bound, dtype)
-        kind = getattr(import_module(f"optfactory.engines.in_place.{package}"), part)
+        kind = import_module("optfactory.engines.in_place.cpu").CpuPart
         reason = kind.obstacle(dtype)
     except EngineError as error:
         reason = str(error)
     except Exception as error:  # Numba can fail in many ways beside a NumPy too new for it.
-        advice = f"pip install 'optfactory[{compiler}]'"
-        reason = f"{compiler.title()} cannot be imported ({error}); {advice}"
+        reason = f"Numba cannot be imported ({error}); pip install 'optfactory[numba]'"
     return (None, reason) if reason else (kind, "one kernel updates all such parameters")

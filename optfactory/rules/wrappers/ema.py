@@ -19,6 +19,7 @@ from optfactory.rules import (
 def wrap(rule: Rule, o: Values) -> Rule:
     """
     ema = decay * ema + (1 - decay) * w         (w after the update; ema starts as the first w)
+    If the rule has its own weights to evaluate, those are averaged.
     With warmup, the decay is at most (1 + t) / (10 + t).
     """
 
@@ -26,6 +27,8 @@ def wrap(rule: Rule, o: Values) -> Rule:
         increment, new = rule.update(xp, grad, param, state, h)
         share = xp.maximum(1 - o.decay, 9 / (10 + h.t)) if o.warmup else 1 - o.decay
         weights = moved(xp, param, increment, h)
+        if rule.eval_weights:
+            weights = rule.eval_weights(xp, weights, Values(**vars(state) | new), h)
         return increment, {**new, "ema": state.ema + share * (weights - state.ema)}
 
     state = {**rule.state, "ema": Slot(weights=True)}

@@ -15,9 +15,10 @@ from optfactory.engines.in_place.table import ABSENT, FIRST_SLOT, PARAM
 TILE = 1024
 """How many values one instance of a kernel holds at a time, as rows of one block each."""
 
-_SHAPE = TILE // BLOCK, BLOCK
+_TAIL = 256
+"""The same in the masked loop, whose width sets how many registers the whole kernel needs."""
 
-_OPERATIONS = {
+OPERATIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
     **{op: f"tl.{op}({{0}})" for op in "abs cos exp floor log sqrt".split()},
     **{op: f"libdevice.{op}({{0}})" for op in ("expm1", "tanh")},
@@ -54,13 +55,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 @triton.jit
-def kernel(rows, chunks, grads, floats, partials):
+def kernel(rows, chunks, grads, when, floats, partials):
     chunk = tl.program_id(0).to(tl.int64)
     row = tl.load(chunks + 3 * chunk)
     start = tl.load(chunks + 3 * chunk + 1)
     stop = tl.load(chunks + 3 * chunk + 2)
-    grad_at = tl.load(grads + 2 * row)
-    if grad_at != {absent}:
+    grad_at = tl.load(grads + row)
+    if (grad_at != {absent}) & (tl.load(when) != 0):
 {body}
 """
 
@@ -80,25 +81,28 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
     """
 
     def loop(first: str, last: str, whole: bool) -> list[str]:
-        lines = []
+        size, lines = TILE if whole else _TAIL, []
         for name, dtype in dtypes.items():
             pointer = f"{name}_at.to(tl.pointer_type(tl.{dtype})) + offset"
             lines.append(f"{name} = " + (f"tl.multiple_of({pointer}, 16)" if whole else pointer))
         lines += tile("None") if whole else ["inside = i < stop - offset", *tile("inside")]
-        return [f"for offset in range({first}, {last}, {TILE}):", *_indented(lines)]
+        return [
+            f"block = tl.arange(0, {size // BLOCK})[:, None]",
+            f"i = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+            f"for offset in range({first}, {last}, {size}):",
+            *_indented(lines),
+        ]
 
     aligned = f"({' | '.join(f'{name}_at' for name in dtypes)}) % 16 == 0"
     return [
-        f"block = tl.arange(0, {TILE // BLOCK})[:, None]",
-        f"i = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
         f"middle = tl.where({aligned}, stop - (stop - start) % {TILE}, start)",
         *loop("start", "middle", True),
         *loop("middle", "stop", False),
     ]
 
 
-def uploaded(program: Program) -> list[Symbol]:
-    """The scalars that the kernel reads. The host evaluates them, in double."""
+def given_scalars(program: Program) -> list[Symbol]:
+    """The scalars that the kernel reads. `cuda.scalars` computes them."""
     read = [
         operand for symbol in program.symbols if not symbol.scalar for operand in symbol.operands
     ]
@@ -110,10 +114,10 @@ def uploaded(program: Program) -> list[Symbol]:
 def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_dtype: str) -> str:
     """The kernel of one pass. A reading pass writes each chunk's sums to `partials`.
 
-    `grads` has each row's gradient and its case. `floats` has each case's `uploaded` scalars.
+    `grads` has each row's gradient, and `floats` its `given_scalars`.
     """
     work = working_dtype(dtype)
-    operations = _OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
+    operations = OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
     specs = {f"slot{index}": spec for index, spec in enumerate(slots) if not spec.scalar}
     columns = {f"slot{index}": FIRST_SLOT + index for index in range(len(slots))}
     dtypes = {name: spec.dtype for name, spec in specs.items() if spec.scope != "block"}
@@ -141,7 +145,8 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
         for k, (operand, p, *_) in enumerate(program.reductions):
             if not operand.scalar:
                 x = f"tl.where({inside}, {operand.name}, 0.0).to(tl.float64)"
-                lines += [f"x = {x}", f"total{k} = {_fold(p).format(f'total{k}')}"]
+                total = f"{'whole' if mask == 'None' else 'tail'}{k}"
+                lines += [f"x = {x}", f"{total} = {_fold(p).format(total)}"]
         if (
             results and specs.keys() - dtypes.keys()
         ):  # Many threads read a range, and one writes it.
@@ -152,24 +157,26 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
             lines.append("tl.store({0}, {2}, {1})".format(*place(array), value))
         return lines
 
-    scalars, width = uploaded(program), FIRST_SLOT + len(slots)
+    scalars, width = given_scalars(program), FIRST_SLOT + len(slots)
     ahead = [
         f"{name}_at = tl.load(rows + {width} * row + {column})"
         for name, column in (({"param": PARAM} | columns) if slots else {}).items()
     ]
-    ahead.append(f"case = floats + {len(scalars)} * tl.load(grads + 2 * row + 1)")
+    ahead.append(f"case = floats + {len(scalars)} * row")
     for position, symbol in enumerate(scalars):
         value = f"tl.load(case + {position})"
-        truth = f"tl.full({_SHAPE}, {value}, tl.{work}) != 0"
+        truth = f"tl.full((1, 1), {value}, tl.{work}) != 0"
         ahead.append(f"{symbol.name} = {truth if symbol.op in TESTS else value}")
     after = []
     for k, (operand, p, *_) in enumerate(program.reductions):
-        ahead.append(f"total{k} = tl.zeros({_SHAPE}, tl.{'int64' if p == math.inf else 'float64'})")
-        value = f"tl.sum(total{k})"
+        kind = "int64" if p == math.inf else "float64"
+        for loop, size in {"whole": TILE, "tail": _TAIL}.items():
+            ahead.append(f"{loop}{k} = tl.zeros(({size // BLOCK}, {BLOCK}), tl.{kind})")
+        value = f"tl.sum(whole{k}) + tl.sum(tail{k})"
         if operand.scalar:
             value = f"tl.where(start == 0, {operand.name}, 0.0)"
         elif p == math.inf:
-            value = f"tl.max(total{k}).to(tl.float64, bitcast=True)"
+            value = f"tl.maximum(tl.max(whole{k}), tl.max(tail{k})).to(tl.float64, bitcast=True)"
         after.append(f"tl.store(partials + chunk * {len(program.reductions)} + {k}, {value})")
     return _kernel(ahead + _loops(dtypes, tile) + after)
 
