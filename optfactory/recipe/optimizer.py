@@ -23,6 +23,11 @@ class OptimizerSpec:
     options: Frozen[Any]
     convention: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.name == "muon" and "ns_dtype" not in self.options:  # A pickle of release 0.1.0.
+            options = Frozen(with_defaults(self.rule.options, self.options))
+            object.__setattr__(self, "options", options)
+
     @cached_property
     def declared(self) -> Rule | None:
         """The rule before any convention, or None for a native optimizer."""

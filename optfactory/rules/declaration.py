@@ -106,6 +106,9 @@ class Rule:
 
     `eval_weights(xp, param, state, h)` returns the weights to evaluate and ship, if those are not
     the ones that training steps.
+
+    `added_options` names the static options that earlier releases of the rule lacked. PyTorch's
+    groups leave one out while it has its default, so that older checkpoints still fit them.
     """
 
     plugin_kind: ClassVar[str] = "optimizers"
@@ -121,6 +124,7 @@ class Rule:
     fallback: Fallback | None = None
     norms_only: bool = False
     eval_weights: Callable[[Namespace, Array, Values, Values], Array] | None = None
+    added_options: tuple[str, ...] = ()
     interface: int = 1
 
     def __post_init__(self) -> None:

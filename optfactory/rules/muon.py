@@ -43,13 +43,21 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
 def orthogonalised(xp: Namespace, x: Array, h: Values) -> Array:
     """The Newton-Schulz iteration, on the smaller of the matrix's two Gram matrices."""
     a, b, c = h.ns_coefficients
+    is_fast = xp.is_accelerated(x) and xp.resolution(x) > 2.0**-52
+    narrows = is_fast if h.ns_dtype == "auto" else h.ns_dtype == "bfloat16"
+
+    def rounded(x: Array) -> Array:
+        return xp.narrowed(x) if narrows else x
+
+    x = rounded(x)
     tall = x.shape[-2] > x.shape[-1]
     for _ in range(h.ns_steps):
         flipped = xp.permute_dims(x, (1, 0) if x.ndim == 2 else (0, 2, 1))
-        gram = flipped @ x if tall else x @ flipped
-        polynomial = b * gram + c * (gram @ gram)
-        x = a * x + (x @ polynomial if tall else polynomial @ x)
-    return x
+        gram = rounded(flipped @ x if tall else x @ flipped)
+        polynomial = rounded(xp.add_product(gram, gram, gram, b, c))
+        left, right = (x, polynomial) if tall else (polynomial, x)
+        x = rounded(xp.add_product(x, left, right, a))
+    return xp.widened(x)
 
 
 def is_not_hidden_matrix(info: Any) -> bool:
@@ -77,11 +85,18 @@ muon = Rule(
             "How the step scales with the matrix's shape. None is original.",
             choices=("original", "match_rms_adamw"),
         ),
+        "ns_dtype": Choice(
+            "auto",
+            "The iteration's precision. auto is bfloat16 on a GPU under PyTorch, else float32. "
+            "float64 weights iterate in float64 unless this is bfloat16.",
+            choices=("auto", "bfloat16", "float32"),
+        ),
     },
+    added_options=("ns_dtype",),
     state={"momentum_buffer": Slot()},
     elementwise=False,
     fallback=Fallback("adamw", is_not_hidden_matrix),
     conventions={
-        "torch": Convention(note="PyTorch iterates in bfloat16, which moves a step by about 1%.")
+        "torch": Convention(note="PyTorch iterates in bfloat16 on a CPU too: see ns_dtype.")
     },
 )

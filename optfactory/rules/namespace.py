@@ -234,6 +234,43 @@ class Namespace:
         self._uses("permute_dims")
         return self._function("permute_dims")(x, axes)
 
+    def is_accelerated(self, x: Array) -> bool:
+        """Whether the tensor is known to be on a GPU, where `narrowed` ones multiply faster."""
+        self._uses("is_accelerated")
+        return "is_accelerated" in self._overrides and bool(self._function("is_accelerated")(x))
+
+    def narrowed(self, x: Array) -> Array:
+        """The tensor in bfloat16, for `@` and `add_product`. Return only what is `widened` again.
+
+        A framework without bfloat16 rounds the values, and keeps their dtype.
+        """
+        self._uses("narrowed")
+        if "narrowed" in self._overrides:
+            return self._function("narrowed")(x)
+        # Veltkamp's splitting, which keeps the first 8 bits.
+        unit = self.resolution(x) * 2**7
+        small = x * unit
+        spread = x + small
+        return (spread - (spread - small)) / unit
+
+    def widened(self, x: Array) -> Array:
+        """A `narrowed` tensor in the gradient's dtype. Any other stays as it is."""
+        self._uses("widened")
+        if "widened" in self._overrides:
+            return self._function("widened")(x)
+        return self.astype(x, self._dtype) if self._dtype and _is_narrow(x) else x
+
+    def add_product(self, x: Array, a: Array, b: Array, keep: float, factor: float = 1) -> Array:
+        """`keep * x + factor * (a @ b)`, with `keep` and `factor` never rounded to bfloat16.
+
+        For `narrowed` operands, the result may be either narrow or wide.
+        """
+        self._uses("add_product")
+        if "add_product" in self._overrides and _is_narrow(x):
+            return self._function("add_product")(x, a, b, keep, factor)
+        product = self.widened(a @ b)
+        return keep * self.widened(x) + (product if factor == 1 else factor * product)
+
     def argsort(self, x: Array, axis: int = -1, descending: bool = False) -> Array:
         """The indices that sort the values along an axis. Equal values keep their order."""
         self._uses("argsort")
@@ -288,6 +325,10 @@ class Namespace:
         if rows is not None:
             rows = rows * self.reshape(signs, (*signs.shape[:-2], signs.shape[-1], 1))
         return columns * signs, rows, None if values is None else values + spoilt
+
+
+def _is_narrow(x: Array) -> bool:
+    return "bfloat16" in str(getattr(x, "dtype", ""))
 
 
 def _size(x: Array) -> int:

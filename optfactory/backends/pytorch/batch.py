@@ -188,6 +188,27 @@ def _mean_squares(x: torch.Tensor, *axes: int) -> list[torch.Tensor]:
     return [torch.linalg.vector_norm(x, dim=i, keepdim=True) ** 2 / x.shape[i] for i in axes]
 
 
+class _AddProduct(torch.autograd.Function):
+    """One `baddbmm`, even on a stack. `vmap` would take it apart, and round each part."""
+
+    @staticmethod
+    def forward(x: Any, a: Any, b: Any, keep: float, factor: float) -> Any:
+        stacks = (y.reshape(-1, *y.shape[-2:]) for y in (x, a, b))
+        return torch.baddbmm(*stacks, beta=keep, alpha=factor).reshape(x.shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is differentiated."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *operands: Any) -> Any:
+        x, a, b = (
+            y.expand(info.batch_size, *y.shape) if axis is None else y.movedim(axis, 0)
+            for y, axis in zip(operands[:3], axes, strict=False)
+        )
+        return _AddProduct.forward(x, a, b, *operands[3:]), 0
+
+
 def _add_unless(x: Any, addend: Any, excess: Any, slack: float) -> Any:
     """`where` has no batched form, and would double a step's time. A NaN addend stays, though."""
     over = _plain_sign(_maximum(excess - slack, 0.0) if slack else excess)
@@ -212,6 +233,9 @@ XP = Namespace(
     permute_dims=torch.permute,
     argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
     take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
+    is_accelerated=lambda x: not x.is_cpu,
+    narrowed=torch.Tensor.bfloat16,
+    add_product=_AddProduct.apply,
     lerp=_lerp,
     mean_squares=_mean_squares,
     add_unless=_add_unless,

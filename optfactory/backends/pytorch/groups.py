@@ -28,17 +28,24 @@ def native_key(rule: Rule, name: str) -> str:
 
 
 def native_values(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
-    """All of a rule's options, under PyTorch's keys."""
-    betas = tuple(options[name] for name in rule.betas)
-    return {
+    """A rule's options under PyTorch's keys, less the `implied` ones that have their defaults."""
+    betas, defaults = tuple(options[name] for name in rule.betas), implied(rule)
+    values = {
         native_key(rule, name): betas if name in rule.betas else options[name]
         for name in rule.options
     }
+    return {key: x for key, x in values.items() if key not in defaults or x != defaults[key]}
+
+
+def implied(rule: Rule) -> dict[str, Any]:
+    """The keys that a group may lack, with the values that they then have."""
+    return {native_key(rule, name): rule.options[name].default for name in rule.added_options}
 
 
 def read(rule: Rule, group: Mapping[str, Any], name: str) -> Any:
     """One option of a group, unchecked."""
-    value = group[native_key(rule, name)]
+    key = native_key(rule, name)
+    value = group.get(key, implied(rule)[key]) if name in rule.added_options else group[key]
     return value[rule.betas.index(name)] if name in rule.betas else value
 
 
@@ -70,6 +77,7 @@ class GroupReader:
         self.spec, self.rule = spec, recipe.rule_of(spec)
         self.keys = [native_key(self.rule, name) for name in self.rule.options]
         self._get = itemgetter(*self.keys)
+        self._implied = implied(self.rule)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
         self._settings = self._scaled = Settings(recipe, spec)
@@ -88,7 +96,7 @@ class GroupReader:
         """Return the group's settings as they stand."""
         if len(group) != self._size:
             self._check_keys(group)
-        values = list(self._get(group))
+        values = list(self._get({**self._implied, **group} if self._implied else group))
         if self._betas:
             betas = group["betas"]
             if not isinstance(betas, tuple | list) or len(betas) != len(self._betas):
@@ -112,7 +120,7 @@ class GroupReader:
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):
-            if lost := set(self.keys) - group.keys():
+            if lost := set(self.keys) - group.keys() - self._implied.keys():
                 raise ArgumentError(f"A group has lost its {min(lost)!r}.")
             for key in self.others(group):
                 if key in self.rule.spellings:

@@ -37,6 +37,10 @@ class ArrayFunctions:
         """Some frameworks' sign of NaN is 0, which would hide a spoilt gradient."""
         return self._module.where(x != x, x, self._module.sign(x))
 
+    def is_accelerated(self) -> bool:
+        """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
+        return False
+
     def offsets(self, values: Sequence[int], counter: Array) -> Offset:
         """What turns these integers into offsets for `rows`. `counter` is never negative."""
         return int

@@ -107,7 +107,15 @@ class Trace:
         # The operands are kept beside each result, so that their ids stay theirs.
         self._known: dict[tuple[Any, ...], tuple[Operand, Any]] = {}
         decompositions = {name: partial(self._decomposed, name) for name in ("eigh", "qr", "svd")}
-        self.xp = Namespace(self, size=self.size, cond=self.cond, **decompositions)
+        self.xp = Namespace(
+            self,
+            size=self.size,
+            cond=self.cond,
+            is_accelerated=lambda x: functions.is_accelerated(),
+            narrowed=lambda x: self._converted(x, "bfloat16"),
+            widened=lambda x: self._converted(x, self.working) if x.dtype == "bfloat16" else x,
+            **decompositions,
+        )
 
     def __getattr__(self, name: str) -> Callable[..., Operand]:
         getattr(self.functions, name)
@@ -127,6 +135,9 @@ class Trace:
 
     def size(self, x: Operand) -> int:
         return max(math.prod(x.shape), 1) if x.pick else 1
+
+    def _converted(self, x: Operand, dtype: str) -> Operand:
+        return Operand(self, self._cast(x.array, dtype), x.pick, x.axes)
 
     def argsort(self, x: Operand, axis: int) -> Operand:
         return Operand(self, self.functions.argsort(self._laid_out(x, None), axis=axis), x.pick)
