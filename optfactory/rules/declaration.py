@@ -134,8 +134,10 @@ class Rule:
             raise PluginError("A rule needs an option 'lr' that is a Number.")
         for name in (*self.options, *self.state):
             if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in ("t", *RESERVED_SLOTS):
-                raise PluginError(f"A rule cannot have an option or slot named {name!r}. "
-"A name is in lower case, and none that optfactory uses.")
+                raise PluginError(
+                    f"A rule cannot have an option or slot named {name!r}. "
+                    "A name is in lower case, and none that optfactory uses."
+                )
         if reserved := self.spellings.keys() & _RESERVED_OPTIONS:
             name = min(reserved)
             raise PluginError(f"A rule cannot have an option named {name!r}: optfactory reads it.")

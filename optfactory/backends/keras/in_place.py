@@ -10,17 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 import torch
 
 from optfactory.backends.eager import EagerRun
 from optfactory.backends.keras.platform import PLATFORM
 from optfactory.backends.pytorch.batch import fitted
 from optfactory.backends.pytorch.device import accelerator_of, use_device
-from optfactory.engines.in_place.device.vectors import wide_dtype
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.backends.traced import TracedUpdate, as_float
 from optfactory.core.hyperparameters import Settings
+from optfactory.engines.in_place.device.vectors import wide_dtype
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.recipe.parameters import ParameterInfo
 
@@ -64,7 +63,10 @@ class InPlaceRun(EagerRun):
             self.executor = self.host_executor(wide_grads=True)
         self.bind(params, arrays)
         self._read_changes(arrays, numbers["lr"])
-        main, discards = {**numbers, "lr": self._lr, **self.scheduled()}, self.progress["micro_batches"] < 0
+        main, discards = (
+            {**numbers, "lr": self._lr, **self.scheduled()},
+            self.progress["micro_batches"] < 0,
+        )
         for index, bucket in enumerate(self._layout.buckets):
             group, options = self._tensors[index], bucket.group.options(main, self._first_lr)
             own = [self._turned(grads[position], position) for position in bucket.positions]

@@ -31,7 +31,11 @@ def needs_resident(run: EagerRun, groups: Sequence[GroupTensors]) -> bool:
 
 
 def use_device(
-    run: EagerRun, device: torch.device, resident: bool, wide_grads: bool = False, pinned: bool = False
+    run: EagerRun,
+    device: torch.device,
+    resident: bool,
+    wide_grads: bool = False,
+    pinned: bool = False,
 ) -> None:
     """Replace the run's executor, unless that already serves this device.
 

@@ -240,7 +240,9 @@ class FunctionalExecutor(StateArrays):
         """A scalar slot's new values. They differ by pack if they depend on a sum or a shape."""
         first, *others = by_pack.values()
         if any(is_tensor(x) and x.shape for x in by_pack.values()):
-            cause = " Under layer_decay, a stack's h.lr is one." if bucket.group.layer_scales else ""
+            cause = (
+                " Under layer_decay, a stack's h.lr is one." if bucket.group.layer_scales else ""
+            )
             raise ContractError(f"The scalar slot {name!r} was given an array.{cause}")
         if not is_tensor(first) and all(x is first or _equal_floats(x, first) for x in others):
             return first
