@@ -1,6 +1,7 @@
 """Declare the options of a rule, schedule or recipe section, and check values against them."""
 
 import math
+import re
 from collections.abc import ItemsView, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
@@ -166,6 +167,30 @@ class Numbers(Option):
         return {"type": "array", "prefixItems": [item.schema() for item in self.items], **size}
 
 
+@dataclass(frozen=True, kw_only=True)
+class NumberRows(Numbers):
+    """One tuple as `Numbers` takes it, or a tuple of at least one such row."""
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str):
+            rows = re.split(r"[])]\s*,?\s*[\[(]", value)
+            is_table = len(rows) > 1
+        else:
+            rows = value.tolist() if hasattr(value, "tolist") else value
+            is_table = isinstance(rows, list | tuple) and any(map(_is_row, rows))
+        if not is_table:
+            return super().check(value)
+        checked = []
+        for index, row in enumerate(rows):
+            with at(index):
+                checked.append(super().check(row))
+        return tuple(checked)
+
+    def schema(self) -> dict[str, Any]:
+        row = super().schema()
+        return {"anyOf": [row, {"type": "array", "items": row, "minItems": 1}]}
+
+
 class Frozen(Mapping[str, Value]):
     """A read-only mapping that, unlike `MappingProxyType`, can be pickled and hashed."""
 
@@ -196,6 +221,10 @@ class Frozen(Mapping[str, Value]):
 
     def __repr__(self) -> str:
         return repr(self._items)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def _is_scalar(value: Any) -> bool:
