@@ -91,5 +91,6 @@ FUNCTIONS = ArrayFunctions(
     offsets=_offsets,
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
     take=lambda x, indices, axis=0: jnp.take(_whole(x), indices, axis, mode="clip"),
+    take_along_axis=lambda x, at, axis: jnp.take_along_axis(_whole(x), _whole(at), axis, "clip"),
 )
 FUNCTIONS.flushes_denormals = True

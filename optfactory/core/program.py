@@ -91,7 +91,8 @@ class Tracer:
         self.xp = Namespace(
             **{name: partial(tape.record, name) for name in _FUNCTIONS},
             **dict.fromkeys(
-                "mean reshape permute_dims argsort take".split(), lambda x, *_, **__: x
+                "mean reshape permute_dims argsort take take_along_axis".split(),
+                lambda x, *_, **__: x,
             ),
             astype=lambda x, to: x if to == working_dtype(dtype) else tape.record(f"round_{to}", x),
             sum=lambda x: x if x.scalar else self._reduced(x),

@@ -85,5 +85,6 @@ adafactor = Rule(
         "variance": Slot(shape=unfactored_shape),
     },
     elementwise=False,
+    keeps_layout=True,
     conventions={"torch": Convention()},
 )

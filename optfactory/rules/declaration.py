@@ -41,6 +41,8 @@ class Slot:
         weights: The slot starts as the parameter, and is never made compact.
         shape: In a matrix rule, maps the parameter's shape to the slot's, or to None for no slot.
         options: The static options that `shape` also gets, as keywords.
+        per_layer: In a stack of layers or experts, `shape` maps one layer's shape, and the slot
+            starts with the stack's axes.
         decay: For an average of signed values, the option that it is multiplied by, so that int8
             state can keep a slow one from drifting.
         pauses: If `when` is scheduled and one of these options is on, `h.pausing` tells the rule
@@ -58,6 +60,7 @@ class Slot:
     weights: bool = False
     options: tuple[str, ...] = ()
     optional: bool = False
+    per_layer: bool = False
 
 
 class MeanSquare(Slot):
@@ -84,10 +87,14 @@ class Convention:
 
 @dataclass(frozen=True)
 class Fallback:
-    """The optimizer, by name, for parameters on which `when(parameter_info)` is true."""
+    """The optimizer, by name, for parameters on which `when(parameter_info)` is true.
+
+    It takes over the rule's values of `options`.
+    """
 
     optimizer: str
     when: Callable[[Any], bool]
+    options: tuple[str, ...] = ("lr", "weight_decay", "maximize")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -103,6 +110,8 @@ class Rule:
     the names under which the built optimizer shows its options. A rule that is not `elementwise`
     gets whole tensors, laid out as PyTorch does (`[out, in, *kernel]`), and is not fused,
     unless it is `norms_only`: elementwise but for `xp.sum`, `mean`, `norm` and `total`.
+    With `keeps_layout`, PyTorch, Chainer and NumPy give it a transposed weight as that is stored,
+    so that its slots are laid out as those of the framework's own optimizer.
 
     `eval_weights(xp, param, state, h)` returns the weights to evaluate and ship, if those are not
     the ones that training steps.
@@ -125,6 +134,7 @@ class Rule:
     norms_only: bool = False
     eval_weights: Callable[[Namespace, Array, Values, Values], Array] | None = None
     added_options: tuple[str, ...] = ()
+    keeps_layout: bool = False
     interface: int = 1
 
     def __post_init__(self) -> None:
@@ -155,6 +165,7 @@ class Rule:
             "has a shape, so set elementwise=False": slot.shape and self.elementwise,
             "has a shape, so the rule is not norms_only": slot.shape and self.norms_only,
             "has options, and no shape that takes them": slot.options and not slot.shape,
+            "is per_layer, and has no shape": slot.per_layer and not slot.shape,
             "is shared, so set scalar=True": slot.shared and not slot.scalar,
             "starts as the weights, so it takes no initial, scalar or shape": slot.weights
             and (slot.initial or slot.scalar or slot.shape),

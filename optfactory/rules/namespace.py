@@ -234,6 +234,10 @@ class Namespace:
         self._uses("permute_dims")
         return self._function("permute_dims")(x, axes)
 
+    def matrix_transpose(self, x: Array) -> Array:
+        """Swap the last two axes."""
+        return self.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
     def is_accelerated(self, x: Array) -> bool:
         """Whether the tensor is known to be on a GPU, where `narrowed` ones multiply faster."""
         self._uses("is_accelerated")
@@ -282,6 +286,11 @@ class Namespace:
             indices = [range(x.shape[axis])[index] for index in indices]
         self._uses("take")
         return self._function("take")(x, indices, axis=axis)
+
+    def take_along_axis(self, x: Array, indices: Array, axis: int = -1) -> Array:
+        """`take` for a stack: `indices` has as many axes as `x`, and broadcasts against it."""
+        self._uses("take_along_axis")
+        return self._function("take_along_axis")(x, indices, axis=axis)
 
     def cond(
         self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]

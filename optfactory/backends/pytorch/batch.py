@@ -233,6 +233,7 @@ XP = Namespace(
     permute_dims=torch.permute,
     argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
     take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
+    take_along_axis=lambda x, at, axis: x.take_along_dim(at, axis),
     is_accelerated=lambda x: not x.is_cpu,
     narrowed=torch.Tensor.bfloat16,
     add_product=_AddProduct.apply,

@@ -18,8 +18,8 @@ class ArrayFunctions:
     Needed are the elementwise ones of `Namespace`, `astype`, `asarray(values, dtype)`, `mean`,
     `reshape`, `permute_dims`, `sum`, `max`, `matmul`, `zeros_like`, `concatenate` and `take`.
     Dtypes are given by name. The operands of one call are always arrays of one dtype, apart from
-    conditions and indices. Some matrix rules also need `argsort`, and `linalg`'s `eigh`, `qr` and
-    `svd`.
+    conditions and indices. Some matrix rules also need `argsort`, `take_along_axis`, and
+    `linalg`'s `eigh`, `qr` and `svd`.
     """
 
     flushes_denormals = False

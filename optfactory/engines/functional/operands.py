@@ -148,6 +148,10 @@ class Trace:
             self, self.functions.take(self._laid_out(x, None), chosen, axis=axis), x.pick
         )
 
+    def take_along_axis(self, x: Operand, indices: Operand, axis: int) -> Operand:
+        arrays = self._laid_out(x, None), self._laid_out(indices, None)
+        return Operand(self, self.functions.take_along_axis(*arrays, axis=axis), x.pick)
+
     def _decomposed(self, name: str, x: Operand, **keywords: Any) -> list[Operand]:
         factors = getattr(self.functions.linalg, name)(self._laid_out(x, None), **keywords)
         return [Operand(self, factor, x.pick) for factor in factors]
