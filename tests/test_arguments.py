@@ -69,7 +69,7 @@ def test_spellings(name, given, canonical):
         ("adam", {"eta": 0.1}, "convention='chainer'"),
         ("rmsprop", {"eps_in_sqrt": True}, "convention='chainer' or convention='optax'"),
         ("adamw", {"convention": "chainer", "wd": 0.1, "weight_decay_rate": 0.1}, "both set"),
-        ("adam", {"capturable": True}, "capturable=True is not supported"),
+        ("adam", {"capturable": True}, "capturable=True is for PyTorch"),
         ("adam", {"differentiable": True}, "differentiable=True is not supported"),
         ("adafactor", {"eps": 1e-8}, "eps.*Expected 2 numbers"),
         ("adafactor", {"eps": (1e-8, None)}, "eps.*None"),

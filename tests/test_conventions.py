@@ -261,7 +261,7 @@ def test_every_argument_of_the_framework_is_known_with_its_default(convention, r
         ("adam", "keras", {"clipnorm": 1.0}, "clip: {tensor_norm"),
         ("sgd", "keras", {"global_clipnorm": 1.0}, "clip: {norm"),
         ("sgd", None, {"clipvalue": 1.0}, "clip: {value"),
-        ("rmsprop", "keras", {"use_ema": True}, "averages the weights"),
+        ("rmsprop", "keras", {"use_ema": True}, "Average the weights"),
         ("lamb", "keras", {"gradient_accumulation_steps": 4}, "accumulate"),
         ("adamw", "optax", {"mask": {"w": True}}, "groups"),
         ("lion", "optax", {"mu_dtype": "bfloat16"}, "state_dtype"),

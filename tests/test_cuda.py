@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from device_checks import *  # noqa: F403
+from device_checks import WITHOUT_WAITING
 from trajectories import error, problem, run_torch
 from triton_interpreter import *  # noqa: F403
 from triton_interpreter import IN_TORCH, SHAPES, fused, step
@@ -17,30 +19,41 @@ def device():
     return f"cuda:{torch.cuda.device_count() - 1}"
 
 
+@pytest.fixture
+def capture(device):
+    def captured(function):
+        with torch.cuda.device(device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            function()
+        return graph.replay
+
+    return captured
+
+
 @pytest.mark.parametrize(("name", "options"), IN_TORCH)
-def test_auto_takes_the_array_engine(device, name, options):
-    weights, grads = problem(SHAPES, 7)
+def test_auto_equals_torch_optim(device, name, options):
+    weights, grads = problem(SHAPES, 7, dtype="float32")
     params = [torch.tensor(w, device=device, requires_grad=True) for w in weights]
     optimizer = optfactory.build(name, params, **options)
     for each in grads:
         step(optimizer, params, each)
-    assert {engine for engine, _ in optfactory.engine_report(optimizer).values()} == {"array"}
+    assert "array" not in {engine for engine, _ in optfactory.engine_report(optimizer).values()}
     found = [param.detach().cpu().numpy() for param in params]
-    assert error(found, run_torch(name, options, weights, grads), weights) < 1e-12
+    assert error(found, run_torch(name, options, weights, grads), weights) < 1e-4
 
 
-@pytest.mark.parametrize("engine", ["auto", "fused"])
-def test_a_step_does_not_wait_for_the_device(device, engine):
-    param = torch.ones(5000, device=device, requires_grad=True)
-    optimizer = optfactory.build("adam", [param], lr=0.25, engine=engine)
-    param.grad = torch.ones_like(param)
-    optimizer.step()
-    torch.cuda.set_sync_debug_mode("error")
+@pytest.mark.parametrize("engine", ["auto", "array"])
+@pytest.mark.parametrize("recipe", WITHOUT_WAITING.values(), ids=WITHOUT_WAITING)
+def test_a_step_does_not_wait_for_the_device(device, recipe, engine):
+    param = torch.ones(50, 100, device=device, requires_grad=True)
+    optimizer = optfactory.build(recipe, {"hidden.weight": param}, engine=engine)
     try:
-        optimizer.step()
+        for index in range(8):
+            param.grad = torch.ones_like(param)
+            torch.cuda.set_sync_debug_mode("error" if index >= 4 else "default")
+            optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(param, torch.full_like(param, 0.5))
+    assert optimizer.state[param]["step"] == 8 // recipe.get("accumulate", 1)
 
 
 def test_cpu_and_gpu_parameters_in_one_group(device):
@@ -57,12 +70,3 @@ def test_the_last_of_more_than_two_billion_values(device):
     param.grad = torch.ones_like(param)
     fused("sgd", [param]).step()
     assert param[[0, 2**31 - 1, -1]].tolist() == [-1] * 3
-
-
-def test_a_step_refuses_to_be_captured_in_a_graph(device):
-    param = torch.ones(3, device=device, requires_grad=True)
-    optimizer, param.grad = optfactory.build("adam", [param]), torch.ones_like(param)
-    with torch.cuda.device(device), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        param.grad.mul_(2)
-        with pytest.raises(optfactory.OptFactoryError, match="CUDA graph"):
-            optimizer.step()

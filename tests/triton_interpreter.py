@@ -3,6 +3,7 @@
 The checks that take a `device` also run on a real GPU, from test_cuda.py.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -16,6 +17,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 import optfactory
 from optfactory import registry
 from optfactory.backends.pytorch import run as torch_run
+from optfactory.engines.in_place.cuda import part, source
+from optfactory.engines.in_place.device import check
 from optfactory.options import Number
 from optfactory.rules import Rule, Slot
 
@@ -123,6 +126,7 @@ def test_nan_is_noticed(device, p):
     optimizer = fused({"optimizer": {"name": "adam"}, "clip": {"norm": 1, "p": p}}, [param])
     with pytest.warns(optfactory.OptFactoryWarning, match="skipped"):
         step(optimizer, [param], [[1.0] * 4 + [math.nan] + [2.0] * 4])
+        assert math.isnan(optfactory.grad_norm(optimizer))
     assert param.tolist() == [1] * 9
 
 
@@ -157,6 +161,46 @@ def test_compact_state_equals_the_array_engine(device, dtype, state_dtype):
     for each in grads:
         optimizer.step(dict(zip(arrays, each, strict=True)))
     assert error(run(recipe, weights, grads, device), [*arrays.values()], weights) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("tl.sqrt_rn(", "tl.abs(", "other weights"),
+        ("i < stop - offset", "i <= stop - offset", "other guards"),
+        ("(tl.load(when) != 0)", "(row >= 0)", "other"),
+        ("tl.load(case", "tl.lode(case", "cannot run"),
+    ],
+)
+def test_a_wrong_kernel_fails_its_first_use_check(device, monkeypatch, right, wrong, cause):
+    def spoilt(*arguments):
+        return source.kernel_source(*arguments).replace(right, wrong)
+
+    monkeypatch.setattr(part, "kernel_source", spoilt)
+    monkeypatch.setattr(part, "pass_kernels", functools.cache(part.pass_kernels.__wrapped__))
+    monkeypatch.setattr(check, "_faults", {})
+    param = torch.ones(3, device=device, requires_grad=True)
+    with pytest.raises(optfactory.OptFactoryError, match=f"first-use check.*{cause}"):
+        optfactory.build("rmsprop", [param], engine="fused")
+    with pytest.warns(optfactory.OptFactoryWarning, match="first-use check"):
+        step(optimizer := optfactory.build("rmsprop", [param], lr=0.01), [param], [[2.0] * 3])
+    assert optfactory.engine_report(optimizer)["0"][0] == "array"
+    assert param.tolist() == pytest.approx([0.9] * 3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "engine"),
+    [
+        ({"optimizer": "adamw"}, "torch"),
+        ({"optimizer": "adamw", "clip": {"norm": 1}}, "cuda"),
+        ({"optimizer": "adamw", "wrap": ["ema"]}, "cuda"),
+        ({"optimizer": "lamb"}, "cuda"),
+        ({"optimizer": "adafactor"}, "array"),
+    ],
+)
+def test_what_auto_chooses(device, recipe, engine):
+    optimizer = optfactory.build(recipe, [torch.ones(3, 2, device=device, requires_grad=True)])
+    assert optfactory.engine_report(optimizer)["0"][0] == engine
 
 
 def _odd_update(xp, grad, param, state, h):

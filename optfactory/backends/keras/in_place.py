@@ -25,7 +25,7 @@ from optfactory.recipe.parameters import ParameterInfo
 
 
 class InPlaceRun(EagerRun):
-    """Sees the slots through views. Counters are kept in double, and copied to the variables."""
+    """Sees the slots through views. Counters have a copy in double, which the engines need."""
 
     library = TorchTensors()
 
@@ -92,13 +92,16 @@ class InPlaceRun(EagerRun):
             self.resume_at({name: arrays[name].item() for name in self._layout.progress}, False)
 
     def _write_counters(self, arrays: Mapping[str, Any]) -> None:
+        """The run goes on from what the variables can hold, as a resumed run would."""
         exact = self.executor.progress.values if self.executor.progress else {}
         values = {**self.progress, **self._scalars, "grad_norm": exact.get("norm", self._norm)}
         for key, value in values.items():
             if torch.is_tensor(value := exact.get(key, value)):
-                arrays[key].copy_(value)
+                value.data.copy_(arrays[key].copy_(value))
             elif value is not None:
                 arrays[key].fill_(fitted(value, arrays[key].dtype))
+                if key in self.progress and isinstance(value, float):
+                    self.progress[key] = arrays[key].item()
         self._left["counters"] = self._counter_stamps(arrays)
 
     def _counter_stamps(self, arrays: Mapping[str, Any]) -> object:

@@ -48,7 +48,7 @@ _BITS = {
 # In float32, Triton's plain forms of these two are approximations.
 _ROUNDED_RIGHT = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
 
-# The tables hold 64-bit integers, so every offset that is made from them is 64-bit too.
+# A chunk's start is 64-bit. Offsets from there are 32-bit, which saves registers.
 _KERNEL = """\
 import triton
 import triton.language as tl
@@ -59,7 +59,7 @@ def kernel(rows, chunks, grads, when, floats, partials):
     chunk = tl.program_id(0).to(tl.int64)
     row = tl.load(chunks + 3 * chunk)
     start = tl.load(chunks + 3 * chunk + 1)
-    stop = tl.load(chunks + 3 * chunk + 2)
+    stop = (tl.load(chunks + 3 * chunk + 2) - start).to(tl.int32)
     grad_at = tl.load(grads + row)
     if (grad_at != {absent}) & (tl.load(when) != 0):
 {body}
@@ -83,7 +83,7 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
     def loop(first: str, last: str, whole: bool) -> list[str]:
         size, lines = TILE if whole else _TAIL, []
         for name, dtype in dtypes.items():
-            pointer = f"{name}_at.to(tl.pointer_type(tl.{dtype})) + offset"
+            pointer = f"{name}_at.to(tl.pointer_type(tl.{dtype})) + start + offset"
             lines.append(f"{name} = " + (f"tl.multiple_of({pointer}, 16)" if whole else pointer))
         lines += tile("None") if whole else ["inside = i < stop - offset", *tile("inside")]
         return [
@@ -95,8 +95,8 @@ def _loops(dtypes: dict[str, str], tile: Callable[[str], list[str]]) -> list[str
 
     aligned = f"({' | '.join(f'{name}_at' for name in dtypes)}) % 16 == 0"
     return [
-        f"middle = tl.where({aligned}, stop - (stop - start) % {TILE}, start)",
-        *loop("start", "middle", True),
+        f"middle = tl.where({aligned}, stop - stop % {TILE}, 0)",
+        *loop("0", "middle", True),
         *loop("middle", "stop", False),
     ]
 
@@ -130,7 +130,8 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
             """A tile's addresses, and their mask."""
             if array in dtypes:
                 return f"{array} + i", mask
-            ranges = f"{array}_at.to(tl.pointer_type(tl.float32)) + offset // {BLOCK} + block"
+            first = f"{array}_at.to(tl.pointer_type(tl.float32)) + start // {BLOCK}"
+            ranges = f"{first} + offset // {BLOCK} + block"
             return ranges, f"block * {BLOCK} < stop - offset"
 
         lines, inside = [], "True" if mask == "None" else mask

@@ -48,11 +48,15 @@ class DeviceArrayPart(DevicePart, ArrayPart):
     def _stamp(self) -> list[tuple[int, int]]:
         return [(id(slot), slot._version) for slot in self._scalar_slots()]
 
+    def accept_counters(self) -> None:
+        """Say that counters which were equal still are, so that they need not be read."""
+        self._stamps = self._stamp()
+
     def _alike(self, settings: Sequence[Settings], scale: Array) -> Iterator[tuple[Any, ...]]:
         if self._stamp() != self._stamps:  # They are new, or someone else has written to them.
             counts = torch.stack(self._scalar_slots()).reshape(len(self.members), -1).tolist()
             self._histories = _numbered(map(tuple, counts))
-            self._stamps = self._stamp()
+            self.accept_counters()
         apart, scale = self._never_alike or getattr(scale, "ndim", 0), self.here(scale)
         alike: dict[tuple[Any, ...], list[int]] = {}
         for row, member in enumerate(self.members):
@@ -71,7 +75,7 @@ class DeviceArrayPart(DevicePart, ArrayPart):
         super().update(settings, scale)
         stepped = (grad is not None for grad in self.held)
         self._histories = _numbered(zip(self._histories, stepped, strict=True))
-        self._stamps = self._stamp()
+        self.accept_counters()
 
     def _numbers(self, row: int, xp: Namespace) -> list[Any]:
         return list(self.sums[row].clone())

@@ -55,13 +55,13 @@ class DeviceEngines(Engines):
 
         if self.name == "auto" and not self.scales and (choice := native())[0]:
             return choice
-        if param.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        if has_triton := param.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
             kind, reason = _triton(library, bound, settings, param, grad_dtype)
         else:
             kind, reason = None, f"there is no Triton kernel for {param.device.type}"
         if kind is None and (choice := native())[0]:
             return choice
-        if kind is None and (self.name == "fused" or param.device.type == "cuda"):
+        if kind is None and (self.name == "fused" or has_triton):
             no_kernel(self.name, reason)
         return kind, reason
 

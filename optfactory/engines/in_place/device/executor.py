@@ -19,6 +19,7 @@ from optfactory.core.progress import Progress, scheduled
 from optfactory.core.report import StepReport
 from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
 from optfactory.core.step import both, norm_from_powers, step
+from optfactory.engines.in_place.device.array import DeviceArrayPart
 from optfactory.engines.in_place.device.part import DevicePart
 from optfactory.engines.in_place.device.progress import DeviceProgress
 from optfactory.engines.in_place.device.vectors import indices, scalar, wide_dtype
@@ -108,6 +109,9 @@ class DeviceExecutor(InPlaceExecutor):
                 torch._foreach_zero_(counters)
             elif device.type != "cpu" or self.device.type == "cpu":  # The rest never had a sum.
                 torch._foreach_mul_(counters, scalar(~when, device))
+        for part, _, _ in self._window.busy:
+            if isinstance(part, DeviceArrayPart):
+                part.accept_counters()
         if when is True:
             self._summed = set()
 
