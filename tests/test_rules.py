@@ -97,6 +97,7 @@ def check(name, options, shapes, scale, engine, seed=0):
 def test_every_elementwise_rule_is_covered():
     declared = {name: find_rule(name) for name in optfactory.list_optimizers()}
     own = {n: r for n, r in declared.items() if r.update.__module__.startswith("optfactory.rules")}
+    del own["schedule_free_adamw"]  # It has a file of its own.
     assert {name for name, rule in own.items() if rule.elementwise} == set(DRAWN) == set(FUSED)
 
 
