@@ -49,6 +49,11 @@ def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
     return cache(lambda v: jax.lax.add(low[v % unit], high[v - v % unit]))
 
 
+def _is_accelerated() -> bool:
+    device = jax.config.jax_default_device or jax.default_backend()
+    return bool(getattr(device, "platform", device) != "cpu")
+
+
 def has_sharded_type(x: Any) -> bool:
     """Whether an explicit mesh shards the array. Unlike other sharding, that shows when traced."""
     return any(jax.typeof(x).sharding.spec)
@@ -81,6 +86,7 @@ FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
     sign=jnp.sign,
+    is_accelerated=_is_accelerated,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
     cond=_cond,
     concatenate=lambda arrays: jnp.concatenate([_whole(x) for x in arrays]),

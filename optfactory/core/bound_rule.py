@@ -158,26 +158,31 @@ class BoundRule:
         `dtype` is the parameter's, and `grad` is in the working dtype. `state` holds the values of
         the parameter's slots and of the shared ones. `scale` unscales, averages and clips.
         """
-        t = state[self.counter] + 1
+        counted = self.counted(state)
         grad = scaled(grad, -scale if self._statics["maximize"] else scale)
         if self.clips_values:
             grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
         weight = param
         if dtype in SIXTEEN_BIT:
             param, weight = compensation.widened(xp, dtype, param, state[COMPENSATION])
-        checked, own, h = self._arguments(xp, weight, state, numbers, t)
+        checked, own, h = self._arguments(xp, weight, state, numbers, counted[self.counter])
         increment, changed = self.rule.update(checked, grad, weight, own, h)
         if unknown := changed.keys() - self.present:
             raise ContractError(
                 f"The rule returned the slot {min(unknown)!r}, which it does not have."
             )
-        changed = {**changed, self.counter: t}
+        changed = {**changed, **counted}
         for name in self._late:
-            changed = {name: getattr(own, name), **changed, started_name(name): 1.0}
+            changed = {name: getattr(own, name), **changed}
         if dtype in SIXTEEN_BIT:
             exact = weight + increment
             increment, changed[COMPENSATION] = compensation.rounded(xp, dtype, param, exact)
         return increment, changed
+
+    def counted(self, state: Named) -> dict[str, Array]:
+        """The numbers that an update changes, whatever the rule returns."""
+        marks = dict.fromkeys(map(started_name, self._late), 1.0)
+        return {self.counter: state[self.counter] + 1, **marks}
 
     def eval_weights(
         self, xp: Namespace, dtype: str, param: Array, state: Named, numbers: Named

@@ -91,7 +91,7 @@ class Tracer:
         self.xp = Namespace(
             **{name: partial(tape.record, name) for name in _FUNCTIONS},
             **dict.fromkeys(
-                "mean reshape permute_dims argsort take take_along_axis".split(),
+                "mean reshape permute_dims argsort take take_along_axis eye_like".split(),
                 lambda x, *_, **__: x,
             ),
             astype=lambda x, to: x if to == working_dtype(dtype) else tape.record(f"round_{to}", x),

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -134,10 +134,14 @@ class _Resolver:
 
     def group(self, indices: tuple[int, ...], info: ParameterInfo, scale: Scale) -> Group | None:
         fallback = self._switch(indices)[0].rule.fallback
+        if fallback and fallback.unless and self._fallback_options(indices)[fallback.unless]:
+            fallback = None
         falls_back = fallback is not None and info.shape is not None and fallback.when(info)
         group = self._combined(indices, falls_back, scale)
         if group and fallback and not info.named:
-            self._nameless_fall_back.add(falls_back)
+            # A fallback that goes by shape alone needs no names.
+            if info.shape is None or fallback.when(replace(info, kind="embedding")):
+                self._nameless_fall_back.add(falls_back)
         return group
 
     def splits_by_shape_alone(self) -> bool:
@@ -151,6 +155,19 @@ class _Resolver:
                 return entry.optimizer, {"lr"} - set(entry.stated)
         return self._recipe.optimizer, set(self._recipe.optimizer.options)
 
+    def _fallback_options(self, indices: tuple[int, ...]) -> dict[str, Any]:
+        """The options that concern only the fallback, as these entries leave them."""
+        spec = self._switch(indices)[0]
+        own = spec.rule.fallback.own_options if spec.rule.fallback else set()
+        options = {name: spec.options[name] for name in own}
+        for index in indices:
+            given = self._recipe.groups[index].options
+            for name in own & given.keys():
+                with at(index, name):
+                    options[name] = spec.rule.options[name].check(given[name])
+                self._applied.add((index, name))
+        return options
+
     def _combine(self, indices: tuple[int, ...], falls_back: bool, scale: Scale) -> Group | None:
         entries = {index: self._recipe.groups[index] for index in indices}
         effects = {key: value for entry in entries.values() for key, value in entry.effects.items()}
@@ -159,13 +176,13 @@ class _Resolver:
         switch, follows = self._switch(indices)
         spec = switch
         values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
-        if falls_back and spec.rule.fallback:
-            shared = {
-                k: v for k, v in spec.options.items() if k in ("lr", "weight_decay", "maximize")
-            }
-            spec, _ = parse_optimizer(spec.rule.fallback.optimizer, allow_imports=True)
-            values = {k: values.get(k, v) for k, v in shared.items() if k in spec.options}
-            follows = follows & values.keys()
+        if falls_back and (fallback := spec.rule.fallback):
+            options = switch.options.copy() | values | self._fallback_options(indices)
+            spec, _ = parse_optimizer(fallback.optimizer, allow_imports=True)
+            sources = {k: k for k in fallback.options if k in options and k in spec.options}
+            sources |= fallback.arguments
+            values = spec.normalise({key: options[name] for key, name in sources.items()})
+            follows = {name for name in follows if sources.get(name) == name}
         self._reached.update(indices)
         for index, entry in entries.items():
             if entry.optimizer is switch:  # What it states wins over earlier entries.

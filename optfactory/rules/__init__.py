@@ -16,6 +16,7 @@ from optfactory.rules.common import (
 )
 from optfactory.rules.declaration import Convention, Fallback, Rule, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
+from optfactory.rules.newton_schulz import newton_schulz_options, orthogonalised
 from optfactory.rules.unsupported import Unsupported
 from optfactory.rules.wrappers import Wrapper
 
@@ -44,6 +45,8 @@ __all__ = [
     "is_zero",
     "learning_rate",
     "moved",
+    "newton_schulz_options",
+    "orthogonalised",
     "weight_decay",
     "with_adjusted_step",
     "with_weight_decay",

@@ -89,12 +89,26 @@ class Convention:
 class Fallback:
     """The optimizer, by name, for parameters on which `when(parameter_info)` is true.
 
-    It takes over the rule's values of `options`.
+    It takes over the rule's values of `options`. `arguments` maps more of its arguments,
+    or those, to the rule's options that hold them. With the switch `unless` on, it takes no
+    parameter.
     """
 
     optimizer: str
     when: Callable[[Any], bool]
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    unless: str | None = None
     options: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+
+    @property
+    def own_options(self) -> set[str]:
+        """The rule's options that concern only the fallback. They are static."""
+        renamed = {option for key, option in self.arguments.items() if option != key}
+        return renamed | {self.unless} if self.unless else renamed
+
+    def given(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The `arguments`, for these values of the rule's options."""
+        return {key: options[option] for key, option in self.arguments.items()}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -180,10 +194,11 @@ class Rule:
     @cached_property
     def numbers(self) -> tuple[str, ...]:
         """The options that are kernel arguments, and so may be scheduled or traced."""
+        static = self.fallback.own_options if self.fallback else ()
         return tuple(
             name
             for name, option in self.options.items()
-            if isinstance(option, Number) and option.default is not None
+            if isinstance(option, Number) and option.default is not None and name not in static
         )
 
     @cached_property

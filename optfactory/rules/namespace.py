@@ -264,7 +264,24 @@ class Namespace:
             return self._function("widened")(x)
         return self.astype(x, self._dtype) if self._dtype and _is_narrow(x) else x
 
-    def add_product(self, x: Array, a: Array, b: Array, keep: float, factor: float = 1) -> Array:
+    def eye_like(self, x: Array) -> Array:
+        """The identity matrix with as many rows as `x`, or as each matrix in it, in its dtype."""
+        self._uses("eye_like")
+        return self._function("eye_like")(x)
+
+    def symmetric_product(self, a: Array, b: Array) -> Array:
+        """`a @ b` for stacks of one length, where that is known to be symmetric.
+
+        A framework may compute one triangle, and mirror it.
+        """
+        self._uses("symmetric_product")
+        if "symmetric_product" in self._overrides:
+            return self._function("symmetric_product")(a, b)
+        return a @ b
+
+    def add_product(
+        self, x: Array, a: Array, b: Array, keep: float, factor: float = 1, symmetric: bool = False
+    ) -> Array:
         """`keep * x + factor * (a @ b)`, with `keep` and `factor` never rounded to bfloat16.
 
         For `narrowed` operands, the result may be either narrow or wide.
@@ -272,7 +289,7 @@ class Namespace:
         self._uses("add_product")
         if "add_product" in self._overrides and _is_narrow(x):
             return self._function("add_product")(x, a, b, keep, factor)
-        product = self.widened(a @ b)
+        product = self.widened(self.symmetric_product(a, b) if symmetric else a @ b)
         return keep * self.widened(x) + (product if factor == 1 else factor * product)
 
     def argsort(self, x: Array, axis: int = -1, descending: bool = False) -> Array:

@@ -3,6 +3,7 @@
 Uses private interfaces: the call stack. A model that is not found there counts as none.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -72,6 +73,7 @@ def _torch() -> Platform:
         take=lambda x, indices, axis=0: x.index_select(axis, indices),
         argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
         cond=branch,
+        is_accelerated=lambda: not keras.ops.zeros((0,)).is_cpu,
     )
     return Platform(functions, dense, updating=torch.no_grad, in_place=True)
 
@@ -97,7 +99,11 @@ def _tensorflow() -> Platform:
 
     # The update never branches on a tensor, so AutoGraph has nothing to rewrite, and some to break.
     as_written = tf.autograph.experimental.do_not_convert
-    return Platform(_OPS, dense, tf.is_symbolic_tensor, updating, None, forget_compiled, as_written)
+    functions = copy.copy(_OPS)
+    vars(functions)["is_accelerated"] = lambda: bool(tf.config.get_visible_devices("GPU"))
+    return Platform(
+        functions, dense, tf.is_symbolic_tensor, updating, None, forget_compiled, as_written
+    )
 
 
 def calling_model() -> Any:

@@ -23,6 +23,7 @@ class NumpyArrays(Library):
         astype=lambda x, dtype: x.astype(dtype),
         norm=lambda x: np.sqrt(np.vdot(x, x)),
         permute_dims=np.transpose,
+        eye_like=lambda x: np.eye(x.shape[-2], dtype=x.dtype, like=x),
         argsort=lambda x, axis: np.argsort(x, axis, kind="stable"),
     )
 

@@ -188,6 +188,21 @@ def _mean_squares(x: torch.Tensor, *axes: int) -> list[torch.Tensor]:
     return [torch.linalg.vector_norm(x, dim=i, keepdim=True) ** 2 / x.shape[i] for i in axes]
 
 
+def _symmetric_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """On a CPU, compute a few strips from the diagonal on, and mirror them."""
+    size = a.shape[-2]
+    if size < 256 or not a.is_cpu:
+        return a @ b
+    height = -(-size // min(size // 128, 4))
+    product = a.new_empty(*a.shape[:-2], size, size)
+    for start in range(0, size, height):
+        stop = start + height
+        strip = a[..., start:stop, :] @ b[..., start:]
+        product[..., start:stop, start:] = strip
+        product[..., stop:, start:stop] = strip[..., height:].mT
+    return product
+
+
 class _AddProduct(torch.autograd.Function):
     """One `baddbmm`, even on a stack. `vmap` would take it apart, and round each part."""
 
@@ -236,6 +251,8 @@ XP = Namespace(
     take_along_axis=lambda x, at, axis: x.take_along_dim(at, axis),
     is_accelerated=lambda x: not x.is_cpu,
     narrowed=torch.Tensor.bfloat16,
+    eye_like=lambda x: torch.eye(x.shape[-2], dtype=x.dtype, device=x.device),
+    symmetric_product=_symmetric_product,
     add_product=_AddProduct.apply,
     lerp=_lerp,
     mean_squares=_mean_squares,

@@ -76,7 +76,10 @@ def _reassigned(
     # Muon's authors, and timm, mark the groups that AdamW takes in these two ways.
     fallback = recipe.optimizer.rule.fallback
     if fallback and (keys.get("use_fallback") or not keys.get("use_muon", True)):
-        entry.setdefault("optimizer", fallback.optimizer)
+        given = fallback.given(recipe.optimizer.options)
+        entry.setdefault("optimizer", {"name": fallback.optimizer, **given})
+    elif fallback and "optimizer" not in entry:
+        entry |= split_keys(keys, *fallback.own_options)[0]
     if not entry:
         return assigned
     entries = all_optional(recipe).groups + parse_entries(

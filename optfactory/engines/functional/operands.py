@@ -139,6 +139,12 @@ class Trace:
     def _converted(self, x: Operand, dtype: str) -> Operand:
         return Operand(self, self._cast(x.array, dtype), x.pick, x.axes)
 
+    def eye_like(self, x: Operand) -> Operand:
+        functions, size = self.functions, x.shape[-2]
+        index = functions.asarray(list(range(size)), "int32")
+        is_diagonal = functions.reshape(index, (size, 1)) == index
+        return Operand(self, functions.astype(is_diagonal, x.dtype), x.pick)
+
     def argsort(self, x: Operand, axis: int) -> Operand:
         return Operand(self, self.functions.argsort(self._laid_out(x, None), axis=axis), x.pick)
 
