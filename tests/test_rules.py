@@ -21,6 +21,7 @@ TORCH = {
     "adamax": "Adamax",
     "nadam": "NAdam",
     "radam": "RAdam",
+    "asgd": "ASGD",
 }
 
 
@@ -59,6 +60,7 @@ DRAWN = {
     "adamax": ADAM,
     "nadam": {**ADAM, "momentum_decay": or_zero(powers(-3, 0)), "decoupled_weight_decay": FLAG},
     "radam": {**ADAM, "decoupled_weight_decay": FLAG},
+    "asgd": {"lambd": or_zero(powers(-4, -1)), "alpha": st.floats(0.5, 1), "t0": powers(0, 3)},
     "lion": OPTAX,
     "adabelief": {**OPTAX, "eps": powers(-16, -4), "eps_root": or_zero(powers(-16, -8))},
 }
@@ -98,6 +100,7 @@ def test_every_elementwise_rule_is_covered():
     declared = {name: find_rule(name) for name in optfactory.list_optimizers()}
     own = {n: r for n, r in declared.items() if r.update.__module__.startswith("optfactory.rules")}
     del own["schedule_free_adamw"]  # It has a file of its own.
+    del own["rprop"]  # It has no weight decay, and is in test_asgd_rprop.py.
     assert {name for name, rule in own.items() if rule.elementwise} == set(DRAWN) == set(FUSED)
 
 
@@ -131,6 +134,7 @@ FUSED = {
     "adamax": [BUSY | BETAS],
     "nadam": [BUSY | BETAS | {"momentum_decay": 0.1, "decoupled_weight_decay": True}],
     "radam": [PLAIN, BUSY | BETAS],
+    "asgd": [BUSY | {"lambd": 0.01, "t0": 5}],
     "lion": [BUSY | {"b1": 0.8, "b2": 0.95}],
     "adabelief": [BUSY | {"b1": 0.8, "b2": 0.95, "eps": 1e-6, "eps_root": 1e-14}],
 }
@@ -221,7 +225,8 @@ def test_a_late_gradient_starts_its_own_first_step():
 def test_zero_gradients_move_nothing(name, dtype):
     weights = [np.ones(shape, dtype) for shape in [(3,), (), (0, 2)]]
     grads = [[np.zeros_like(w) for w in weights]] * 8
-    for found in run_ours(name, {"weight_decay": 0}, weights, grads, engine="array"):
+    undecayed = {"lambd": 0} if name == "asgd" else {"weight_decay": 0}
+    for found in run_ours(name, undecayed, weights, grads, engine="array"):
         assert (found == 1).all()
 
 

@@ -129,7 +129,7 @@ class BoundRule:
             elif slot.shape:
                 shape = partial(slot.shape, **{key: self._statics[key] for key in slot.options})
                 spec = replace(spec, scope="own", own_shape=shape)
-            elif self.state_dtype != "float32" and not slot.weights:
+            elif self.state_dtype != "float32" and not (slot.weights or slot.exact):
                 variance, slow = self.stores_variance and name == SQUARE, name in self.slow
                 spec = replace(
                     spec, dtype=self.state_dtype, coded=True, variance=variance, slow=slow

@@ -48,6 +48,7 @@ class Slot:
         pauses: If `when` is scheduled and one of these options is on, `h.pausing` tells the rule
             to leave the slot alone while `when` is zero.
         optional: A saved state may lack the slot, which then starts afresh.
+        exact: The slot is never made compact, because its rounding errors would add up.
     """
 
     initial: float | str | Callable[[Mapping[str, Any]], float] = 0.0
@@ -61,6 +62,7 @@ class Slot:
     options: tuple[str, ...] = ()
     optional: bool = False
     per_layer: bool = False
+    exact: bool = False
 
 
 class MeanSquare(Slot):
