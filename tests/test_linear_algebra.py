@@ -7,6 +7,7 @@ from arrays import assert_close, draw
 from drivers import BACKENDS, on, slots_of
 
 import optfactory as of
+from optfactory.control import run_of
 from optfactory.rules import Count, Rule, Slot, learning_rate
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -141,3 +142,38 @@ def test_jax_branches():
     driver = BACKENDS["jax"]("planted", {"a": np.zeros((2, 2), "float32")})
     steps = jax.make_jaxpr(driver.opt.update)(driver.params, driver.state, driver.params).eqns
     assert [step.primitive.name for step in steps if "svd" in str(step)] == ["cond"]
+
+
+def by_rows(xp, grad, param, state, h):
+    """It tells rows from columns, and has a slot of each kind."""
+    rows = state.rows + xp.mean(grad * grad, -1)
+    total = state.total + grad
+    return -h.lr * total / xp.sqrt(rows), {"rows": rows, "total": total}
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (4, 4)])
+def test_a_rule_with_slots_of_its_own_sees_a_transposed_weight_as_on_jax(shape, tmp_path):
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    plant(by_rows, {"rows": Slot(shape=lambda shape: (shape[0], 1)), "total": Slot()})
+    recipe, path = {"optimizer": "planted", "wrap": "ema"}, tmp_path / "state.safetensors"
+    first, *stream = (draw({"kernel": shape}, seed, "float32") for seed in range(5))
+    on_jax = BACKENDS["jax"](recipe, first)
+    on_jax.run(stream[:2])
+    on_jax.read(of.save_state, path)
+    layer = Conv1D(*shape[::-1])
+    layer.weight.data, layer.bias = torch.tensor(on_jax.weights()["kernel"]), None
+    opt = of.build(recipe, layer)
+    of.load_state(opt, path, rename={"kernel": "weight"})
+    opt.load_state_dict(opt.state_dict())
+    for grads in stream[2:]:
+        layer.weight.grad = torch.tensor(grads["kernel"])
+        opt.step()
+        on_jax.step(grads)
+    assert_close({"kernel": layer.weight.detach().numpy()}, on_jax.weights(), 0, 1e-6)
+    slots = run_of(opt).snapshot(None).slots["weight"]
+    assert_close(slots, slots_of(on_jax)["kernel"], 0, 1e-5)
+    averages = of.eval_weights(on_jax.opt, state=on_jax.state, params=on_jax.params)
+    with of.eval_weights(opt):
+        assert_close({"kernel": layer.weight.detach().numpy()}, averages, 0, 1e-6)

@@ -96,13 +96,18 @@ class EagerRun(Run):
         return lambda: None
 
     def allocate(
-        self, settings: Settings, name: str, param: Array, state: dict[str, Array]
+        self,
+        settings: Settings,
+        name: str,
+        param: Array,
+        state: dict[str, Array],
+        layout: ParameterInfo | None,
     ) -> None:
         """Create a parameter's state now, so that a checkpoint finds it."""
         fitted = partial(
             fitted_state, self.library, options=settings.options, name=name, param=param
         )
-        state.update(fitted(settings.bound, state=state))
+        state.update(fitted(settings.bound, state=state, layout=layout))
         if self.recipe.accumulate > 1:
             state.update(fitted(ACCUMULATION, state=state))
         if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
@@ -271,7 +276,7 @@ class EagerRun(Run):
                 new = saved_slots(snapshot, library, group, name, param)
                 if (new or held) and name not in lazy:
                     settings = group.settings.with_options(snapshot.options.get(name, {}))
-                    self.allocate(settings, name, param, new)
+                    self.allocate(settings, name, param, new, group.layouts.get(name))
                 extras = saved_extras(snapshot, library, name, None if name in lazy else param)
                 restored.append((held, extras | new))
         for held, new in restored:

@@ -52,8 +52,8 @@ def saved_extras(snapshot: Snapshot, library: Library, name: str, like: Array) -
 
 
 def _turns(group: GroupTensors) -> bool:
-    """Whether state is saved in PyTorch's layout. Slots of other shapes cannot be transposed."""
-    return not any(slot.shape for slot in group.settings.rule.state.values())
+    """Whether state is saved in PyTorch's layout."""
+    return not group.settings.rule.keeps_layout
 
 
 def _turned(
@@ -63,4 +63,6 @@ def _turned(
     info = group.layouts.get(name)
     if info is None or not info.axes or not _turns(group):
         return arrays
-    return {key: turn(info, NUMPY, x) if x.ndim else x for key, x in arrays.items()}
+    # A slot with a shape of its own is in PyTorch's layout already.
+    own = {key for key, slot in group.settings.rule.state.items() if slot.shape}
+    return {k: turn(info, NUMPY, x) if x.ndim and k not in own else x for k, x in arrays.items()}

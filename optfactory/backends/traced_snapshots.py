@@ -65,7 +65,7 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
         info, slot = update.infos[position], bucket.slots[name]
         array = snapshot.slots[info.name].get(name)
         if array is None or (spoilt and name in (GRAD_SUM, MICRO_BATCHES)):
-            shape = slot.shape(info.canonical_shape or ()) or ()
+            shape = slot.shape(info.canonical_shape or (), info.stack) or ()
             array = np.full(shape, bucket.bound.initial_value(slot, bucket.group.optimizer.options))
         return info.to_stored(NUMPY, array) if slot.scope == "element" else array
 

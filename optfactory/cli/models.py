@@ -99,5 +99,5 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     bound = bind_rule(recipe, group.optimizer, scheduled=group.follows & recipe.schedules.keys())
     outline(bound)
     slots = bound.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
-    shapes = [(slot.shape(shape), slot.dtype) for slot in slots.values() if not slot.scalar]
+    shapes = [(x.shape(shape, info.stack), x.dtype) for x in slots.values() if not x.scalar]
     return sum(math.prod(own) * _BYTES[stored] for own, stored in shapes if own is not None)

@@ -128,7 +128,7 @@ class BoundRule:
                 spec = replace(number, start=slot.initial)
             elif slot.shape:
                 shape = partial(slot.shape, **{key: self._statics[key] for key in slot.options})
-                spec = replace(spec, scope="own", own_shape=shape)
+                spec = replace(spec, scope="own", own_shape=shape, per_layer=slot.per_layer)
             elif self.state_dtype != "float32" and not (slot.weights or slot.exact):
                 variance, slow = self.stores_variance and name == SQUARE, name in self.slow
                 spec = replace(

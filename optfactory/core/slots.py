@@ -27,6 +27,7 @@ class SlotSpec:
             slot, `own` the shape that its rule gives it, and `tensor` and `model` one number.
         dtype: The working dtype, or a code's. A number's dtype is the executor's choice.
         start: The first value, the option that holds it, or a function of the options.
+        per_layer: Whether `own_shape` is for one layer of a stack.
         weights: Whether the values start as the parameter's.
         coded: Whether `dtype` is a code, which `engines.codes` reads and writes.
         variance: Whether the code holds a mean square as a variance: see `core.variance`.
@@ -41,15 +42,18 @@ class SlotSpec:
     coded: bool = False
     variance: bool = False
     slow: bool = False
+    per_layer: bool = False
 
     @property
     def scalar(self) -> bool:
         return self.scope in ("tensor", "model")
 
-    def shape(self, param: Shape) -> Shape | None:
-        """The shape for a parameter of this shape, or None if that has no such slot."""
+    def shape(self, param: Shape, stack: int = 0) -> Shape | None:
+        """The shape for a parameter of this shape and `stack`, or None if that has no such slot."""
         if self.own_shape:
-            return self.own_shape(param)
+            layers = param[:stack] if self.per_layer else ()
+            own = self.own_shape(param[len(layers) :])
+            return None if own is None else (*layers, *own)
         return () if self.scalar else block_shape(param) if self.scope == "block" else param
 
 

@@ -91,7 +91,7 @@ class ChainerRun(GroupedRun):
                 rule, array = self.rules[position], self.params[position].array
                 rule.hyperparam.__dict__.update(_spec=group.optimizer, _inherited=shown)
                 if allocate and array is not None and rule.enabled:
-                    self.allocate(settings, rule.name, array, rule.state)
+                    self.allocate(settings, rule.name, array, rule.state, self.all_infos[position])
 
     def settings(self) -> list[Settings]:
         settings = super().settings()
@@ -202,7 +202,9 @@ class ChainerRun(GroupedRun):
         for group in self.group_tensors():
             for name, array in zip(group.names, group.params, strict=True):
                 if array is not None and states.get(name):
-                    self.allocate(group.settings, name, array, dict(states[name]))
+                    self.allocate(
+                        group.settings, name, array, dict(states[name]), group.layouts[name]
+                    )
 
     def update_alone(self, rule: UpdateRule, param: Any) -> None:
         """Update one parameter, outside the optimizer's update."""

@@ -71,6 +71,7 @@ def _torch() -> Platform:
         view=lambda x, dtype: x.view(getattr(torch, dtype)),
         permute_dims=torch.permute,
         take=lambda x, indices, axis=0: x.index_select(axis, indices),
+        take_along_axis=lambda x, indices, axis: x.take_along_dim(indices, axis),
         argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
         cond=branch,
         is_accelerated=lambda: not keras.ops.zeros((0,)).is_cpu,

@@ -59,7 +59,7 @@ class NumpyRun(GroupedRun):
         for group in self.group_tensors():
             for name, param, state in zip(group.names, group.params, group.states, strict=True):
                 check_writeable(name, param)
-                self.allocate(group.settings, name, param, state)
+                self.allocate(group.settings, name, param, state, group.layouts[name])
         self.check_engine()
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:

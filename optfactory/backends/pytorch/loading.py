@@ -194,7 +194,7 @@ def _state(
     state.setdefault(STEP, int(bool(held.keys() - _NOT_KEPT_BY_TORCH)))
     if torch.nn.parameter.is_lazy(param):  # It is fitted when the parameter first has a gradient.
         return state
-    run.allocate(settings, name, param, state)
+    run.allocate(settings, name, param, state, run.described.get(name))
     lacking = (state.keys() & needed_names(settings.rule)) - held.keys()
     if lacking and float(state[STEP]):
         raise StateError(f"The saved state of {name!r} lacks {min(lacking)!r}.")

@@ -23,7 +23,6 @@ from optfactory.backends.pytorch.sharding import (
 )
 from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, linked
 from optfactory.backends.pytorch.targets import GivenGroup
-from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import initial_progress
 from optfactory.core.slots import MICRO_BATCHES, STEP
 from optfactory.engines.in_place.planning import check_dtype
@@ -98,6 +97,7 @@ class Membership(EagerRun):
         recipe = self.recipe if first else all_optional(self.recipe)
         infos = with_structure(recipe, infos if first else self._named_among_others(params, infos))
         names = dict(zip(params, (info.name for info in infos), strict=True))
+        layouts = dict(zip(params, infos, strict=True))
         dicts = [(group.keys, len(group.params)) for group in given]
         assigned = assign_groups(recipe, infos, self.described.values())
         made = self._made(dicts, params, infos, assigned)
@@ -119,7 +119,7 @@ class Membership(EagerRun):
                     fragments.check_parameter(self.recipe, settings.bound, names[param], param)
                 if needs_state(param, self.state.get(param, {})):
                     states[param] = dict(self.state.get(param, {}))
-                    self.allocate(settings, names[param], param, states[param])
+                    self.allocate(settings, names[param], param, states[param], layouts[param])
         if first:
             self._target = _Target(dicts, infos, assigned, len(made))
         listed = [[names[param] for param in group["params"]] for group in made]
@@ -246,10 +246,10 @@ class Membership(EagerRun):
             else:
                 group.pop("param_names", None)
 
-    def allocate(self, settings: Settings, name: str, param: Any, state: dict[str, Any]) -> None:
+    def allocate(self, *arguments: Any) -> None:
         # Saving may happen in inference mode, whose tensors no later step could change.
         with torch.inference_mode(False), torch.no_grad():
-            super().allocate(settings, name, param, state)
+            super().allocate(*arguments)
 
     def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
         seen = set(map(id, params_of(self.param_groups)))

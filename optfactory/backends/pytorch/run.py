@@ -214,7 +214,8 @@ class TorchRun(Membership):
             for name, param in zip(names, group["params"], strict=True):
                 self.library.check_state(name, held := self.state.get(param, {}))
                 if needs_state(param, held):
-                    self.allocate(reader.read(group), name, param, self.state[param])
+                    layout = self.described.get(name)
+                    self.allocate(reader.read(group), name, param, self.state[param], layout)
 
     def swap_in_eval_weights(self) -> Callable[[], None]:
         with torch.no_grad():

@@ -146,7 +146,10 @@ class Bucket:
                 continue
             for pack in self.packs:
                 first, like_param = pack.positions[0], slot.scope == "element"
-                own = pack.shape if like_param else slot.shape(infos[first].canonical_shape or ())
+                info = infos[first]
+                own = (
+                    pack.shape if like_param else slot.shape(info.canonical_shape or (), info.stack)
+                )
                 own = (pack.shape[0], 1) if pack.packed and slot.scope == "block" else own
                 like = first if like_param and not pack.packed else None
                 if own is not None:

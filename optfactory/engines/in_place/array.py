@@ -255,12 +255,14 @@ class ArrayPart(Part):
         layout = self._layouts[rows[0]]
         numbers = {**numbers, "stack": layout.stack} if layout.stack else numbers
 
+        turned = [name for name in state if layout.axes and self.slots[name].scope == "element"]
+
         def on_one(xp: Namespace, grad: Array, param: Array, state: dict[str, Array]) -> Update:
             if self.grad_dtype != working_dtype(self.dtype):
                 grad = xp.astype(grad, working_dtype(self.dtype))
             if layout.axes:
                 grad, param = layout.to_canonical(xp, grad), layout.to_canonical(xp, param)
-                state = {name: layout.to_canonical(xp, x) for name, x in state.items()}
+                state = state | {name: layout.to_canonical(xp, state[name]) for name in turned}
             increment, changed = self.bound.apply(
                 xp, self.dtype, grad, param, {**state, **scalars}, numbers, scale
             )
@@ -274,7 +276,7 @@ class ArrayPart(Part):
             increment, changed = self.gated((increment, changed), {**state, **scalars})
             if layout.axes:
                 increment = _to_stored(xp, layout, increment)
-                changed |= {k: _to_stored(xp, layout, changed[k]) for k in state if k in changed}
+                changed |= {k: _to_stored(xp, layout, changed[k]) for k in turned if k in changed}
             return increment, changed
 
         def run(xp: Namespace) -> Update:
@@ -299,8 +301,7 @@ def seen_layout(bound: BoundRule, layout: ParameterInfo | None) -> ParameterInfo
     """How a rule sees a parameter that is laid out like this."""
     if layout is None or bound.rule.elementwise:
         return _AS_STORED
-    # Slots of other shapes, such as Adafactor's, stay as torch.optim lays them out.
-    turns = not (bound.rule.norms_only or any(slot.shape for slot in bound.rule.state.values()))
+    turns = not (bound.rule.norms_only or bound.rule.keeps_layout)
     return replace(_AS_STORED, axes=layout.axes if turns else None, stack=layout.stack)
 
 

@@ -47,14 +47,14 @@ def _evaluated(library: Library, group: GroupTensors, row: int, progress: Progre
     bound, dtype = settings.bound, library.dtype(param)
     xp = library.xp.working_in(working_dtype(dtype), ieee_floats=True)
     layout, specs = seen_layout(bound, group.layouts.get(name)), bound.slots(dtype)
-    stored = fitted_state(library, bound, settings.options, name, param, group.states[row])
+    stored = fitted_state(library, bound, settings.options, name, param, group.states[row], layout)
     state = {name: ieee(progress[bound.shared_key(name)]) for name in bound.shared}
     for key, x in expanded(library, name, param, stored).items():
         if specs[key].scalar:
             state[key] = ieee(float(x))
         else:
             whole = xp.astype(library.pack_one([x]), working_dtype(dtype))
-            state[key] = layout.to_canonical(xp, whole)
+            state[key] = whole if specs[key].scope == "own" else layout.to_canonical(xp, whole)
     numbers = {name: ieee(x) for name, x in settings.named_numbers().items()}
     weights = layout.to_canonical(xp, library.pack_one([param]))
     with np.errstate(all="ignore"):

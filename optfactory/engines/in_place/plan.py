@@ -161,19 +161,17 @@ class Plan:
                 return None
         elif library.is_freed(param):
             raise TargetError(f"The parameter {name!r} cannot be updated: {FREED}.")
-        options = group.settings.options
+        options, layout = group.settings.options, group.layouts.get(name)
         try:
-            state.update(fitted_state(library, bound, options, name, param, state))
+            state.update(fitted_state(library, bound, options, name, param, state, layout))
         except StateError:
             if float(state.get(bound.counter, 1)):
                 raise
             # The parameter was resized while its state held nothing, as an embedding may be.
-            state.update(fitted_state(library, bound, options, name, param, {}))
+            state.update(fitted_state(library, bound, options, name, param, {}, layout))
         if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
             state.pop(COMPENSATION, None)
-        return Member(
-            name, index, param, state, group.layouts.get(name), group.whole_sizes.get(name)
-        )
+        return Member(name, index, param, state, layout, group.whole_sizes.get(name))
 
     def _place(
         self, awake: dict[int, tuple[BoundRule, Member]], groups: Sequence[GroupTensors]

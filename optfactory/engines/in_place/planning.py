@@ -13,13 +13,14 @@ from optfactory.core.bound_rule import BoundRule
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import trace
 from optfactory.core.slots import DTYPES
-from optfactory.engines.in_place.array import ArrayPart
+from optfactory.engines.in_place.array import ArrayPart, seen_layout
 from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.compact_state import as_floats, encoded
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import Part
 from optfactory.errors import EngineError, StateError, TargetError
+from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
 Choice: TypeAlias = tuple[type[Part] | None, str]
@@ -43,15 +44,18 @@ def fitted_state(
     name: str,
     param: Array,
     state: Mapping[str, Array],
+    layout: ParameterInfo | None = None,
 ) -> dict[str, Array]:
     """Return the bound rule's slots for this parameter: those in `state`, conformed, or new."""
     check_dtype(name, dtype := library.dtype(param))
     fusable = bound.rule.fusable and library.obstacle(param) is None
     fitted, slots = {}, bound.slots(dtype)
     library.check_state(name, {key: state.get(key) for key in slots})
+    seen, stored = seen_layout(bound, layout), tuple(param.shape)
+    turned = tuple(stored[axis] for axis in seen.axes) if seen.axes else stored
     for key, spec in slots.items():
         held, initial = state.get(key), bound.initial_value(spec, options)
-        shape = spec.shape(tuple(param.shape))
+        shape = spec.shape(turned if spec.scope == "own" else stored, seen.stack)
         if spec.scalar:
             fitted[key] = library.counter(initial if held is None else held)
         elif shape is None or spec.scope == "block":  # A range is fitted along with its codes.
