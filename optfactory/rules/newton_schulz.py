@@ -86,7 +86,7 @@ def _iterated(xp: Namespace, x: Array, run: list[Coefficients], narrows: bool) -
         return rounded(xp.add_product(x, a, b, keep, factor, symmetric=True))
 
     tall = x.shape[-2] > x.shape[-1]
-    flipped = xp.permute_dims(x, (1, 0) if x.ndim == 2 else (0, 2, 1))
+    flipped = xp.matrix_transpose(x)
     gram = rounded(xp.symmetric_product(flipped, x) if tall else xp.symmetric_product(x, flipped))
     (a, b, c), *later = run
     polynomial = add_symmetric(gram, gram, gram, b, c)
@@ -101,7 +101,4 @@ def _iterated(xp: Namespace, x: Array, run: list[Coefficients], narrows: bool) -
         a, b, c = coefficients
         polynomial = add_symmetric(gram, gram, gram, b, c)
         product = add_symmetric(product, polynomial, product, a)
-    # `P` multiplies from the left, so a tall matrix takes the product transposed.
-    if tall:
-        return rounded(x @ xp.permute_dims(product, (1, 0) if x.ndim == 2 else (0, 2, 1)))
-    return rounded(product @ x)
+    return rounded(x @ xp.matrix_transpose(product) if tall else product @ x)
