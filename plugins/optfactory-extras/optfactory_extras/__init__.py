@@ -1,1 +1,1 @@
-"""AdEMAMix, Adan and ADOPT for every optfactory backend."""
+"""AdEMAMix, Adan, ADOPT, MARS and NorMuon for every optfactory backend."""
