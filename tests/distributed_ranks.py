@@ -11,6 +11,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import sharded_matrices
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -51,7 +52,8 @@ RECIPES |= {
     "wrapped": FULL | {"wrap": ["cautious", EMA]},
     "wrapped muon": RECIPES["muon"] | {"wrap": ["cautious", EMA]},
 }
-RESHARDED = ("adamw", "adafactor", "bfloat16", "prodigy", "wrapped")
+RECIPES |= {name: FULL | {"optimizer": {"name": name, "lr": 0.02}} for name in ("mars", "normuon")}
+RESHARDED = ("muon", "normuon", "adamw", "adafactor", "bfloat16", "prodigy", "wrapped")
 
 
 def make_model():
@@ -273,6 +275,8 @@ def main(rank, folder):
         *[(case,) for case in (sharded_after_building, broadcast_from_rank_0)],
         *[(case,) for case in (zero_redundancy, pipeline_stage, int8_state)],
         *[(evaluated, name, "fsdp") for name in ("wrapped", "wrapped muon")],
+        *[(sharded_matrices.trained, *arguments) for arguments in sharded_matrices.CASES],
+        *[(sharded_matrices.resumed, folder, name) for name in sharded_matrices.RESUMED],
         *[(totals, kind) for kind in ("fused", "matrix")],
         *[(nan_on_one_rank, p) for p in (2, "inf")],
         *[(resharded, folder, name) for name in RESHARDED],

@@ -1,14 +1,18 @@
 """Two gloo ranks on loopback equal one process. distributed_ranks.py holds what they run."""
 
+import math
 import subprocess
 import sys
+from collections import Counter
 
 import distributed_ranks
 import pytest
+import sharded_matrices
 import torch
 from distributed_ranks import FULL, RECIPES, RESHARDED, RUNS, SGD, checkpoint, make_model, train
 
 import optfactory as of
+from optfactory.backends.pytorch.owners import rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -37,6 +41,10 @@ def results(folder):
     """Returns what a case gave on each rank."""
     for name in RESHARDED:
         checkpoint(*alone(RECIPES[name], 3), folder / f"{name}-3", load=False)
+    for name in sharded_matrices.RESUMED:
+        run = sharded_matrices.built(name, None)
+        sharded_matrices.train(*run, range(2), None)
+        sharded_matrices.checkpoint(*run, folder / f"matrices-{name}-2", load=False)
     command = [sys.executable, distributed_ranks.__file__]
     ranks = [subprocess.Popen([*command, str(rank), folder]) for rank in range(2)]
     try:
@@ -155,3 +163,49 @@ def test_a_checkpoint_is_matched_by_name(tmp_path):
     opt = of.build(FULL, [pair for layer in layers[::-1] for pair in layer])
     checkpoint(model, opt, tmp_path, load=True)
     assert_equals_one_process(train(model, opt, range(3, 6)), FULL, 6)
+
+
+def assert_close(found, expected):
+    """One process updates these matrices one by one too, so only a clipped norm's sum differs."""
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("recipe", "layout", "dtype"), sharded_matrices.CASES)
+def test_each_matrix_is_worked_on_by_one_rank(results, recipe, layout, dtype):
+    expected, products, _ = sharded_matrices.trained(recipe, None, dtype)
+    ranks = results("trained", recipe, layout, dtype)
+    for found, _, _ in ranks:
+        assert_close(found, expected)
+    assert sum((Counter(own) for _, own, _ in ranks), Counter()) == products
+    assert products or recipe == "adafactor"
+
+
+def test_the_work_is_balanced_and_takes_two_collectives_a_step(results):
+    ranks = results("trained", "muon", "rows", "float32")
+    loads = [sum(math.prod(shape) * n for shape, n in own.items()) for _, own, _ in ranks]
+    assert max(loads) < 0.6 * sum(loads)
+    assert [collectives for _, _, collectives in ranks] == [2 * 6] * 2
+
+
+def test_rounds_are_balanced_and_keep_to_the_limit():
+    costs = dict(enumerate([4, 1, 3, 4] * 8))
+    found = list(rounds(costs, costs | {0: 99}, 4, 8))
+    assert sorted(job for owners in found for job in owners) == list(costs)
+    loads = [[[j for j in owners if owners[j] == rank] for rank in range(4)] for owners in found]
+    assert [0] in loads[0]
+    assert all(sum(map(costs.get, jobs)) <= 8 for ranks in loads for jobs in ranks)
+    assert sum(max(sum(map(costs.get, jobs)) for jobs in ranks) for ranks in loads) <= 96 / 4 + 2
+
+
+@pytest.mark.parametrize("name", sharded_matrices.RESUMED)
+def test_slots_of_their_own_shapes_are_sharded_and_reshard(results, folder, name):
+    expected = sharded_matrices.trained(name, None, "float32")[0]
+    for (unbroken, *resumed), share in results("resumed", name):
+        assert share < 0.7
+        assert_close(unbroken, expected)
+        for found in resumed:
+            torch.testing.assert_close(found, unbroken, rtol=0, atol=0)
+    params, opt = sharded_matrices.built(name, None)
+    sharded_matrices.checkpoint(params, opt, folder / f"matrices-{name}-4", load=True)
+    sharded_matrices.train(params, opt, range(4, 6), None)
+    assert_close(sharded_matrices.everything(params, opt), expected)

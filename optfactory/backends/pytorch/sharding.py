@@ -1,8 +1,8 @@
 """Parameters that are DTensors, as FSDP2 and tensor parallelism make them.
 
 The optimizer's state is DTensors too, which is what distributed checkpoints need. A rule that
-is elementwise, but for any sums, runs on the local shards. Any other gathers one parameter
-at a time.
+is elementwise, but for any sums, runs on the local shards. Any other needs whole tensors, which
+`owners.py` shares out.
 
 Uses private interfaces: a DTensor's `_local_tensor`, and the registry of FSDP2's modules.
 """
@@ -16,11 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optfactory.backends.pytorch.owners import OwningEngines
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.core.contract import outline
 from optfactory.engines.in_place.device.vectors import indices
 from optfactory.engines.in_place.dispatch import Dispatcher
+from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.planning import Engines
 from optfactory.rules import Array
 
 # Importing it takes a second, and no DTensor exists until someone else has.
@@ -46,11 +49,25 @@ def _whole(array: Any) -> Any:
     return array.full_tensor() if is_dtensor(array) else array
 
 
+def _placements(shape: Sequence[int], param: Any) -> tuple[Any, ...] | None:
+    """A slot that holds matrices of another shape is cut along one axis. A vector stays whole."""
+    if shape == param.shape:
+        return tuple(param.placements)
+    cutting = [axis for axis, how in enumerate(param.placements) if not how.is_replicate()]
+    if len(shape) < 2 or min(shape[-2:]) < 2 or not cutting:
+        return None
+    module, axis = sys.modules[_DTENSORS], max(cutting, key=param.device_mesh.size)
+    placements = [module.Replicate()] * len(param.placements)
+    placements[axis] = module.Shard(len(shape) - 2)
+    return tuple(placements)
+
+
 def _placed(array: Any, like: Any) -> Any:
-    """The same values, sharded as `like` is if the shapes agree, else whole on every rank."""
-    if not is_dtensor(like) or array.shape != like.shape:
+    """The same values, sharded as a slot of this shape is for the parameter `like`."""
+    placements = is_dtensor(like) and _placements(array.shape, like)
+    if not placements:
         return _whole(array)
-    mesh, placements = like.device_mesh, like.placements
+    mesh = like.device_mesh
     if is_dtensor(array) and array.device_mesh == mesh:
         return array if array.placements == placements else array.redistribute(mesh, placements)
     distribute = sys.modules[_DTENSORS].distribute_tensor
@@ -58,7 +75,7 @@ def _placed(array: Any, like: Any) -> Any:
 
 
 class ShardableTensors(TorchTensors):
-    """Matrix rules get whole tensors, and each rank keeps its share of what they return."""
+    """A DTensor that no owner has gathered is gathered on every rank, and each keeps its share."""
 
     def describe(self, arrays: Sequence[Tensor]) -> object:
         shards = [_local(x) for x in arrays if is_dtensor(x)] if is_distributed() else ()
@@ -66,6 +83,10 @@ class ShardableTensors(TorchTensors):
 
     def is_freed(self, array: Any) -> bool:
         return super().is_freed(array if type(array) is Tensor else _local(array))
+
+    def full(self, like: Tensor, shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
+        array = super().full(like, shape, dtype, value)
+        return _placed(array, like) if is_dtensor(like) else array
 
     def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
         return super().conform(_placed(array, like), like, dtype, layout)
@@ -98,8 +119,10 @@ def _own_share(arrays: Sequence[Tensor], operand: Array) -> tuple[Sequence[Tenso
 class ShardDispatcher(Dispatcher):
     """Shows the engines local shards in place of DTensors, where the rule can run on those."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(
+        self, library: Library, engines: Engines, *arguments: Any, **keywords: Any
+    ) -> None:
+        super().__init__(library, OwningEngines(engines.name, engines), *arguments, **keywords)
         self._local_states: dict[int, dict[str, Any]] = {}
         self._localised: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
         self._dtensors: dict[int, tuple[Any, bool]] = {}
