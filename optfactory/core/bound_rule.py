@@ -67,6 +67,8 @@ class BoundRule:
     slow: tuple[str, ...] = ()
     """The slots that are slow averages, if the state is int8."""
     pausing: bool = False
+    clips_units: bool = False
+    """Whether the recipe clips adaptively, which a kernel may do as it reads the gradient."""
 
     counter = STEP
 
@@ -190,10 +192,12 @@ class BoundRule:
         """The weights to evaluate, in the working dtype, from the arguments of `apply`."""
         assert self.rule.eval_weights is not None
         weight, t = xp.astype(param, working_dtype(dtype)), state[self.counter]
+        finite = xp.isfinite(weight)  # An infinite weight, as in a mask, has no average.
         if dtype in SIXTEEN_BIT:
-            weight = xp.where(xp.isfinite(weight), exact_weights(xp, dtype, param, state), weight)
+            weight = xp.where(finite, exact_weights(xp, dtype, param, state), weight)
         checked, own, h = self._arguments(xp, weight, state, numbers, t)
-        return xp.where(t > 0, self.rule.eval_weights(checked, weight, own, h), weight)
+        other = xp.where(finite, self.rule.eval_weights(checked, weight, own, h), weight)
+        return xp.where(t > 0, other, weight)
 
     def _arguments(
         self, xp: Namespace, weight: Array, state: Named, numbers: Named, t: Array
@@ -293,8 +297,9 @@ def bind_rule(
         for option in slot.pauses
     )
     clips = recipe.clip_value is not None
+    by_unit = recipe.clip is not None and recipe.clip.kind == "adaptive"
     return _interned(
-        rule, family(spec), switches, present, clips, recipe.state_dtype, slow, pausing
+        rule, family(spec), switches, present, clips, recipe.state_dtype, slow, pausing, by_unit
     )
 
 

@@ -11,6 +11,7 @@ from typing import Protocol, TypeAlias
 from optfactory.core.bound_rule import scaled
 from optfactory.core.progress import Progress
 from optfactory.core.report import OUT_OF_RANGE, StepReport
+from optfactory.core.units import UnitClip
 from optfactory.recipe.model import Clip, Recipe
 from optfactory.rules import Array, Namespace
 
@@ -36,6 +37,9 @@ class Executor(Protocol):
 
     def gradient_norms(self, p: float, each: bool) -> tuple[Array, Sequence[Array]]:
         """The norm of all gradients and, if asked for, that of each."""
+
+    def clip_units(self, clip: UnitClip) -> None:
+        """Let the passes that follow read gradients that are clipped unit by unit."""
 
     def reduce(self, level: int, scale: Scale) -> None:
         """Run one reading pass, and add up its sums over parameters and ranks."""
@@ -81,6 +85,8 @@ def step(
             when = both(closes, ex.xp.isfinite(norm))
     report = StepReport(closes, when if in_range is True else both(when, in_range), norm)
     if when is not False:
+        if recipe.clip and recipe.clip.kind == "adaptive":
+            ex.clip_units(UnitClip(recipe.clip, scale))
         for level in range(ex.reading_passes):
             ex.reduce(level, scale)
         try:
@@ -98,7 +104,7 @@ def _clipped(ex: Executor, clip: Clip | None, scale: Array) -> tuple[Array, Scal
         clip.p if clip else 2.0, bool(clip and clip.kind == "tensor_norm")
     )
     norm = scaled(norm, scale)
-    if clip is None or clip.kind == "value":
+    if clip is None or clip.kind in ("value", "adaptive"):
         return norm, scale
 
     if clip.kind == "norm":

@@ -107,7 +107,7 @@ def decaying(xp: Namespace, param: Array, h: Values) -> Array:
 def distance(xp: Namespace, param: Array, other: Array) -> Array:
     """`other - param`, for a copy of the weights. An infinite one, as in a mask, gives 0."""
     gap = other - param
-    return xp.where(gap == gap, gap, 0.0)
+    return xp.where(xp.isfinite(gap), gap, 0.0)
 
 
 def before_decay(xp: Namespace, step: Array, grad: Array, h: Values, sign: int = 1) -> Array:

@@ -21,10 +21,11 @@ from optfactory.core.slots import (
     working_dtype,
 )
 from optfactory.core.step import Scale, both
+from optfactory.core.units import UnitClip
 from optfactory.engines.functional.arrays import StateArrays, is_tensor
 from optfactory.engines.functional.calls import BucketScalars, PackCall
 from optfactory.engines.functional.layout import Bucket, Pack, StateLayout
-from optfactory.engines.functional.norms import gradient_norms
+from optfactory.engines.functional.norms import clipped_by_unit, gradient_norms
 from optfactory.engines.functional.operands import Operand
 from optfactory.errors import TargetError
 from optfactory.recipe.schedules.ranges import in_range
@@ -163,6 +164,14 @@ class FunctionalExecutor(StateArrays):
     def gradient_norms(self, p: float, each: bool) -> tuple[Array, Sequence[Array]]:
         norm, *own = gradient_norms(self.trace, [self._grads[k] for k in self._measured], p, each)
         return norm, own
+
+    def clip_units(self, clip: UnitClip) -> None:
+        if self._params is None:
+            raise TargetError("Adaptive clipping reads the parameters, so pass them too.")
+        for pack in (pack for bucket in self.layout.buckets for pack in bucket.packs):
+            if pack.key in self._measured:
+                grad = self._grads[pack.key]
+                self._grads[pack.key] = clipped_by_unit(self, pack, grad, self._params, clip)
 
     def _calls(
         self, bucket: Bucket, scalars: BucketScalars, scale: Scale

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from optfactory.core.step import norm_from_powers
+from optfactory.core.units import UnitClip
+from optfactory.engines.functional.arrays import StateArrays
+from optfactory.engines.functional.layout import Pack
 from optfactory.engines.functional.operands import Operand, Trace
 from optfactory.rules import Array
 
@@ -34,6 +37,22 @@ def gradient_norms(trace: Trace, grads: Sequence[Operand], p: float, apart: bool
 
     measured = trace.functions.only_if(overflows.array, again, [norm.array for norm in norms])
     return [trace.number(norm) for norm in measured]
+
+
+def clipped_by_unit(
+    arrays: StateArrays, pack: Pack, grad: Operand, params: Sequence[Array], clip: UnitClip
+) -> Operand:
+    """A pack's gradient after adaptive clipping. `params` are the model's."""
+    functions, trace, clipped = arrays.functions, arrays.trace, []
+
+    def sum_over(x: Operand, axes: tuple[int, ...]) -> Operand:
+        return arrays.operand(pack, functions.sum(x.array, axis=axes, keepdims=True))
+
+    for position, own in zip(pack.positions, pack.split(functions, grad.array), strict=True):
+        weights = trace.number(params[position], grad.dtype).array
+        pair = arrays.operand(pack, own), arrays.operand(pack, weights)
+        clipped.append(clip.clipped(trace.xp, arrays.layout.infos[position], *pair, sum_over).array)
+    return arrays.operand(pack, pack.join(functions, clipped))
 
 
 def _norms(trace: Trace, grads: Sequence[Operand], p: float, apart: bool = False) -> list[Array]:

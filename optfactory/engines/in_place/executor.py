@@ -1,8 +1,8 @@
 """The executor for arrays that change in place. Its scalars are Python numbers."""
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.program import first_sum
 from optfactory.core.progress import Progress
 from optfactory.core.report import StepReport
-from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
+from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES, working_dtype
 from optfactory.core.step import Scale, norm_from_powers, step
+from optfactory.core.units import UnitClip
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
@@ -39,6 +40,7 @@ class InPlaceExecutor:
     progress: Any = None
     """A device's own copy of the run's progress, if it keeps one."""
     groups: Sequence[GroupTensors] = ()
+    _bound_groups: Sequence[GroupTensors] = ()
     idle_states: Iterable[dict[str, Array]] = ()
 
     def __init__(
@@ -60,7 +62,7 @@ class InPlaceExecutor:
         return step(recipe, self, progress, *arguments)
 
     def release(self) -> None:
-        self.groups = ()
+        self.groups = self._bound_groups = ()
         self.updates.release()
 
     def accumulate(self, scale: float, must_be_finite: bool) -> None:
@@ -85,8 +87,13 @@ class InPlaceExecutor:
         groups = self.groups
         if self._accumulates:
             groups = [group._replace(grads=self.window_sums(group.states)) for group in groups]
-        self.updates.bind_grads(groups)
         self._settings = [group.settings for group in groups]
+        self._bind(groups, progress)
+        return True
+
+    def _bind(self, groups: Sequence[GroupTensors], progress: Progress) -> None:
+        self.updates.bind_grads(groups)
+        self._bound_groups, self._bound_progress = groups, progress
         self.reading_passes, self._sharing = 0, []
         for part, _, _ in self.updates.busy:
             if part.outline.passes > self.reading_passes:
@@ -95,9 +102,7 @@ class InPlaceExecutor:
                 for column, name in enumerate(shared, 1):
                     part.sums[:, column] = progress[part.bound.shared_key(name)]
                 part.sums[:, 1 + len(shared) : first_sum(part.bound)] = -math.inf
-                self._bound_progress = progress
                 self._sharing.append(part)
-        return True
 
     def gradient_norms(self, p: float, each: bool) -> tuple[float, Sequence[float]]:
         powers = self._grad_powers(self.updates, p)
@@ -123,6 +128,28 @@ class InPlaceExecutor:
     def culprit(self) -> int:
         """The position of the gradient that has spoilt the last norm."""
         return int(np.argmax(np.nan_to_num(self._powers.tolist(), nan=np.inf)))
+
+    def clip_units(self, clip: UnitClip) -> None:
+        """A part that cannot clip a gradient as it reads it is given a clipped copy."""
+        apart = {at[row] for part, at, _ in self.updates.busy for row in part.rows_to_clip()}
+        with np.errstate(all="ignore"):
+            if apart:
+                self._bind([*self._with_copies(apart, clip)], self._bound_progress)
+            for part, _, _ in self.updates.busy:
+                part.clip_units(clip)
+
+    def _with_copies(self, positions: set[int], clip: UnitClip) -> Iterator[GroupTensors]:
+        library, position = self._library, count()
+        for group in self._bound_groups:
+            grads = list(group.grads)
+            for row, (name, param) in enumerate(zip(group.names, group.params, strict=True)):
+                if next(position) in positions and grads[row] is not None:
+                    dtype, xp = working_dtype(library.dtype(param)), library.xp
+                    grad = library.gradient(name, grads[row], param, dtype, False)
+                    weights = param if library.dtype(param) == dtype else xp.astype(param, dtype)
+                    info = group.layouts.get(name)
+                    grads[row] = clip.clipped(xp, info, grad, weights, _sum_over)
+            yield group._replace(grads=grads)
 
     def reduce(self, level: int, scale: Scale) -> None:
         totals: dict[tuple[str, int], list[tuple[Array, list[int]]]] = {}
@@ -206,6 +233,10 @@ def non_finite(groups: Sequence[GroupTensors], position: int) -> str:
     names = [name for group in groups for name in group.names]
     whose = repr(names[position]) if position < len(names) else "a parameter"
     return f"The gradient of {whose} is not finite"
+
+
+def _sum_over(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.sum(axes, keepdims=True)
 
 
 def _sum_in_any_order(values: NDArray[np.float64]) -> Array:

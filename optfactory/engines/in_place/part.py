@@ -12,6 +12,7 @@ from optfactory.core.bound_rule import BoundRule
 from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import SIZE, first_sum
+from optfactory.core.units import UnitClip
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
@@ -111,6 +112,13 @@ class Part(ABC):
         if rows := [row for row, x in enumerate(grads) if x is not None and self.sizes[row]]:
             powers[rows] = self.library.powers([grads[row] for row in rows], p)
         return powers
+
+    def rows_to_clip(self) -> Sequence[int]:
+        """The members whose gradients must come clipped by unit, as `clip_units` leaves them."""
+        return range(len(self.members))
+
+    def clip_units(self, clip: UnitClip) -> None:  # noqa: B027
+        """Clip the other members' gradients as this step's passes read them."""
 
     @abstractmethod
     def reduce(self, level: int, settings: Sequence[Settings], scale: Scale) -> None:

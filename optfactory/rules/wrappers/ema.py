@@ -36,8 +36,7 @@ def wrap(rule: Rule, o: Values) -> Rule:
 
 
 def average(xp: Namespace, param: Array, state: Values, h: Values) -> Array:
-    # An infinite weight, as in a mask, has no average.
-    return xp.where(xp.isfinite(param), state.ema, param)
+    return state.ema
 
 
 ema = Wrapper(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numba import int64
+from numpy.typing import NDArray
 
 from optfactory.engines.in_place.cpu import pool
 from optfactory.engines.in_place.cpu.compiling import c_address
@@ -32,7 +33,13 @@ def native(source: str) -> Any:
 
 
 class KernelTables(FusedPart):
-    """What a CPU kernel also reads: `numbers` by group, and `scales` and float `modes` by row."""
+    """What a CPU kernel also reads: `numbers` by group, and `scales` and float `modes` by row.
+
+    Under adaptive clipping, `units` has by row a unit's length, and the first's row in `by_unit`.
+    """
+
+    units: NDArray[np.int64] = np.zeros((0, 2), np.int64)
+    by_unit: NDArray[np.float64] = np.zeros((0, 2))
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -47,11 +54,19 @@ class Launch:
     gradients' `p`-norm never flushes denormals. Any other does where the part's `modes` say so.
     """
 
-    def __init__(self, kernel: Any, part: KernelTables, width: int = 0, p: float = 0.0) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        part: KernelTables,
+        width: int = 0,
+        p: float = 0.0,
+        chunks: NDArray[np.int64] | None = None,
+    ) -> None:
+        chunks = part.chunks if chunks is None else chunks
         self._kernel, self._reads = kernel, width > 0
-        self.partials = np.zeros((len(part.chunks), width))
+        self.partials = np.zeros((len(chunks), width))
         self._library = part.library
-        costs = (part.chunks[:, 2] - part.chunks[:, 1] + VALUES_PER_CHUNK).cumsum()
+        costs = (chunks[:, 2] - chunks[:, 1] + VALUES_PER_CHUNK).cumsum()
         self._cost = int(costs[-1])
         share_of = costs // VALUES_PER_SHARE
         borders = (share_of[1:] != share_of[:-1]).nonzero()[0] + 1
@@ -64,7 +79,9 @@ class Launch:
             "scales": part.scales,
             "partials": self.partials,
             "order": np.array([p]),
-            "chunks": part.chunks,
+            "chunks": chunks,
+            "units": part.units,
+            "by_unit": part.by_unit,
             "grads": part.grads,
             "tickets": self._tickets,
             "shares": shares,

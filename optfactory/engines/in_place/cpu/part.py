@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from optfactory.core.bound_rule import BoundRule
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import gradient_norm_program
+from optfactory.core.units import UnitClip
 from optfactory.engines.codes.coder import kernel_program
 from optfactory.engines.in_place.cpu import compact, compiling, source
 from optfactory.engines.in_place.cpu.denormals import flush_test
 from optfactory.engines.in_place.cpu.launch import KernelTables, Launch, native
 from optfactory.engines.in_place.cpu.primitives import FLUSH_DENORMALS
+from optfactory.engines.in_place.cpu.units import Units
 from optfactory.engines.in_place.part import Scale
 from optfactory.engines.in_place.table import GROUP
 
@@ -25,7 +27,8 @@ def _kernel(bound: BoundRule, dtype: str, grad_dtype: str, level: int | None) ->
     program = kernel_program(bound, dtype)
     printer = compact.CompactPrinter if bound.coded(dtype) else source.Printer
     own = program.writing() if level is None else program.reading(level)
-    return native(printer(own, [*bound.slots(dtype).values()], dtype, grad_dtype).source())
+    slots = [*bound.slots(dtype).values()]
+    return native(printer(own, slots, dtype, grad_dtype, bound.clips_units).source())
 
 
 @cache
@@ -37,12 +40,11 @@ class CpuPart(KernelTables):
     """The chunk size is fixed, so that results do not depend on the number of threads."""
 
     engine = "cpu"
-    chunk_size = 2**16
-
     obstacle = staticmethod(compiling.obstacle)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._units = Units(self) if self.bound.clips_units else None
         self._groups = sorted({member.group for member in self.members})
         self._settings: list[Settings | None] = [None] * len(self.numbers)
         self._may_flush, self._flushes = (
@@ -53,6 +55,10 @@ class CpuPart(KernelTables):
         self._scale: Scale | None = None
         self._norms: dict[float, Launch] = {}
         self._readings = [self._reading(level) for level in range(self.outline.passes)]
+
+    @property
+    def chunk_size(self) -> int:  # type: ignore[override]
+        return source.UNIT_CHUNK if self.bound.clips_units else 2**16
 
     def _reading(self, level: int) -> tuple[Launch, slice | list[int]]:
         """A reading pass, with the columns of its sums. A slice is the faster to assign to."""
@@ -72,10 +78,19 @@ class CpuPart(KernelTables):
         return [index for index in moved if index < count]
 
     def grad_powers(self, p: float) -> NDArray[np.float64]:
+        if self._units:
+            return self._units.grad_powers()
         if p not in self._norms:
             self._norms[p] = Launch(_norm_kernel(p, self.grad_dtype), self, 1, p)
         (launch := self._norms[p])()
         return self.by_row(launch.partials, p).ravel()
+
+    def rows_to_clip(self) -> Sequence[int]:
+        return self._units.apart if self._units else ()
+
+    def clip_units(self, clip: UnitClip) -> None:
+        assert self._units is not None
+        self._units.clip(clip)
 
     def reduce(self, level: int, settings: Sequence[Settings], scale: Scale) -> None:
         self._set_scalars(settings, scale)

@@ -31,6 +31,9 @@ _OPERATIONS = {
 
 _RUN, _LONG_CHUNK, _BYTES_AHEAD = BLOCK, 2**14, 4096
 
+UNIT_CHUNK = _LONG_CHUNK
+"""The longest chunk under adaptive clipping, which keeps a chunk's gradient on the stack."""
+
 # The cache goes by a kernel's source, so what the kernel imports is hashed in here.
 _PRIMITIVES = hashlib.sha256(Path(__file__).with_name("primitives.py").read_bytes()).hexdigest()
 
@@ -49,8 +52,8 @@ FRAME = {
     **dict.fromkeys(
         "rows row_bytes all_numbers numbers_bytes all_sums sums_bytes".split(), "int64"
     ),
-    **dict.fromkeys("chunks grads shares modes".split(), "int64s"),
-    **dict.fromkeys("scales partials order".split(), "float64s"),
+    **dict.fromkeys("chunks grads shares modes units".split(), "int64s"),
+    **dict.fromkeys("scales partials order by_unit".split(), "float64s"),
     **dict.fromkeys("tickets share_count".split(), "int64"),
 }
 """The words that a kernel is given, in order, each with its type there."""
@@ -92,6 +95,18 @@ def kernel(_begin, _end, frame):
 """
 
 
+_CLIP_UNITS = [
+    f"clipped, first = scratch(work(0), {UNIT_CHUNK}), start",
+    "while first < stop:",
+    "    unit = first // units[2 * row]",
+    "    last = min((unit + 1) * units[2 * row], stop)",
+    "    factor = work(by_unit[2 * (units[2 * row + 1] + unit)])",
+    "    for i in range(first, last):",
+    "        clipped[i - start] = load_grad(grad, i) * factor",
+    "    first = last",
+]
+
+
 class Printer:
     """Prints one pass of a program, on these slots.
 
@@ -102,26 +117,40 @@ class Printer:
     header, update_fastmath, block_aligned = "", "False", False
 
     def __init__(
-        self, program: Program, slots: Sequence[SlotSpec], dtype: str, grad_dtype: str
+        self,
+        program: Program,
+        slots: Sequence[SlotSpec],
+        dtype: str,
+        grad_dtype: str,
+        clips_units: bool = False,
     ) -> None:
+        self.clips_units = clips_units
         self.program, self.slots, self.dtype, self.grad_dtype = program, slots, dtype, grad_dtype
         self.varying = [symbol for symbol in program.symbols if not symbol.scalar]
 
-    def source(self) -> str:
+    @property
+    def reads(self) -> bool:
+        return bool(self.program.reductions)
+
+    def body(self) -> list[str]:
+        """The statements for one chunk."""
         program = self.program
-        body = [
+        return [
             f"param = own[{PARAM}]",
             *(f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(len(self.slots))),
             *(self.assign(symbol) for symbol in program.symbols if symbol.scalar),
-            *(self.reading() if program.reductions else [*self.updating(), *self._counting()]),
+            *(_CLIP_UNITS if self.clips_units else ()),
+            *(self.reading() if self.reads else [*self.updating(), *self._counting()]),
         ]
+
+    def source(self) -> str:
         return self.header + _KERNEL.format(
-            body="\n".join(" " * 12 + line for line in body),
+            body="\n".join(" " * 12 + line for line in self.body()),
             work=working_dtype(self.dtype),
             dtype=self.dtype,
             grad_dtype=self.grad_dtype,
             # Reordering lets a sum use vectors. Any other flag could optimise NaN away.
-            fastmath="{'reassoc'}" if program.reductions else self.update_fastmath,
+            fastmath="{'reassoc'}" if self.reads else self.update_fastmath,
         )
 
     def assign(self, symbol: Symbol) -> str:
@@ -139,7 +168,7 @@ class Printer:
             "number": f"numbers[{value}]",
             "sum": f"sums[{value}]",
             "scale": "scales[row]",
-            "grad": "load_grad(grad, i)",
+            "grad": "clipped[i - start]" if self.clips_units else "load_grad(grad, i)",
             "param": "load_param(param, i)",
             "slot": f"load_counter(slot{value}, 0)"
             if symbol.scalar
