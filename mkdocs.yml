@@ -20,6 +20,7 @@ nav:
       - optimizers.md
       - recipes.md
       - wrappers.md
+      - gpu.md
       - jax.md
       - keras.md
       - conventions.md

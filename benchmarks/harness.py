@@ -30,6 +30,7 @@ MODELS = {
     "transformer": _transformer(),
     "embedding": [(50_000, 512)],
 }
+GPT2 = [(50_257, 768), (1024, 768), *_transformer(768, 12), (768,), (768,)]
 
 
 def timm(name, module=None):

@@ -1,6 +1,6 @@
-"""Checks of the device's way of stepping. test_device.py gives them CPU tensors, test_cuda.py a GPU.
+"""Checks of the device's way of stepping, for test_device.py (CPU tensors) and test_cuda.py.
 
-Each takes the fixture `device`, and those on graphs `capture`, which turns a function into a replay.
+Each takes the fixture `device`. The fixture `capture` turns a function into a graph's replay.
 """
 
 import copy

@@ -77,6 +77,20 @@ def test_a_rate_on_the_device_is_not_read():
     assert (round(moved), waits) == (28, 0)
 
 
+@pytest.mark.parametrize(("recipe", "engine"), [({}, "cpu"), (CLIP, "array")])
+def test_a_model_may_be_partly_on_the_cpu(recipe, engine):
+    here, built = torch.ones(3, requires_grad=True), []
+    here.grad = torch.ones(3)
+
+    def build(params):
+        built.append(of.build({"optimizer": "sgd", **recipe}, [here, *params], lr=0.25))
+        assert of.engine_report(built[0])["0"][0] == engine
+        return built[0]
+
+    cost(build, LAYER)
+    assert here.tolist() == [0.5] * 3  # What comes back from the meta device is 1.
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("recipe", WITHOUT_WAITING.values(), ids=WITHOUT_WAITING)
 def test_the_host_never_waits(recipe, dtype):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
-from ml_dtypes import bfloat16
 from trajectories import error, problem, run_ours, run_torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -49,7 +48,7 @@ def device(monkeypatch):
     def to_nearest(builder, source, kind):
         """A GPU rounds to bfloat16, where the interpreter truncates."""
         if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
-            source = TensorHandle(source.data.astype(bfloat16).astype("float32"), tl.float32)
+            source = TensorHandle(torch.tensor(source.data).bfloat16().float().numpy(), tl.float32)
         return cast(builder, source, kind)
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", to_nearest)

@@ -25,9 +25,10 @@ class DeviceEngines(Engines):
     """PyTorch's fused kernel where it matches, else the Triton kernel, else the array engine.
 
     If the step `scales` its gradients, Triton comes first, since PyTorch's kernel needs a copy.
-    `resident` is as in `DeviceExecutor`.
+    `resident` is as in `DeviceExecutor`. The step's scalars are on a device of this `kind`.
     """
 
+    kind: str
     scales: bool = False
     resident: bool = False
 
@@ -44,6 +45,10 @@ class DeviceEngines(Engines):
         param: torch.Tensor,
         grad_dtype: str,
     ) -> Choice:
+        if param.is_cpu and self.kind != "cpu":
+            if self.resident:
+                return None, "it is on the CPU, and the step's scalars are on another device"
+            return super().kernel(library, bound, settings, param, grad_dtype)
         matches = param.dtype == torch.float32 and param.is_contiguous() and native_kernel(bound)
 
         def native() -> Choice:
