@@ -14,14 +14,20 @@ from optfactory.recipe.wrappers import WrapperSpec, wrapped
 from optfactory.rules import Rule
 from optfactory.rules.namespace import NUMBERS
 
+CLIP_KINDS = ("norm", "tensor_norm", "value", "adaptive")
 CLIP_OPTIONS: dict[str, Option] = {
     "norm": Number(None, "Limit on the norm of all gradients.", above=True, aliases=("max_norm",)),
     "tensor_norm": Number(None, "Limit on the norm of each gradient.", above=True),
     "value": Number(None, "Limit on the size of each value.", above=True),
+    "adaptive": Number(
+        None, "Limit on each unit's gradient norm, over its weight norm.", above=True
+    ),
     "p": Number(
         2.0, "Order of the norm, or inf.", above=True, infinite=True, aliases=("norm_type",)
     ),
-    "eps": Number(1e-6, "Added to the norm before dividing by it."),
+    "eps": Number(
+        1e-6, "Added to the norm before dividing. With adaptive: the least weight norm, 1e-3."
+    ),
 }
 
 POLICY_OPTIONS: dict[str, Option] = {
@@ -42,7 +48,7 @@ POLICY_OPTIONS: dict[str, Option] = {
 
 @dataclass(frozen=True)
 class Clip:
-    """One kind of clipping: `norm`, `tensor_norm` or `value`."""
+    """One kind of clipping: `norm`, `tensor_norm`, `value` or `adaptive`."""
 
     kind: str
     limit: float
@@ -52,6 +58,8 @@ class Clip:
     def to_dict(self) -> dict[str, Any]:
         if self.kind == "value":
             return {"value": self.limit}
+        if self.kind == "adaptive":
+            return {"adaptive": self.limit, "eps": self.eps}
         return {
             self.kind: self.limit,
             "p": "inf" if math.isinf(self.p) else self.p,

@@ -13,7 +13,7 @@ from optfactory.options import (
     with_defaults,
 )
 from optfactory.recipe.entries import parse_entries
-from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
+from optfactory.recipe.model import CLIP_KINDS, CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_main_optimizer
 from optfactory.recipe.schedules.spec import RunLength, ScheduleSpec, parse_schedule
 from optfactory.recipe.wrappers import parse_wrappers
@@ -96,10 +96,14 @@ def _parse_clip(section: Any) -> Clip:
     values = check_given(
         CLIP_OPTIONS, section if isinstance(section, Mapping) else {"norm": section}
     )
-    limits = {kind: values.pop(kind, None) for kind in ("norm", "tensor_norm", "value")}
+    limits = {kind: values.pop(kind, None) for kind in CLIP_KINDS}
     kinds = [kind for kind, limit in limits.items() if limit is not None]
     if len(kinds) != 1:
-        raise ArgumentError("Give exactly one of norm, tensor_norm and value.")
+        raise ArgumentError("Give exactly one of norm, tensor_norm, value and adaptive.")
     if kinds == ["value"] and values:
         raise ArgumentError(f"{' and '.join(values)} would have no effect on clipping by value.")
+    if kinds == ["adaptive"]:
+        if values.get("p", 2) != 2:
+            raise ArgumentError("Adaptive clipping measures 2-norms, so it takes no other p.")
+        values.setdefault("eps", 1e-3)
     return Clip(kinds[0], limits[kinds[0]], **values)

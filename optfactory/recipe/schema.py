@@ -9,7 +9,7 @@ from optfactory import registry
 from optfactory.errors import OptFactoryWarning, PluginError
 from optfactory.options import REQUIRED, Number, Option
 from optfactory.recipe.entries import EFFECTS, SELECTORS
-from optfactory.recipe.model import CLIP_OPTIONS, POLICY_OPTIONS
+from optfactory.recipe.model import CLIP_KINDS, CLIP_OPTIONS, POLICY_OPTIONS
 from optfactory.recipe.optimizer import CONVENTION_ALIASES
 from optfactory.recipe.schedules.declaration import CLOCK, Length, Phases, Schedule
 from optfactory.rules import Rule, Wrapper
@@ -195,8 +195,7 @@ def _wrapper(wrapper: Wrapper) -> Schema:
 
 
 def _clip() -> Schema:
-    limits = ("norm", "tensor_norm", "value")
-    one_limit = [form for name in limits for form in _one_spelling(name, CLIP_OPTIONS[name])]
+    one_limit = [form for name in CLIP_KINDS for form in _one_spelling(name, CLIP_OPTIONS[name])]
     long = _object(_properties(CLIP_OPTIONS)) | {"oneOf": one_limit}
     return _short_or_long(CLIP_OPTIONS["norm"].schema(), long)
 

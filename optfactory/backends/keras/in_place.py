@@ -151,9 +151,10 @@ class InPlaceRun(EagerRun):
                 for name in follows & self.recipe.schedules.keys()
             }
             infos = map(self._layout.infos.__getitem__, states)
-            stacks = {info.name: replace(info, axes=None) for info in infos if info.stack}
+            turned = {} if bucket.bound.rule.fusable else {"axes": None, "merged": None}
+            layouts = {info.name: replace(info, **turned) for info in infos}  # type: ignore[arg-type]
             self._tensors.append(
-                GroupTensors(settings, names, own, [], list(states.values()), stacks, {}, live)
+                GroupTensors(settings, names, own, [], list(states.values()), layouts, {}, live)
             )
 
     def _param(self, param: Any, position: int, dtype: str) -> Any:

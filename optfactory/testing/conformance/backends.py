@@ -40,6 +40,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
     "clip: norm": {"clip": {"norm": 1.0}},
     "clip: tensor_norm": {"clip": {"tensor_norm": 0.5, "p": "inf"}},
     "clip: value": {"clip": {"value": 0.05}},
+    "clip: adaptive": {"clip": {"adaptive": 0.1}},
     "accumulate": {"accumulate": 2, "clip": {"norm": 1.0}, "schedule": _COSINE},
 }
 

@@ -146,7 +146,8 @@ class Twin(ABC):
         if sum(places.size for places in own) != sum(places.size for places in usual):
             return "Its layers keep one bias where the others train two."
         whole = [spec.name for spec in recipe.optimizers() if not recipe.rule_of(spec).elementwise]
-        whole += ["tensor_norm"] if recipe.clip and recipe.clip.kind == "tensor_norm" else []
+        if recipe.clip and recipe.clip.kind in ("tensor_norm", "adaptive"):
+            whole.append(recipe.clip.kind)
         if whole and _partition(own) != _partition(usual):
             return f"Its layers divide the weights into other tensors, which changes {whole[0]}."
         if recipe.state_dtype != "float32" and _orders(own) != _orders(usual):

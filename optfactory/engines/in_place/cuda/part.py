@@ -74,6 +74,7 @@ class CudaPart(DevicePart, FusedPart):
         tables = (torch.tensor(table).to(self.device) for table in (self.rows, self.chunks, bounds))
         self._rows, self._chunks, self._bounds = tables
         self._upload_grads, self._upload_numbers = Upload(self.device), Upload(self.device)
+        self._upload_clipped = Upload(self.device)
         self._one, self._always = scalar(1.0, self.device), scalar(True, self.device, torch.bool)
         self._passes = {
             level: pass_kernels(self.bound, self.dtype, self.grad_dtype, level)
@@ -88,8 +89,10 @@ class CudaPart(DevicePart, FusedPart):
         )
 
     def bind_grads(self, grads: Sequence[Array | None]) -> None:
+        # Adaptive clipping binds a second time in a step, and a CUDA graph holds both tables.
+        upload = self._upload_clipped if self.held else self._upload_grads
         super().bind_grads(grads)
-        self._addresses_there = self._upload_grads(self.grads)
+        self._addresses_there = upload(self.grads)
 
     def grad_powers(self, p: float) -> Any:
         powers = self._one.new_empty((len(self.members), 1))
