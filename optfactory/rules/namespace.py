@@ -343,14 +343,16 @@ class Namespace:
         """
         self._uses(name)
         decompose = self._overrides.get(name) or getattr(self._module.linalg, name)
-        spoilt = self.sum(x * 0.0)
-        columns, rows, values = ordered(
-            *decompose(self.where(self.isfinite(x), x, 0.0), **keywords)
-        )
-        signs = self.where(self.mean(columns * columns * columns, -2) < 0, -1.0, 1.0) + spoilt
+        spoilt = self.sum(x) * 0.0
+        finite = x if name == "qr" else self.where(self.isfinite(x), x, 0.0)  # It never raises.
+        columns, rows, values = ordered(*decompose(finite, **keywords))
+        cubes = columns * columns
+        cubes *= columns
+        signs = self.where(self.mean(cubes, -2) < 0, -1.0, 1.0) + spoilt
+        columns *= signs
         if rows is not None:
-            rows = rows * self.reshape(signs, (*signs.shape[:-2], signs.shape[-1], 1))
-        return columns * signs, rows, None if values is None else values + spoilt
+            rows *= self.reshape(signs, (*signs.shape[:-2], signs.shape[-1], 1))
+        return columns, rows, None if values is None else values + spoilt
 
 
 def _is_narrow(x: Array) -> bool:

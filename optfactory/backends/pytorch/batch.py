@@ -193,7 +193,7 @@ def _symmetric_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     size = a.shape[-2]
     if size < 256 or not a.is_cpu:
         return a @ b
-    height = -(-size // min(size // 128, 4))
+    height = -(-size // min(size // 128, 12))
     product = a.new_empty(*a.shape[:-2], size, size)
     for start in range(0, size, height):
         stop = start + height
@@ -201,6 +201,13 @@ def _symmetric_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         product[..., start:stop, start:] = strip
         product[..., stop:, start:stop] = strip[..., height:].mT
     return product
+
+
+def _take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+    """`take_along_dim` would make an index for each value, to allow for negative ones."""
+    shape = list(x.shape)
+    shape[axis] = indices.shape[axis]
+    return x.gather(axis, indices.expand(shape))
 
 
 class _AddProduct(torch.autograd.Function):
@@ -248,7 +255,7 @@ XP = Namespace(
     permute_dims=torch.permute,
     argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
     take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
-    take_along_axis=lambda x, at, axis: x.take_along_dim(at, axis),
+    take_along_axis=_take_along_axis,
     is_accelerated=lambda x: not x.is_cpu,
     narrowed=torch.Tensor.bfloat16,
     eye_like=lambda x: torch.eye(x.shape[-2], dtype=x.dtype, device=x.device),

@@ -1,5 +1,6 @@
 """The array engine: a rule's own code, run on the framework's arrays."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -61,6 +62,12 @@ class ArrayPart(Part):
             self._batch_size = self._piece_size = min(self._batch_size, self._piece_size)
         self._layouts = [seen_layout(self.bound, member.layout) for member in self.members]
         self._kinds = list(map(self._kind, range(len(self.members))))
+        # A slot with a shape of its own, such as a Gram matrix, can dwarf its parameter.
+        shaped = [name for name, spec in self.slots.items() if spec.scope == "own"]
+        self._footprints = [
+            max(size, sum(math.prod(member.state[k].shape) for k in shaped if k in member.state))
+            for size, member in zip(self.sizes, self.members, strict=True)
+        ]
 
     def _temporaries(self) -> int:
         """How many arrays of an operand's size a rule is allowed to hold at once."""
@@ -176,7 +183,7 @@ class ArrayPart(Part):
         size = 0
         for row in rows:
             # A joined tensor is padded to whole blocks.
-            own = self.sizes[row] + (BLOCK if self.outline.local else 1)
+            own = self._footprints[row] + (BLOCK if self.outline.local else 1)
             if batch and size + own > limit:
                 yield Portion(batch)
                 batch, size = [], 0
