@@ -1,6 +1,6 @@
 """Update rules, and what a plugin needs to declare one. Nothing here imports a framework."""
 
-from optfactory.options import REQUIRED, Choice, Count, Number, Numbers, Switch
+from optfactory.options import REQUIRED, Choice, Count, Number, Numbers, Option, Switch
 from optfactory.rules.common import (
     before_decay,
     beta,
@@ -30,6 +30,7 @@ __all__ = [
     "Namespace",
     "Number",
     "Numbers",
+    "Option",
     "Rule",
     "Slot",
     "Switch",

@@ -91,9 +91,8 @@ class Convention:
 class Fallback:
     """The optimizer, by name, for parameters on which `when(parameter_info)` is true.
 
-    It takes over the rule's values of `options`. `arguments` maps more of its arguments,
-    or those, to the rule's options that hold them. With the switch `unless` on, it takes no
-    parameter.
+    It takes over the rule's values of `options`. `arguments` maps more of its arguments to the
+    rule's options that hold them. While the switch `unless` is on, it gets no parameter.
     """
 
     optimizer: str

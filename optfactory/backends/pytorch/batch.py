@@ -215,6 +215,8 @@ class _AddProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Any, a: Any, b: Any, keep: float, factor: float) -> Any:
+        if not factor:  # In bfloat16 on a CPU, `baddbmm` would then leave out `keep`.
+            return keep * x
         stacks = (y.reshape(-1, *y.shape[-2:]) for y in (x, a, b))
         return torch.baddbmm(*stacks, beta=keep, alpha=factor).reshape(x.shape)
 

@@ -75,11 +75,12 @@ def _reassigned(
     entry, _ = split_keys(keys, *ONLY_WHEN_ADDED)
     # Muon's authors, and timm, mark the groups that AdamW takes in these two ways.
     fallback = recipe.optimizer.rule.fallback
+    own = split_keys(keys, *fallback.own_options)[0] if fallback else {}
     if fallback and (keys.get("use_fallback") or not keys.get("use_muon", True)):
-        given = fallback.given(recipe.optimizer.options)
+        given = fallback.given({**recipe.optimizer.options, **own})
         entry.setdefault("optimizer", {"name": fallback.optimizer, **given})
-    elif fallback and "optimizer" not in entry:
-        entry |= split_keys(keys, *fallback.own_options)[0]
+    elif "optimizer" not in entry:
+        entry |= own
     if not entry:
         return assigned
     entries = all_optional(recipe).groups + parse_entries(
@@ -125,7 +126,11 @@ def _make_group(
     The user's keys win over `defaults`, the main optimizer's values that were changed by hand, and
     those win over the recipe's.
     """
-    stated, extras = _split_given(group.optimizer, split_keys(given, *ONLY_WHEN_ADDED)[1])
+    fallback = recipe.optimizer.rule.fallback
+    applied = (
+        fallback.own_options if fallback and group.optimizer.name == fallback.optimizer else ()
+    )
+    stated, extras = _split_given(group.optimizer, split_keys(given, *ONLY_WHEN_ADDED, *applied)[1])
     own = {name: value for name, value in defaults.items() if name in group.follows} | stated
     base_lr = recipe.optimizer.options["lr"]
     options = group.options({}, base_lr) | own
