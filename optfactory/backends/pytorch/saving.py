@@ -30,6 +30,7 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         "floor": run.floor,
         "recipe": loop_settings(run.recipe),
         "muon": muon_sample(saved),
+        "hinted": "differentiable" in saved["param_groups"][0],
     }
     noted = json.dumps(notes)
     for group in saved["param_groups"]:

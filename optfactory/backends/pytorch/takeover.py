@@ -14,10 +14,11 @@ from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
-from optfactory.core.slots import MICRO_BATCHES, STEP
+from optfactory.core.slots import COMPENSATION, MICRO_BATCHES, STEP
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.rules.declaration import Rule
 
+_SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 _UNCOUNTED = ("sgd", "muon")
 """The optimizers for which torch.optim counts no steps."""
 
@@ -116,7 +117,11 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         return True
     # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
     counters = [state.get(MICRO_BATCHES) for state in of_parameters(saved)]
-    if "differentiable" in group or any(
+    loaded = "differentiable" in group
+    if notes.get("hinted"):  # The groups of `optfactory.optim` have that key from the start.
+        leftovers = [state.get(COMPENSATION) for state in of_parameters(saved)]
+        loaded = any(getattr(x, "dtype", None) in _SIXTEEN_BIT for x in leftovers)
+    if loaded or any(
         torch.is_tensor(counter) and counter.dtype != torch.float64 for counter in counters
     ):
         return not counted or any(step != updates for step in steps)
