@@ -5,12 +5,33 @@ Run: python benchmarks/matrix_rules.py [RULE ...]. Needs timm and pytorch_optimi
 
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytorch_optimizer
 import torch
 from harness import print_head, print_row, race, timm
 
 import optfactory
+
+
+def plain_muon(params, lr, weight_decay):
+    """The textbook iteration in float32, which never stays on the Gram matrix."""
+    buffers = [torch.zeros_like(param) for param in params]
+
+    @torch.no_grad()
+    def step():
+        for param, buffer in zip(params, buffers, strict=True):
+            rows, columns = param.shape
+            x = param.grad.lerp(buffer.lerp_(param.grad, 0.05), 0.95)
+            x = (x.T if rows > columns else x) / x.norm()
+            for _ in range(5):
+                gram = x @ x.T
+                x = 3.4445 * x + (-4.775 * gram + 2.0315 * (gram @ gram)) @ x
+            size = lr * max(1, rows / columns) ** 0.5
+            param.mul_(1 - lr * weight_decay).sub_(x.T if rows > columns else x, alpha=size)
+
+    return SimpleNamespace(step=step)
+
 
 DECAY = {"lr": 1e-3, "weight_decay": 0.01}
 PEERS = {
@@ -29,7 +50,9 @@ PEERS = {
         "torch.optim, foreach": partial(torch.optim.Adafactor, foreach=True),
         "timm": timm("Adafactor"),
     },
-    "muon": {"torch.optim": torch.optim.Muon, "timm": timm("Muon")},
+    # Muon's peers iterate in bfloat16, whose speed depends on the CPU.
+    "muon bfloat16": {"torch.optim": torch.optim.Muon, "timm": timm("Muon")},
+    "muon float32": {"textbook": plain_muon},
 }
 
 
@@ -39,8 +62,11 @@ def transformer(width, layers):
 
 
 def models(rule):
-    if rule == "muon":  # torch.optim.Muon takes matrices alone, and each costs 15 products.
-        return {"width 256": transformer(256, 1)[::2], "width 32": transformer(32, 12)[::2]}
+    if rule.startswith(
+        "muon"
+    ):  # torch.optim.Muon takes matrices alone, and each costs 15 products.
+        sizes = {768: 1, 256: 1, 32: 12}
+        return {f"width {width}": transformer(width, n)[::2] for width, n in sizes.items()}
     return {"width 768": transformer(768, 2), "width 64": transformer(64, 24)}
 
 
@@ -54,9 +80,11 @@ def parameters(shapes):
 
 def main():
     print_head("Rule", "Model", "Tensors", "Values", "optfactory", "Fastest peer", "Time ratio")
-    for rule in sys.argv[1:] or PEERS:
+    for rule in [x for x in PEERS if x.split()[0] in (sys.argv[1:] or x.split())]:
+        name, _, dtype = rule.partition(" ")
+        build = partial(optfactory.build, name, **({"ns_dtype": dtype} if dtype else {}))
         for model, shapes in models(rule).items():
-            makers = {"optfactory": partial(optfactory.build, rule), **PEERS[rule]}
+            makers = {"optfactory": build, **PEERS[rule]}
             steps = {name: make(parameters(shapes), **DECAY).step for name, make in makers.items()}
             times = {name: 1e3 * seconds for name, seconds in race(steps, seconds=4).items()}
             ours = times.pop("optfactory")

@@ -58,6 +58,24 @@ def test_the_precision_on_a_device(ns_dtype, weights, products):
     assert meter.product_dtypes == {products}
 
 
+@pytest.mark.parametrize(("rows", "products"), [(128, 5 * 3), (1024, 7 + 7 + 3)])
+def test_a_device_stays_on_the_gram_matrix_only_where_that_is_worth_more_calls(rows, products):
+    meter = metered_step(partial(of.build, "muon"), [(rows, 4 * rows)] * 3)
+    assert sum(name.endswith("mm") for name in meter.calls) == products
+    assert meter.product_dtypes == {torch.bfloat16}
+
+
+def test_jax_goes_by_its_default_device():
+    import jax
+
+    from optfactory.backends.jax_functions import FUNCTIONS
+
+    with jax.default_device("gpu"):
+        assert FUNCTIONS.is_accelerated()
+        with jax.default_device(jax.devices("cpu")[0]):
+            assert not FUNCTIONS.is_accelerated()
+
+
 def test_equal_shapes_are_multiplied_in_one_batch():
     meter = metered_step(partial(of.build, "muon"), [(48, 80), (96, 32)] * 6)
     assert sum(name.endswith("mm") for name in meter.calls) == 2 * 5 * 3

@@ -9,6 +9,9 @@ from optfactory.rules.namespace import Array, Namespace, Values
 
 Coefficients: TypeAlias = tuple[float, float, float]
 
+_GROWTH = {False: 64, True: 12}
+"""By whether it is in bfloat16, how much a run may magnify: three default iterations, or two."""
+
 
 def newton_schulz_options() -> dict[str, Option]:
     """The options that `orthogonalised` reads."""
@@ -44,7 +47,7 @@ def orthogonalised(xp: Namespace, x: Array, h: Values, eps: Array) -> Array:
     # Staying on the Gram matrix takes more calls, which the multiplications saved must pay for.
     short, long = sorted((rows, columns))
     saves = (2 * long - 3 * short) * short**2 >= (2**30 if xp.is_accelerated(x) else 2**20)
-    limit = (16 if narrows else 64) if saves else 0
+    limit = _GROWTH[narrows] if saves else 0
     x = x / xp.maximum(norm, eps)
     x = xp.narrowed(x) if narrows else x
     for run in _runs(_each_iteration(h.ns_coefficients, h.ns_steps), limit):
@@ -61,7 +64,8 @@ def _runs(iterations: list[Coefficients], limit: float) -> Iterator[list[Coeffic
     """Split the iterations so that no run of several magnifies by more than `limit`.
 
     Rounding gives a Gram matrix small negative eigenvalues, which each iteration multiplies by
-    `a**2`. They would diverge, unless the next run restarted from the matrix itself.
+    `a**2`. They would diverge, unless the next run restarted from the matrix itself. Errors add
+    up where `a` is small too, so it counts as at least 3.
     """
     run: list[Coefficients] = []
     for coefficients in iterations:

@@ -68,6 +68,7 @@ class Exchange:
         """What this rank holds before the gather along each axis."""
         self._pieces: dict[int, list[_Link]] = {axis: [] for axis in order}
         """What it holds afterwards, as a view for each peer."""
+        self._cutting: set[int] = set()
 
     def add(self, tensor: Any, owner: Sequence[int], returns: bool = True) -> Tensor | None:
         """On the rank at the coordinates `owner`, the tensor that `gather` will fill.
@@ -77,6 +78,7 @@ class Exchange:
         held: Tensor = getattr(tensor, "_local_tensor", tensor)
         placements = getattr(tensor, "placements", ())
         dims = {i: how.dim for i, how in enumerate(placements) if not how.is_replicate()}
+        self._cutting.update(dims)
         shape, gathered = list(tensor.shape), {}
         for axis in reversed(self._order):
             gathered[axis] = tuple(shape)
@@ -104,7 +106,7 @@ class Exchange:
         return start, min(full, length - start)
 
     def gather(self) -> None:
-        for axis in self._order:
+        for axis in filter(self._cutting.__contains__, self._order):
             sides = self._shards[axis], self._pieces[axis]
             self._send(axis, *([link for link in side if link.gathers] for side in sides))
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from optfactory.errors import ArgumentError
-from optfactory.options import Option
 from optfactory.rules import (
     Array,
     Choice,
@@ -11,6 +10,7 @@ from optfactory.rules import (
     Namespace,
     Number,
     Numbers,
+    Option,
     Rule,
     Slot,
     Switch,
