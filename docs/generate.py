@@ -1,10 +1,11 @@
-"""Write the reference pages and the JSON Schema from the registry: `python docs/generate.py`.
+"""Write the reference pages, the JSON Schema and `optfactory.optim`: `python docs/generate.py`.
 
 It imports every backend, so it needs every framework. Installed plugins are left out.
 """
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 from optfactory import registry
@@ -135,7 +136,16 @@ def schema():
     return json.dumps(recipe_schema(plugins=False), indent=1) + "\n"
 
 
+def beside(script):
+    return runpy.run_path(str(Path(__file__).with_name(script)))
+
+
+def classes():
+    return beside("generate_optim.py")["module"](built_in("optimizers"))
+
+
 FILES = {
+    "../optfactory/optim/__init__.py": classes,
     "reference.md": optimizers,
     "reference-conventions.md": conventions,
     "reference-schedules.md": schedules,
@@ -146,4 +156,4 @@ FILES = {
 if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "jax")
     for name, text in FILES.items():
-        Path(__file__).with_name(name).write_text(text(), encoding="utf-8")
+        (Path(__file__).parent / name).write_text(text(), encoding="utf-8")

@@ -1,13 +1,16 @@
 """One optimizer spec, the same update on every framework."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optfactory.errors import OptFactoryError, OptFactoryWarning
 from optfactory.registry import list_backends, list_optimizers, register
 
 if TYPE_CHECKING:
+    from optfactory import backends as backends
+    from optfactory import optim as optim
     from optfactory.builder import dynamic_import_optimizer
+    from optfactory.classes import optimizer_class
     from optfactory.control import (
         add_observer,
         current_lr,
@@ -46,6 +49,7 @@ __all__ = [
     "load_recipes",
     "load_state",
     "observers",
+    "optimizer_class",
     "register",
     "remove_observer",
     "report_metric",
@@ -53,18 +57,19 @@ __all__ = [
 ]
 
 # Searched on first use, so that `import optfactory` costs little more than reading entry points.
-_MODULES = ("observing", "interface", "recipe.loading", "factory", "builder", "control", "state")
+_MODULES = "observing interface recipe.loading factory builder control state classes".split()
 
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this finds.
 
-def __getattr__(name: str) -> Any:
-    if name == "backends":
-        return import_module("optfactory.backends")
-    if name in __all__:
-        for module in _MODULES:
-            if found := getattr(import_module(f"optfactory.{module}"), name, None):
-                globals()[name] = found
-                return found
-    raise AttributeError(f"module 'optfactory' has no attribute {name!r}")
+    def __getattr__(name):
+        if name in ("backends", "optim"):
+            return import_module(f"optfactory.{name}")
+        if name in __all__:
+            for module in _MODULES:
+                if found := getattr(import_module(f"optfactory.{module}"), name, None):
+                    globals()[name] = found
+                    return found
+        raise AttributeError(f"module 'optfactory' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

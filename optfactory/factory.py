@@ -3,7 +3,7 @@
 import os
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from optfactory import lookup, registry
 from optfactory.backends.declaration import Backend
@@ -17,24 +17,111 @@ from optfactory.recipe.optimizer import parse_main_optimizer, without_capturable
 from optfactory.recipe.parse import KEYS
 from optfactory.rules import Rule
 
+if TYPE_CHECKING:
+    from optfactory import target_types as types
+    from optfactory.backends.chainer.optimizer import Optimizer as ChainerOptimizer
+    from optfactory.backends.jax.transformation import Transformation
+    from optfactory.backends.keras.optimizer import RecipeOptimizer as KerasOptimizer
+    from optfactory.backends.numpy.optimizer import Optimizer as NumPyOptimizer
+    from optfactory.backends.pytorch.optimizer import Optimizer as TorchOptimizer
+
+Spec: TypeAlias = str | Mapping[str, Any] | Recipe
+
 _ENGINE = Choice("auto", choices=("auto", "fused", "array"))
 _RUN_LENGTHS = ("total_steps", "steps_per_epoch")
 
 
+@overload
 def build(
-    spec: str | Mapping[str, Any] | Recipe,
-    target: Any,
-    *,
-    backend: str | None = None,
-    engine: str = "auto",
-    state_dtype: Any = None,
-    **hyperparameters: Any,
-) -> Any:
+    spec: Spec, target: Any, *, backend: Literal["pytorch", "torch"], **settings: Any
+) -> "TorchOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: Any, *, backend: Literal["jax", "optax", "flax"], **settings: Any
+) -> "Transformation": ...
+@overload
+def build(
+    spec: Spec, target: Any, *, backend: Literal["keras"], **settings: Any
+) -> "KerasOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: Any, *, backend: Literal["chainer"], **settings: Any
+) -> "ChainerOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: Any, *, backend: Literal["numpy"], **settings: Any
+) -> "NumPyOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: "types.NumPyTarget", *, backend: None = None, **settings: Any
+) -> "NumPyOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: "types.JaxTarget", *, backend: None = None, **settings: Any
+) -> "Transformation": ...
+@overload
+def build(
+    spec: Spec, target: "types.ChainerTarget", *, backend: None = None, **settings: Any
+) -> "ChainerOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: "types.KerasTarget", *, backend: None = None, **settings: Any
+) -> "KerasOptimizer": ...
+@overload
+def build(
+    spec: Spec, target: "types.TorchTarget", *, backend: None = None, **settings: Any
+) -> "TorchOptimizer": ...
+@overload
+def build(spec: Spec, target: object, *, backend: str | None = None, **settings: Any) -> Any: ...
+def build(spec: Spec, target: Any, *, backend: str | None = None, **settings: Any) -> Any:
     """Build an optimizer for `target`, native to its framework.
 
-    `spec` is an optimizer's name, a recipe mapping or a `Recipe`; `hyperparameters` override it.
-    `backend` is inferred from the target unless given. `engine` is auto, fused or array.
-    `state_dtype` overrides the recipe's: float32, bfloat16 or int8.
+    Args:
+        spec: An optimizer's name, a recipe mapping or a `Recipe`.
+        target: A model, or its parameters in any form that the framework's optimizers take.
+        backend: The framework's name. By default it is inferred from the target.
+        **settings: Hyperparameters, such as `lr`, which override the recipe's. Also `convention`,
+            `state_dtype` (float32, bfloat16 or int8) and `engine` (auto, fused or array).
+
+    Returns:
+        A `torch.optim.Optimizer`, an Optax transformation, a Keras or Chainer optimizer or, for
+        NumPy arrays, an object with `step(grads)`.
+
+    Raises:
+        ArgumentError: A name, hyperparameter or recipe is wrong.
+        TargetError: The target cannot be optimized as given.
+        PluginError: The framework or a plugin is missing.
+        EngineError: The engine that was asked for cannot run here.
+
+    Example:
+        >>> opt = of.build("adamw", model, lr=3e-4)
+        >>> isinstance(opt, torch.optim.Optimizer)
+        True
+    """
+    recipe, engine, given = resolve(spec, **settings)
+    target = _listed(target)
+    backend = infer_backend(target) if backend is None else registry.backend_name(backend)
+    if recipe.optimizer.declared is not None:
+        adapter = registry.find("backends", backend, Backend)
+        if recipe.capturable and not adapter.captures:
+            raise ArgumentError(f"capturable=True is for PyTorch's CUDA graphs, not for {backend}.")
+        opt = adapter.build(recipe, target, engine)
+        if given:
+            opt.optfactory_run.follow(given)
+        return opt
+    if engine != "auto":
+        raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
+    builder = find_native_builder(recipe.optimizer.name, backend)
+    return builder.build(target, **recipe.optimizer.options)
+
+
+def resolve(
+    spec: Spec, *, engine: str = "auto", state_dtype: Any = None, **hyperparameters: Any
+) -> tuple[Recipe, str, dict[str, Any]]:
+    """Check `build`'s spec and settings.
+
+    Returns:
+        The recipe, the engine, and the hyperparameters as they were given, which may be tensors.
     """
     with at("engine"):
         engine = _ENGINE.check(engine)
@@ -47,21 +134,8 @@ def build(
                 raise ArgumentError(
                     f"{recipe.optimizer.name!r} is native, and keeps its own state."
                 )
-    target = _listed(target)
-    backend = infer_backend(target) if backend is None else registry.backend_name(backend)
-    if recipe.optimizer.declared is not None:
-        adapter = registry.find("backends", backend, Backend)
-        if recipe.capturable and not adapter.captures:
-            raise ArgumentError(f"capturable=True is for PyTorch's CUDA graphs, not for {backend}.")
-        opt = adapter.build(recipe, target, engine)
-        section = spec.get("optimizer") if isinstance(spec, Mapping) else None
-        if given := {**(section if isinstance(section, Mapping) else {}), **hyperparameters}:
-            opt.optfactory_run.follow(given)
-        return opt
-    if engine != "auto":
-        raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
-    builder = find_native_builder(recipe.optimizer.name, backend)
-    return builder.build(target, **recipe.optimizer.options)
+    section = spec.get("optimizer") if isinstance(spec, Mapping) else None
+    return recipe, engine, {**(section if isinstance(section, Mapping) else {}), **hyperparameters}
 
 
 def find_native_builder(name: str, backend: str) -> type[OptimizerFactoryInterface]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from optfactory.backends.pytorch.groups import METADATA, ONLY_WHEN_ADDED, native_values
+from optfactory.backends.pytorch.groups import METADATA, ONLY_WHEN_ADDED, PLAIN, native_values
 from optfactory.errors import ArgumentError, at, unknown
 from optfactory.options import Frozen, spelled, split_keys
 from optfactory.recipe.entries import EFFECTS, SELECTORS, parse_entries
@@ -50,7 +50,7 @@ def make_groups(
     spec = recipe.optimizer
     main, known = Group(spec, frozenset(spec.options)), native_values(spec.rule, spec.options)
     with at("defaults"):
-        values = spec.normalise({key: defaults[key] for key in known})
+        values = spec.normalise({key: defaults[key] for key in known if key in defaults})
     changed = {name: value for name, value in values.items() if value != spec.options[name]}
     others = {k: v for k, v in defaults.items() if k not in (*known, *EXECUTION_HINTS)}
     end = 0
@@ -58,10 +58,12 @@ def make_groups(
         start, end = end, end + size
         with at("param_groups", index):
             chosen = _reassigned(recipe, keys, infos[start:end], assigned[start:end])
-            parts = members(chosen) if size else {main: []}
+            parts = members(chosen) if size and PLAIN not in keys else {main: [*range(size)]}
             for group, rows in parts.items():
                 made = others | _make_group(recipe, group, keys, changed)
                 made[METADATA]["split"] = len(parts) > 1
+                if made.pop(PLAIN, False):
+                    made[METADATA][PLAIN] = True
                 yield keys, group.optimizer.rule, [start + row for row in rows], made
 
 

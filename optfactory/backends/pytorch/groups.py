@@ -9,9 +9,14 @@ from optfactory.errors import ArgumentError, at, shown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
+from optfactory.rules.declaration import EXECUTION_HINTS
 
 METADATA = "optfactory"
 """The key of what a group holds beside hyperparameters. Its values are plain, so they save."""
+
+PLAIN = "optfactory_plain"
+"""Marks a group dict, and then its metadata, that is read as torch.optim reads it: the main
+optimizer takes all its parameters, and a key that is not one of that optimizer's is a label."""
 
 ONLY_WHEN_ADDED = ("frozen", "optimizer")
 """The keys of a group dict that decide which groups are made."""
@@ -90,6 +95,7 @@ class GroupReader:
     def others(self, group: Mapping[Any, Any]) -> dict[Any, Any]:
         """The keys that users, schedulers and wrappers have put in the group."""
         known = {*self.keys, METADATA, "params", "param_names"}
+        known.update(EXECUTION_HINTS if self.metadata.get(PLAIN) else ())
         return {key: value for key, value in group.items() if key not in known}
 
     def read(self, group: Mapping[str, Any]) -> Settings:
@@ -122,7 +128,8 @@ class GroupReader:
         with at("param_groups"):
             if lost := set(self.keys) - group.keys() - self._implied.keys():
                 raise ArgumentError(f"A group has lost its {min(lost)!r}.")
-            for key in self.others(group):
+            others = {} if self.metadata.get(PLAIN) else self.others(group)
+            for key in others:
                 if key in self.rule.spellings:
                     native = native_key(self.rule, self.rule.spellings[key])
                     raise ArgumentError(
@@ -133,5 +140,5 @@ class GroupReader:
                         f"Writing {key!r} has no effect. Give it when the group is added."
                     )
         self._size = len(group)
-        self.is_keyed = "lr_scale" in group
+        self.is_keyed = "lr_scale" in others
         self.is_scaled = self.is_keyed or self.metadata.get("scale", 1) != 1
