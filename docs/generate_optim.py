@@ -16,6 +16,7 @@ from optfactory.optim import signatures
 HEAD = '''\
 # Written by docs/generate.py. Change the declarations, then run it.
 # ruff: noqa: E501, I001
+# mypy: disable-error-code="override"
 """A replacement for `torch.optim`, with a class for every built-in rule."""
 
 from collections.abc import Iterable

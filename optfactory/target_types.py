@@ -7,6 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 
+class Untyped:
+    """Matches only an object whose base class has no types, and which would match all the rest."""
+
+
 class NumPyArray(Protocol):
     @property
     def __array_interface__(self) -> Any: ...
@@ -33,6 +37,8 @@ class KerasTarget(Protocol):
 
 
 class TorchModule(Protocol):
+    """A module claims to have every attribute, so this is tried first."""
+
     def named_buffers(self) -> Any: ...
 
 
@@ -43,8 +49,8 @@ class TorchTensor(Protocol):
 NumPyTarget: TypeAlias = Mapping[str, NumPyArray]
 JaxTree: TypeAlias = "JaxArray | Mapping[Any, JaxTree] | Sequence[JaxTree]"
 JaxTarget: TypeAlias = "JaxTree | FlaxModule"
+# A list of dicts may be a JAX tree, so this is tried last.
 TorchTarget: TypeAlias = (
-    TorchModule
-    | Mapping[str, TorchTensor]
+    Mapping[str, TorchTensor]
     | Iterable[TorchTensor | tuple[str, TorchTensor] | Mapping[str, object]]
 )

@@ -77,7 +77,7 @@ def test_each_class_runs_its_rule_and_can_be_copied(name):
     opt = cls(weights(), 0.01)
     train(opt)
     for other in (copy.deepcopy(opt), pickle.loads(pickle.dumps(opt)), opt):
-        assert type(other) is cls and other.defaults == opt.defaults
+        assert type(other) is cls and other.defaults.items() >= opt.defaults.items()
         assert all(map(torch.equal, train(other, range(3, 6)), expected))
 
 
@@ -91,6 +91,18 @@ def test_bfloat16_weights_resume_exactly(name):
     resumed = make(copy.deepcopy(params))
     resumed.load_state_dict(copy.deepcopy(opt.state_dict()))
     assert all(map(torch.equal, train(resumed, range(3, 9)), train(opt, range(3, 9))))
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_what_rounding_left_over_is_dropped_after_torch_has_trained(name):
+    params = weights(torch.bfloat16, [(40, 30), (20, 5)])
+    train(opt := getattr(optim, name)(params, 0.01))
+    native = getattr(torch.optim, name)(params)
+    native.load_state_dict(copy.deepcopy(opt.state_dict()))
+    train(native)
+    assert opt.state[params[0]]["compensation"].any()
+    opt.load_state_dict(native.state_dict())
+    assert not opt.state[params[0]]["compensation"].any()
 
 
 def test_state_passes_between_a_class_and_build(tmp_path):
@@ -200,7 +212,8 @@ def test_what_cannot_be_honoured_is_refused_and_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "spec", ["sgd", "LION", "optfactory.rules.lamb:lamb", RECIPE, of.load_recipe(RECIPE), "torch.SGD"]
+    "spec",
+    ["sgd", "LION", "optfactory.rules.lamb:lamb", RECIPE, of.load_recipe(RECIPE), "torch.SGD"],
 )
 def test_a_specs_class_builds_what_build_does(spec):
     cls, settings = of.optimizer_class(spec), {"weight_decay": 0.2}

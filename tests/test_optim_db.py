@@ -8,9 +8,15 @@ import warnings
 
 import pytest
 import torch
-from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
+from hypothesis import settings
 
 from optfactory import optim
+
+# The import freezes torch.backends' flags and changes Hypothesis's profile, for every other test.
+settings.register_profile("before", settings())
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
+settings.load_profile("before")
 
 INFOS = [info for info in optim_db if getattr(optim, info.name) is not info.optim_cls]
 EVERY_CLASS = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
@@ -116,7 +122,9 @@ def test_sparse_gradients(info, maximize):
 
 def advance(schedulers):
     for scheduler in schedulers:
-        scheduler.step(*[1.0] if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) else [])
+        scheduler.step(
+            *[1.0] if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) else []
+        )
 
 
 @EVERY_CLASS

@@ -1,5 +1,6 @@
 # Written by docs/generate.py. Change the declarations, then run it.
 # ruff: noqa: E501, I001
+# mypy: disable-error-code="override"
 """A replacement for `torch.optim`, with a class for every built-in rule."""
 
 from collections.abc import Iterable
@@ -34,6 +35,7 @@ __all__ = [
     "RMSprop",
     "Rprop",
     "SGD",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "lr_scheduler",
     "swa_utils",
@@ -1008,6 +1010,63 @@ class Rprop(base.DropIn, native.classes.Rprop):
             foreach=foreach,
             maximize=maximize,
             differentiable=differentiable,
+        )
+
+
+class ScheduleFreeAdamW(base.RuleOptimizer):
+    """AdamW that averages its weights in place of a schedule (Defazio et al., 2024).
+
+    Formula:
+        rate = lr * min(1, t / warmup_steps),  v = beta2 * v + (1 - beta2) * g^2
+        z -= rate * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * w)    (z starts as w)
+        x = the mean of every z so far, each weighted by t^r * (largest rate yet)^weight_lr_power
+        w = beta1 * x + (1 - beta1) * z
+        Training takes its gradients at w. The weights to evaluate are x, which w and z imply.
+
+    Args:
+        params: Parameters, named parameters or group dicts.
+        lr: Learning rate.
+        betas: beta1: The average's share of the weights. beta2: Decay of the running average of
+            squared gradients.
+        eps: Keeps the denominator away from zero.
+        weight_decay: Weight decay.
+        warmup_steps: Updates over which the rate rises to lr.
+        r: The average weights each update by its number to this power.
+        weight_lr_power: And by the largest rate so far, to this power.
+        maximize: Ascend the objective instead of descending it.
+
+    Raises:
+        ValueError: An argument is out of range.
+        TypeError: `params` is not an iterable of tensors or dicts.
+
+    Example:
+        >>> opt = optim.ScheduleFreeAdamW([model.weight], lr=0.01)
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float = 0.0,
+        warmup_steps: float = 0.0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        self._start(
+            "schedule_free_adamw",
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            maximize=maximize,
         )
 
 

@@ -79,16 +79,15 @@ class DropIn(RuleOptimizer, _SkipsNative):
         self.param_groups[index] = given
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Loading keeps this optimizer's hints. The PyTorch class's method would reset them."""
-        before = vars(self).get("param_groups", ())
-        torch.optim.Optimizer.__setstate__(self, state)
-        for old, new in zip(before, self.param_groups, strict=False):
+        """Loading keeps this optimizer's hints, such as `capturable`."""
+        for old, new in zip(
+            vars(self).get("param_groups", ()), state["param_groups"], strict=False
+        ):
             new.update({key: old[key] for key in EXECUTION_HINTS if key in old})
+        super().__setstate__(state)
 
 
-def _checked_by(
-    native: type[torch.optim.Optimizer], params: Any, arguments: dict[str, Any]
-) -> torch.optim.Optimizer:
+def _checked_by(native: Any, params: Any, arguments: dict[str, Any]) -> torch.optim.Optimizer:
     """A throwaway optimizer of PyTorch's, which gets the arguments that its release has."""
     checker = _checker(native)
     if native is torch.optim.Optimizer:
@@ -98,7 +97,7 @@ def _checked_by(
 
 
 @cache
-def _checker(native: type[torch.optim.Optimizer]) -> type[torch.optim.Optimizer]:
+def _checker(native: type) -> type[torch.optim.Optimizer]:
     return type(native.__name__, (native,), {"add_param_group": _add_param_group})
 
 
