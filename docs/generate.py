@@ -144,8 +144,13 @@ def classes():
     return beside("generate_optim.py")["module"](built_in("optimizers"))
 
 
+def api():
+    return page("API reference", *beside("generate_api.py")["blocks"]())
+
+
 FILES = {
     "../optfactory/optim/__init__.py": classes,
+    "api.md": api,
     "reference.md": optimizers,
     "reference-conventions.md": conventions,
     "reference-schedules.md": schedules,

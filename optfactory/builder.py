@@ -16,7 +16,23 @@ from optfactory.rules import Rule
 
 
 def dynamic_import_optimizer(name: str, backend: str) -> type[OptimizerFactoryInterface]:
-    """Return the builder class for a registered name, a catalog name or `module:Class`."""
+    """Return an optimizer's builder class, which adds its flags to a parser and builds from them.
+
+    Args:
+        name: A registered name, a catalog name or `module:Class`.
+        backend: The framework's name.
+
+    Raises:
+        ArgumentError: The name or backend is unknown, or the backend lacks that optimizer.
+        PluginError: The framework or plugin cannot be imported.
+
+    Example:
+        >>> import argparse
+        >>> builder = of.dynamic_import_optimizer("adam", "pytorch")
+        >>> args = builder.add_arguments(argparse.ArgumentParser()).parse_args(["--lr", "0.1"])
+        >>> of.current_lr(builder.from_args(model.parameters(), args))
+        0.1
+    """
     backend = registry.backend_name(backend)
     if not isinstance(name, str):
         raise ArgumentError(f"Expected an optimizer's name, such as 'adam', got {shown(name)}.")

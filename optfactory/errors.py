@@ -7,7 +7,20 @@ from contextlib import contextmanager
 class OptFactoryError(Exception):
     """Base of every error that optfactory raises.
 
-    `source` is the file and `path` the keys that lead to the fault, where there are any.
+    Its subclasses, in `optfactory.errors`, are also built-in errors: `ArgumentError` and
+    `StateError` are `ValueError`s, `TargetError` is a `TypeError`, `PluginError` an `ImportError`,
+    `EngineError` a `RuntimeError`, and `NonFiniteError` a `FloatingPointError`.
+
+    Attributes:
+        source: The file that holds the fault, if any does.
+        path: The keys that lead to the fault.
+
+    Example:
+        >>> try:
+        ...     of.load_recipe({"optimizer": {"name": "adam", "lr": -1}})
+        ... except of.OptFactoryError as error:
+        ...     print(error.path)
+        ('optimizer', 'lr')
     """
 
     source: str = ""
@@ -43,7 +56,13 @@ class StateError(OptFactoryError, ValueError):
 
 
 class OptFactoryWarning(UserWarning):
-    """An update was skipped, or runs slower than it could."""
+    """An update was skipped, runs slower than it could, or may not be what was meant.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=of.OptFactoryWarning):
+        ...     opt = of.build("adamw", model)
+    """
 
 
 @contextmanager

@@ -7,7 +7,16 @@ from optfactory.errors import unknown
 
 
 class OptimizerFactoryInterface:
-    """Base of builder classes. A subclass defines `from_args` and, if it likes, `add_arguments`."""
+    """Base of builder classes. A subclass defines `from_args` and, if it likes, `add_arguments`.
+
+    Example:
+        >>> class Builder(of.OptimizerFactoryInterface):
+        ...     @staticmethod
+        ...     def from_args(target, args):
+        ...         return torch.optim.LBFGS(target, lr=args.lr)
+        >>> Builder.build(model.parameters(), lr=0.5).defaults["lr"]
+        0.5
+    """
 
     @staticmethod
     def from_args(target: Any, args: Namespace) -> Any:

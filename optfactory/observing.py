@@ -15,7 +15,20 @@ class Update:
 
 
 class Observer:
-    """Base of observers. Set `needs_grad_norm` to have the norm measured on every update."""
+    """Base of observers. A subclass defines `on_update`, and `add_observer` attaches it.
+
+    Attributes:
+        needs_grad_norm: Set it to have the gradients' norm measured on every update.
+
+    Example:
+        >>> class Printer(of.Observer):
+        ...     def on_update(self, update):
+        ...         print(update.index, update.lr)
+        >>> opt = of.build("sgd", model, lr=0.1)
+        >>> printer = of.add_observer(opt, Printer())
+        >>> opt.step()
+        0 0.1
+    """
 
     plugin_kind: ClassVar[str] = "observers"
     interface: ClassVar[int] = 1

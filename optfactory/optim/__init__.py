@@ -666,7 +666,8 @@ class Muon(base.DropIn, native.classes.Muon):
         weight_decay: Weight decay.
         momentum: Decay of the gradients' average.
         nesterov: Use Nesterov momentum.
-        ns_coefficients: The Newton-Schulz polynomial's a, b and c.
+        ns_coefficients: The Newton-Schulz polynomial's a, b and c, or a list with those of each
+            iteration. The first ns_steps are used, and the last repeats.
         eps: Floor of the momentum's norm.
         ns_steps: Number of Newton-Schulz iterations.
         adjust_lr_fn: How the step scales with the matrix's shape. None is original.
