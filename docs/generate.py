@@ -6,6 +6,7 @@ It imports every backend, so it needs every framework. Installed plugins are lef
 import json
 import os
 import runpy
+from importlib import import_module, reload
 from pathlib import Path
 
 from optfactory import registry
@@ -162,3 +163,5 @@ if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "jax")
     for name, text in FILES.items():
         (Path(__file__).parent / name).write_text(text(), encoding="utf-8")
+        if text is classes:  # The API page shows the classes that were just written.
+            reload(import_module("optfactory.optim"))
