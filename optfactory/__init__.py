@@ -17,10 +17,12 @@ if TYPE_CHECKING:
         engine_report,
         eval_weights,
         flush,
+        get_slot,
         grad_norm,
         observers,
         remove_observer,
         report_metric,
+        set_slot,
     )
     from optfactory.factory import build
     from optfactory.interface import OptimizerFactoryInterface
@@ -42,6 +44,7 @@ __all__ = [
     "engine_report",
     "eval_weights",
     "flush",
+    "get_slot",
     "grad_norm",
     "list_backends",
     "list_optimizers",
@@ -54,6 +57,7 @@ __all__ = [
     "remove_observer",
     "report_metric",
     "save_state",
+    "set_slot",
 ]
 
 # Searched on first use, so that `import optfactory` costs little more than reading entry points.

@@ -3,8 +3,7 @@
 Where a function takes `state`, JAX passes the optimizer's state, and gets any new one back.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, overload
 
 from optfactory import registry
@@ -64,25 +63,33 @@ def eval_weights(opt: Any, *, state: Any = None, params: Any = None) -> Any:
         params: On JAX, and optionally on MLX, the parameters. They are left unchanged.
 
     Returns:
-        With `params`, a tree like it. Otherwise a context manager, inside which a step, a save or
-        a load raises `StateError`.
+        With `params`, a tree like it. Otherwise a context manager, inside which a step or a load
+        raises `StateError`. A checkpoint taken inside holds the training weights too.
     """
     run = run_of(opt)
-    return _evaluating(run) if state is None and params is None else run.eval_weights(state, params)
+    return run.evaluation() if state is None and params is None else run.eval_weights(state, params)
 
 
-@contextmanager
-def _evaluating(run: Run) -> Iterator[None]:
-    if run.evaluating:
-        yield
-        return
-    swap_out = run.swap_in_eval_weights()
-    run.evaluating = True
-    try:
-        yield
-    finally:
-        run.evaluating = False
-        swap_out()
+def get_slot(opt: Any, param: Any, slot: str, *, state: Any = None) -> Any:
+    """Return a copy of one slot of one parameter's state, such as Adam's `exp_avg`.
+
+    Args:
+        opt: An optimizer that `build` returned.
+        param: The parameter's name or, where the framework changes it in place, the parameter.
+            None will do for a slot that all parameters share, such as Prodigy's `d`.
+        slot: The slot's name.
+        state: On JAX, the optimizer's state.
+
+    Returns:
+        The framework's array, in the parameter's layout, and decoded if the state is compact. A
+        slot of one number is a float, or on JAX a scalar array.
+    """
+    return run_of(opt).slots(state).get(param, slot)
+
+
+def set_slot(opt: Any, param: Any, slot: str, value: Any, *, state: Any = None) -> Any:
+    """Overwrite the slot that `get_slot` reads, with an array of its shape or with one number."""
+    return run_of(opt).slots(state).set(param, slot, value)
 
 
 def engine_report(opt: Any) -> dict[str, tuple[str, str]]:

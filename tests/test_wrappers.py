@@ -192,13 +192,7 @@ def test_nothing_takes_the_evaluation_weights_for_trainings(backend, tmp_path):
     of.save_state(driver.opt, tmp_path / "state")
     attempts = [
         lambda: driver.step(GRADS[2]),
-        lambda: of.save_state(driver.opt, tmp_path / "other"),
         lambda: of.load_state(driver.opt, tmp_path / "state"),
-        *{
-            "pytorch": [lambda: driver.opt.state_dict(), lambda: pickle.dumps(driver.opt)],
-            "keras": [lambda: driver.opt.save_own_variables({})],
-            "chainer": [lambda: driver.opt.serialize(lambda *_: None)],
-        }.get(backend.name, []),
     ]
     with pytest.raises(KeyError), of.eval_weights(driver.opt):
         with of.eval_weights(driver.opt):
@@ -211,20 +205,6 @@ def test_nothing_takes_the_evaluation_weights_for_trainings(backend, tmp_path):
     for grads in GRADS[2:]:
         driver.step(grads)
     assert_same(evaluated(driver), evaluated(trained(backend, BOTH)))
-
-
-def test_a_keras_step_that_was_compiled_earlier_is_noticed_on_leaving():
-    import keras
-
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    model.compile(of.build(BOTH, model), "mse")
-    data = np.ones((4, 2), "float32"), np.ones((4, 1), "float32")
-    model.fit(*data, epochs=2, verbose=0)
-    loss = model.evaluate(*data, verbose=0)
-    with pytest.raises(StateError, match="inside eval_weights"), of.eval_weights(model.optimizer):
-        assert model.evaluate(*data, verbose=0) != loss
-        model.fit(*data, verbose=0)
-    assert model.evaluate(*data, verbose=0) == loss
 
 
 def test_jax_returns_the_weights_under_jit_and_inside_a_chain():

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from optfactory.errors import ArgumentError, EngineError, StateError
+from optfactory.backends.evaluation import TRAINING, Evaluator
+from optfactory.backends.slots import Slots
+from optfactory.errors import ArgumentError, EngineError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -64,17 +66,14 @@ class Snapshot:
     shared_extras: Any = None
 
 
-class Run(ABC):
+class Run(Evaluator, ABC):
     """What `optfactory`'s functions need from a built optimizer.
 
     A functional framework, such as JAX, passes its `state` and gets the new one back. The others
     pass None, change the optimizer in place, and return None.
     """
 
-    recipe: Recipe
     observers: list[Observer]
-    evaluating = False
-    """True inside `optfactory.eval_weights`."""
 
     @property
     def framework(self) -> str:
@@ -120,18 +119,27 @@ class Run(ABC):
         """
         return state
 
-    def swap_in_eval_weights(self) -> Callable[[], None]:
-        """Give the model the weights to evaluate, and return what brings back the others."""
-        raise EngineError("This backend cannot put other weights in its model.")
+    def slots(self, state: Any) -> Slots:
+        """Open the state, to read or write one slot."""
+        raise EngineError("This backend gives no access to single slots.")
 
     def eval_weights(self, state: Any, params: Any) -> Any:
         """Return the weights to evaluate, in a tree like `params`."""
         raise ArgumentError("On this backend, write `with eval_weights(opt):`, with no keywords.")
 
-    def check_training(self, action: str) -> None:
-        """Refuse what would take the weights to evaluate for those of training."""
-        if self.evaluating:
-            raise StateError(f"Cannot {action} inside eval_weights. Leave that block first.")
+    def load_training_weights(self, slots: Mapping[str, Any], state: Any, params: Any) -> Any:
+        """Finish loading a snapshot whose `slots` may hold training weights. Return the state."""
+        kept = {}
+        if any(TRAINING in own for own in slots.values()):
+            with self.weights() as weights:
+                kept = weights.unpack(slots)
+        self.load_kept(kept)
+        return state
+
+    def check_params(self, params: Any, needed: bool) -> None:
+        """Check `load_state`'s `params`, which are `needed` if the file holds training weights."""
+        if params is not None:
+            raise ArgumentError("This optimizer knows its parameters, so pass no params=.")
 
     def follow(self, hyperparameters: Mapping[str, Any]) -> None:  # noqa: B027
         """Follow the given hyperparameters that are arrays, where native optimizers do."""

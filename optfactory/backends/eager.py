@@ -11,12 +11,13 @@ from typing import Any
 
 from optfactory.backends.declaration import Run, Snapshot
 from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
+from optfactory.backends.eager_weights import EagerWeights
+from optfactory.backends.evaluation import Weights
 from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import after_metric, scheduled
 from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
 from optfactory.core.slots import is_range
-from optfactory.engines.in_place import evaluation
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.executor import InPlaceExecutor, non_finite
 from optfactory.engines.in_place.library import Library
@@ -38,7 +39,7 @@ class EagerRun(Run):
     library: Library
     dispatcher = Dispatcher
     progress: dict[str, Any]
-    transient: tuple[str, ...] = ("executor", "_last_scheduled", "_lock")
+    transient: tuple[str, ...] = ("executor", "_last_scheduled", "_lock", "places")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
     window_overflowed = False
     former = True
@@ -56,15 +57,17 @@ class EagerRun(Run):
         self.executor = self.host_executor()
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
         self._lock = threading.RLock()
+        self.places: dict[Any, Any] = {}
+        """Where `Slots` last found each parameter."""
 
     def host_executor(self, wide_grads: bool = False) -> InPlaceExecutor:
         engines, accumulates = Engines(self.engine), self.recipe.accumulate > 1
         return InPlaceExecutor(self.library, engines, accumulates, self.dispatcher, wide_grads)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.check_training("save or copy the optimizer")
         self.catch_up()
-        return {key: value for key, value in vars(self).items() if key not in self.transient}
+        own = {key: value for key, value in vars(self).items() if key not in self.transient}
+        return own | self.copied_state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -216,10 +219,10 @@ class EagerRun(Run):
                 named = self.group_tensors() if groups is None else groups
                 self._report_skips(named, news.skips, news.culprit, news.index)
 
-    def swap_in_eval_weights(self) -> Callable[[], None]:
+    @contextmanager
+    def weights(self) -> Iterator[Weights]:
         self.catch_up()
-        kept = evaluation.swap_in(self.library, self.group_tensors(), self.progress)
-        return partial(evaluation.swap_out, self.library, kept)
+        yield EagerWeights(self.library, self.group_tensors(), self.progress)
 
     def grad_norm(self, state: Any) -> float | None:
         self.catch_up()
@@ -288,7 +291,7 @@ class EagerRun(Run):
     @contextmanager
     def reading(self, former: bool) -> Iterator[None]:
         """Regroup for a framework's own checkpoint, and undo that if it does not load."""
-        self.check_training("load a state")
+        self.check_loadable()
         self.catch_up()
         was_former = self.former
         try:

@@ -47,6 +47,7 @@ class GroupedRun(EagerRun):
         self.groups, self.former = members(groups), reading is not None
         self.all_infos, self._settled = list(infos), ({}, [])
         vars(self).pop("layouts", None)
+        self.places = {}
 
     def regroup(self, former: bool, state: Any) -> None:
         if former != self.former and self._described:

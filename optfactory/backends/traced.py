@@ -6,7 +6,7 @@ arrays that its `specs` list, and calls it on every micro-batch. `TracedRun` doe
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from optfactory.core.report import OUT_OF_RANGE, needs_grad_norm, notify, report
 from optfactory.engines.functional.functions import ArrayFunctions, dtype_name
 from optfactory.engines.functional.layout import StateSpec
 from optfactory.engines.functional.update import Step, TracedUpdate
-from optfactory.errors import ArgumentError, EngineError, StateError, at, shown
+from optfactory.errors import ArgumentError, EngineError, at, shown
 from optfactory.observing import Observer, Time, Update
 from optfactory.recipe.groups import members
 from optfactory.recipe.model import Recipe
@@ -199,26 +199,6 @@ class TracedRun(Run):
         fitted, departures = restored(self.recipe, groups, snapshot.options, current, scheduled)
         refuse_departures(departures)
         return self.write(state, arrays, fitted)
-
-    def model_weights(self) -> list[Array]:
-        """The parameters as they stand. With `set_model_weights`, it serves `eval_weights`."""
-        raise EngineError("This backend cannot put other weights in its model.")
-
-    def set_model_weights(self, weights: Sequence[Array]) -> None:
-        """Replace the parameters."""
-
-    def swap_in_eval_weights(self) -> Callable[[], None]:
-        update, arrays, hyperparams = self.read(None)
-        kept, updates = self.model_weights(), int(self.to_numpy(arrays["updates"]))
-        self.set_model_weights(update.eval_weights(kept, arrays, hyperparams))
-
-        def swap_out() -> None:
-            stepped = int(self.to_numpy(self.read(None)[1]["updates"])) != updates
-            self.set_model_weights(kept)
-            if stepped:  # A step that was compiled earlier could not refuse.
-                raise StateError("The optimizer has stepped inside eval_weights, which spoils it.")
-
-        return swap_out
 
     def _floats(self, numbers: Mapping[str, Array]) -> dict[str, float]:
         return {name: as_float(self.to_numpy(number)) for name, number in numbers.items()}

@@ -31,13 +31,14 @@ def former_reading(
             old_groups = assign_groups(old_recipe, old_infos)
     except OptFactoryError:  # That release could not have built this run.
         return None
-    return (old_infos, old_groups) if differ((old_infos, old_groups), (infos, groups)) else None
+    old = old_infos, old_groups
+    return old if differ(recipe, old, (infos, groups)) else None
 
 
-def differ(former: Reading, current: Reading) -> bool:
+def differ(recipe: Recipe, former: Reading, current: Reading) -> bool:
     """Whether two readings give other groups, or other layouts to a rule that can tell."""
     return list(former[1]) != list(current[1]) or any(
-        group and not group.optimizer.rule.elementwise and _layout(old) != _layout(info)
+        group and not recipe.rule_of(group.optimizer).elementwise and _layout(old) != _layout(info)
         for old, info, group in zip(former[0], *current, strict=True)
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from optfactory.backends.evaluation import SAVED_KEYS, TRAINING
 from optfactory.control import run_of
 from optfactory.errors import StateError, at
 from optfactory.recipe.entries import Texts
@@ -21,12 +22,14 @@ __all__ = ["load_state", "save_state"]
 def save_state(opt: Any, path: str | os.PathLike[str], *, state: Any = None) -> None:
     """Write the recipe, the counters and each parameter's state, but not the weights.
 
+    Inside `eval_weights`, the file also holds the training weights, which the model then lacks.
     A file already at `path` stays whole until the new one is complete. JAX passes `state`.
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
-        run.check_training("save the optimizer")
         snapshot = replace(run.snapshot(state), framework=run.framework)
+        for name, arrays in run.kept_on_host().items():
+            snapshot.slots[name] |= arrays
         file.write(path, run.recipe.to_dict(), snapshot)
 
 
@@ -35,6 +38,7 @@ def load_state(
     path: str | os.PathLike[str],
     *,
     state: Any = None,
+    params: Any = None,
     rename: Rename | None = None,
     skip: str | Sequence[str] = (),
     new_recipe: bool = False,
@@ -44,15 +48,17 @@ def load_state(
     `rename` turns the file's parameter names into this model's: a mapping, or a function.
     `skip` is a glob, or several, on either side's names: those parameters start afresh.
     With `new_recipe`, the optimizer's recipe may differ from the file's, even in what it freezes,
-    and its hyperparameters win. JAX passes `state`, and gets the new one back.
+    and its hyperparameters win. JAX passes `state`, and gets the new one back. With `params` too,
+    it gets `(params, state)`, which a file that was saved inside `eval_weights` calls for.
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
-        run.check_training("load a state")
+        run.check_loadable()
         with at("skip"):
             globs = () if skip in (None, (), []) else Texts(None, "").check(skip)
         recipe, saved, intact = file.read(path)
         (check_same_optimizer if new_recipe else check_same_recipe)(recipe, run.recipe)
+        run.check_params(params, any(TRAINING in own for own in saved.slots.values()))
         if saved.framework != run.framework:
             saved.extras, saved.shared_extras, saved.groups = {}, None, []
         before = running = run.snapshot(state)
@@ -76,7 +82,11 @@ def load_state(
                 raise StateError("The file is damaged: its contents do not fit its checksum.")
             if running.former:
                 warn_of_former_reading()
-            return run.restore(snapshot, state)
+            weights = {
+                name: {key: own.pop(key) for key in SAVED_KEYS if key in own}
+                for name, own in snapshot.slots.items()
+            }
+            return run.load_training_weights(weights, run.restore(snapshot, state), params)
         except BaseException:
             if running.former != before.former:
                 run.regroup(before.former, state)

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.progress import COUNTERS
 from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES
@@ -188,6 +189,10 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
             _count(_key(name, counter), slots[counter].item())
         if (GRAD_SUM in slots) != (MICRO_BATCHES in slots):
             raise ValueError(f"{shown(name)} has only half of an accumulation window")
+        if slots.keys() & SAVED_KEYS:
+            _count(_key(name, FINGERPRINT), slots[FINGERPRINT].item())
+            if slots[TRAINING].shape != info.shape:
+                raise ValueError(f"the training weights of {shown(name)} have another shape")
         snapshot.switches[name] = _typed(entry.get("switches", {}), dict)
         options = snapshot.options[name] = _typed(entry["options"], dict)
         if any(math.isnan(value) for value in options.values()):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.evaluation import SAVED_KEYS
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.slots import STEP, needed_names, slot_names
 from optfactory.engines.functional.functions import NUMPY
@@ -80,8 +81,10 @@ def fitted(
         if not unsettled:
             switches = saved.switches.get(old.name, {}), running.switches.get(new.name, {})
             _check_switches(new.name, *switches)
-        result.slots[new.name] = _slots(
-            new.name, saved.slots[old.name], running.slots.get(new.name, {}), rules, rewrapped
+        own = dict(saved.slots[old.name])
+        weights = {key: own.pop(key) for key in SAVED_KEYS if key in own}
+        result.slots[new.name] = weights | _slots(
+            new.name, own, running.slots.get(new.name, {}), rules, rewrapped
         )
         result.options[new.name] = {} if unsettled else saved.options.get(old.name, {})
         _check_options(new.name, result.options[new.name], running.options.get(new.name, {}), rules)

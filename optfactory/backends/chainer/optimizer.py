@@ -14,6 +14,7 @@ import numpy as np
 from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.backends.evaluation import SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
 from optfactory.recipe.model import Recipe
@@ -51,6 +52,11 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         else:
             super().__setattr__(spelling, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.optfactory_run.evaluating == "loaded":
+            self.optfactory_run.put_back_due(self.optfactory_run.kept)
+
     @property
     def t(self) -> int:
         return self.optfactory_run.calls
@@ -70,13 +76,15 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
 
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         """Update the whole link. Given `lossfun`, first compute the gradients from it."""
+        run = self.optfactory_run
+        if run.evaluating:
+            run.check_training("step")
         if lossfun is not None:
             loss = lossfun(*args, **kwds)
             clear = getattr(self, "_use_cleargrads", True)
             (self.target.cleargrads if clear else self.target.zerograds)()
             loss.backward(loss_scale=self._loss_scale)
             del loss
-        run = self.optfactory_run
         params = run.params
         grads = _gradients(params)
         hooks = self._hookable
@@ -131,8 +139,10 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
         """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
         run = self.optfactory_run
         if not isinstance(serializer, chainer.Deserializer):
-            run.check_training("save the optimizer")
             self._serialize_rules(serializer)
+            for name, arrays in run.kept_on_host().items():
+                for key, value in arrays.items():
+                    serializer(f"optfactory_{key}:{name}", np.asarray(value))
             marks = {"former": run.former, "overflowed": run.window_overflowed}
             for key, value in (run.progress | marks).items():
                 serializer(f"optfactory_{key}", np.array(float(value)))
@@ -152,12 +162,24 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                     if getattr(rule, "run", None) is run
                 }
             )
+        weights = self._training_weights(serializer)
         self._serialize_rules(serializer)
         # Chainer's own snapshots count updates, and nothing else.
         fresh = initial_progress(run.recipe) | {"updates": int(self.t)}
         progress = {key: stored(key, value) for key, value in fresh.items()}
         run.resume_at(progress, stored("overflowed", False))
         run.refresh()
+        run.load_training_weights(weights, None, None)
+
+    def _training_weights(self, serializer: Any) -> dict[str, dict[str, Any]]:
+        """What a snapshot that was taken inside `eval_weights` holds."""
+        found: dict[str, dict[str, Any]] = {}
+        for info in self.optfactory_run.infos():
+            with suppress(KeyError):
+                own = {key: serializer(f"optfactory_{key}:{info.name}", None) for key in SAVED_KEYS}
+                if own[TRAINING] is not None:
+                    found[info.name] = {key: np.array(x) for key, x in own.items()}
+        return found
 
     def _rules_by_path(self) -> list[tuple[str, Any]]:
         """A frozen parameter may carry another optimizer's rule, whose state is not this one's."""

@@ -12,6 +12,7 @@ from typing import Any
 from optfactory.backends.chainer.targets import find_parameters
 from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.eager_slots import GroupedSlots
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS
 from optfactory.core.contract import outline
@@ -32,13 +33,34 @@ class ChainerRun(GroupedRun):
     library = ARRAYS
     transient = (*GroupedRun.transient, "_last_settings")
     _last_settings: Sequence[Settings] = ()
+    _lazy: Sequence[Any] = ()
     calls = 0
     """The optimizer's `t`, which counts micro-batches."""
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
         super().__init__(recipe, engine)
-        self.params: list[Any] = []
+        self.params = []
         self.rules: list[UpdateRule] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "params" in state:
+            self._copied = vars(self).pop("params")
+
+    @cached_property
+    def params(self) -> list[Any]:
+        """A copy's parameters, once its link is whole.
+
+        `deepcopy` makes a parameter twice if it reaches this run through that parameter's rule.
+        """
+        by_rule = {id(param.update_rule): param for param in self.link.params()}
+        twins = {id(p): by_rule.get(id(p.update_rule), p) for p in self._copied if p.update_rule}
+        self._lazy = [twins.get(id(param), param) for param in self._lazy]
+        return [twins.get(id(param), param) for param in vars(self).pop("_copied")]
+
+    def slots(self, state: Any) -> GroupedSlots:
+        self.notice_new_arrays()
+        return _Slots(self)
 
     @cached_property
     def foreign_spellings(self) -> frozenset[str]:
@@ -56,6 +78,7 @@ class ChainerRun(GroupedRun):
         for param, info in zip(params, infos, strict=True):
             if info.shape is not None:
                 check_dtype(info.name, param.dtype.name)
+        self.resume_training(keep_changes=True)
         self.former = False
         self.assign(infos)
         self.link, self.params = link, params
@@ -113,7 +136,7 @@ class ChainerRun(GroupedRun):
 
     def notice_new_arrays(self) -> None:
         """Group the parameters again if a lazy one now has a shape."""
-        if self._lazy and any(param.array is not None for param in self._lazy):
+        if self.params and self._lazy and any(param.array is not None for param in self._lazy):
             params, infos = find_parameters(self.link)
             described = dict(zip(map(id, params), infos, strict=True))
             known = self._described or self.all_infos
@@ -219,6 +242,14 @@ class ChainerRun(GroupedRun):
         executor.groups = self.group_tensors(grads)
         step(recipe, executor, dict(self.progress), 1 / float(param._loss_scale or 1.0))
         rule._hookable.call_hooks("post", (rule, param))
+
+
+class _Slots(GroupedSlots):
+    _run: ChainerRun
+
+    def at(self, position: int) -> tuple[Any, Any, dict[str, Any]]:
+        param = self._run.params[position]
+        return param, param.array, self._run.rules[position].state
 
 
 def _picked(columns: Sequence[Sequence[Any]], positions: Sequence[int]) -> list[Any]:

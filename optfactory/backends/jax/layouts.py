@@ -17,6 +17,8 @@ from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.stacks import with_structure
 
+_BOX = jax.tree_util.GetAttrKey("value")
+
 
 def with_paths(tree: Any) -> list[tuple[str, Any]]:
     """A tree's leaves, with paths that Flax's boxes and a checkpoint's containers do not change."""
@@ -62,6 +64,11 @@ class Binding:
         # Linen's outer collection is optional.
         self.prefix = ".params" if all(path.startswith(".params.") for path in paths) else ""
         self.paths = [path.removeprefix(self.prefix) for path in paths]
+        self.keys = [
+            [getattr(key, "key", getattr(key, "idx", None)) for key in path if key != _BOX]
+            for path, _ in jax.tree_util.tree_leaves_with_path(tree)
+        ]
+        """What indexes each leaf, in a tree of dicts and lists."""
         self._recipe, self._dtypes = recipe, [jnp.result_type(leaf) for leaf in leaves]
         self._layouts: dict[tuple[bool, Collection[str]], Layout] = {}
         self.current: Reading
@@ -71,7 +78,7 @@ class Binding:
             positions = [known[info.name][0] for info in infos]
             self.current = _part(whole.current, positions)
             former = whole.former and _part(whole.former, positions)
-            self.former = former if former and differ(former, self.current) else None
+            self.former = former if former and differ(recipe, former, self.current) else None
         else:
             infos = with_structure(recipe, infos)
             self.current = infos, assign_groups(recipe, infos)

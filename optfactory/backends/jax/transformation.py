@@ -3,7 +3,7 @@
 import operator
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -13,11 +13,13 @@ import optax
 
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.jax.layouts import Binding, Layout
+from optfactory.backends.jax.layouts import Binding, Layout, with_paths
 from optfactory.backends.jax.parameters import parameter_tree, with_parameters
-from optfactory.backends.jax.state import CONFLICT, State, assemble, disassemble
+from optfactory.backends.jax.slots import JaxSlots
+from optfactory.backends.jax.state import CONFLICT, READING, State, assemble, disassemble
 from optfactory.backends.jax_functions import has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
+from optfactory.backends.traced_weights import TracedWeights
 from optfactory.control import run_of
 from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
 from optfactory.recipe.former import warn_of_former_reading
@@ -204,15 +206,66 @@ class JaxRun(TracedRun):
             jax.debug.callback(self.notify, *seen)
         return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
 
-    def swap_in_eval_weights(self) -> NoReturn:
+    def weights(self) -> NoReturn:
         raise ArgumentError(
             "On JAX, eval_weights needs state= and params=, and returns the weights."
         )
 
     def eval_weights(self, state: Any, params: Any) -> Any:
         if params is None:
-            self.swap_in_eval_weights()
-        return with_parameters(params, self._evaluated(_own_state(state), parameter_tree(params)))
+            self.weights()
+        return self._on_parts(state, params, self._evaluated)
+
+    def _on_parts(self, state: Any, params: Any, function: Callable[[State, Any], Any]) -> Any:
+        """Replace the part of `params` that each of this transformation's states covers.
+
+        `optax.masked` and `multi_transform` give it some leaves, and others may have the rest.
+        """
+        tree = parameter_tree(params)
+        whole, states = self._bind(tree), _states(state)
+        leaves, errors = dict(with_paths(tree)), []
+        done: set[str] = set()
+        for own in states:
+            for binding in (whole, *reversed(self._bindings.values())):
+                paths = [binding.prefix + path for path in binding.paths]
+                if not leaves.keys() >= set(paths) or not done.isdisjoint(paths):
+                    continue
+                try:
+                    disassemble(binding, own, self._numbers)
+                except (StateError, ArgumentError) as error:
+                    errors.append(error)
+                    continue
+                part = function(own, binding.treedef.unflatten([leaves[path] for path in paths]))
+                leaves.update(zip(paths, jax.tree.leaves(part), strict=True))
+                done.update(paths)
+                break
+        if not done:
+            raise errors[0] if errors else _not_one_state(len(states))
+        return with_parameters(params, jax.tree.unflatten(whole.treedef, leaves.values()))
+
+    def check_params(self, params: Any, needed: bool) -> None:
+        if needed and params is None:
+            raise StateError(
+                "The file was saved inside eval_weights, and holds the training weights. Pass "
+                "params=, and load_state returns (params, state)."
+            )
+
+    def load_training_weights(self, slots: Mapping[str, Any], state: Any, params: Any) -> Any:
+        def trained(own: State, tree: Any) -> Any:
+            leaves, treedef = jax.tree.flatten(tree)
+            weights = TracedWeights(self.read(own), leaves, self.to_numpy)
+            weights.put_back(weights.due(weights.unpack(slots)))
+            new = [_placed(weights.changed.get(i, leaf), leaf) for i, leaf in enumerate(leaves)]
+            return jax.tree.unflatten(treedef, new)
+
+        return state if params is None else (self._on_parts(state, params, trained), state)
+
+    def slots(self, state: Any) -> JaxSlots:
+        own = _own_state(state)
+        # Checking the whole state takes time in proportion to the model.
+        alone = len(self._bindings) == 1 and (READING in own.shared or not self._whole.former)
+        layout = self._whole.layout() if alone else self._find(own)[0]
+        return JaxSlots(layout, own, lambda arrays: self.write(state, arrays, {}))
 
     def _eval_weights(self, state: State, tree: Any) -> Any:
         leaves, treedef = jax.tree.flatten(tree)
@@ -311,15 +364,22 @@ def _is_state(node: Any) -> bool:
     return isinstance(node, State)
 
 
+def _states(state: Any) -> list[State]:
+    return [x for x in jax.tree.leaves(state, is_leaf=_is_state) if _is_state(x)]
+
+
 def _own_state(state: Any) -> State:
     """Find the state, which may be inside a chain's or a trainer's."""
-    found: list[State] = [x for x in jax.tree.leaves(state, is_leaf=_is_state) if _is_state(x)]
-    if len(found) != 1:
-        raise ArgumentError(
-            "On JAX, pass state= with the state of this one transformation, or something that "
-            f"holds it. Found {len(found)} such states."
-        )
+    if len(found := _states(state)) != 1:
+        raise _not_one_state(len(found))
     return found[0]
+
+
+def _not_one_state(count: int) -> ArgumentError:
+    return ArgumentError(
+        "On JAX, pass state= with the state of this one transformation, or something that "
+        f"holds it. Found {count} such states."
+    )
 
 
 def _replaced(state: Any, new: State) -> Any:

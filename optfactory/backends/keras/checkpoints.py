@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from optfactory.backends.evaluation import FINGERPRINT, TRAINING
 from optfactory.backends.keras.layout import Layout
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.run import KerasRun
@@ -25,9 +26,15 @@ RECORD = "optfactory"
 
 def save(run: KerasRun, store: Any) -> None:
     """Add the record to a store that holds the variables."""
-    record = {"recipe": run.recipe.to_dict(), "numbers": run.numbers}
+    record: dict[str, Any] = {"recipe": run.recipe.to_dict(), "numbers": run.numbers}
     if run.state:
         record |= {**run.layout_to_save().to_config(), "arrays": _arrays(run.update)}
+    if kept := run.kept_on_host():
+        marks = record[FINGERPRINT] = {}
+        for position, info in enumerate(run.layout.present(run.update.infos)):
+            if info.name in kept:
+                store[f"{TRAINING}{position}"] = kept[info.name][TRAINING]
+                marks[position] = kept[info.name][FINGERPRINT]
     store[RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
 
 
@@ -38,7 +45,7 @@ def load(run: KerasRun, store: Any) -> int:
     """
     keys = set(store.keys())
     record = json.loads(np.asarray(store[RECORD]).tobytes()) if RECORD in keys else {}
-    values = [store[str(index)] for index in range(len(keys - {RECORD}))]
+    values = [store[str(index)] for index in range(sum(key.isdigit() for key in keys))]
     recipe = run.recipe.to_dict()
     changed = summary(differences(record.get("recipe", recipe), recipe))
     layout = _fitting_layout(run, record, values, same_recipe=not changed)
@@ -50,6 +57,7 @@ def load(run: KerasRun, store: Any) -> int:
         )
         return 0
     _restore(run, layout, values, with_rate=not changed)
+    _load_training_weights(run, store, record.get(FINGERPRINT, {}))
     if changed:
         _warn(f"The state was saved under another recipe, and this one applies: {changed}.")
     else:
@@ -57,6 +65,20 @@ def load(run: KerasRun, store: Any) -> int:
     if run.state and run.layout.former:
         warn_of_former_reading()
     return len(values)
+
+
+def _load_training_weights(run: KerasRun, store: Any, marks: Mapping[str, float]) -> None:
+    """The model keeps the file's weights, to evaluate or ship, until training goes on."""
+    kept = {}
+    if marks:
+        infos = run.layout.present(run.update.infos)
+        slots = {
+            infos[int(i)].name: {TRAINING: np.asarray(store[f"{TRAINING}{i}"]), FINGERPRINT: mark}
+            for i, mark in marks.items()
+        }
+        with run.weights() as weights:
+            kept = weights.unpack(slots)
+    run.keep("resting" if kept else None, kept)
 
 
 def set_weights(run: KerasRun, weights: Sequence[Any]) -> None:

@@ -145,20 +145,27 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
-        self.optfactory_run.check_training("save the optimizer")
         self.optfactory_run.fetch()
         super().save_own_variables(store)
         checkpoints.save(self.optfactory_run, store)
 
     def load_own_variables(self, store: Any) -> None:
         run = self.optfactory_run
-        run.check_training("load a state")
+        run.check_loadable()
         after_loading, run.after_loading = run.after_loading, None
         if (count := checkpoints.load(run, store)) and after_loading:
             after_loading(count)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         checkpoints.set_weights(self.optfactory_run, weights)
+
+    def eval(self) -> None:
+        """Give the model the weights to evaluate, until `train`."""
+        self.optfactory_run.start_evaluating("eval")
+
+    def train(self) -> None:
+        """Bring back the training weights, for a loop of your own. `fit` does so itself."""
+        self.optfactory_run.resume_training()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ArgumentError("Give the recipe a group instead: {match: '*.bias', weight_decay: 0}.")

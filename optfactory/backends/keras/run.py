@@ -5,6 +5,7 @@ Uses private interfaces: how an optimizer tracks variables, and a variable's `_v
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,12 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.evaluation import Weights
 from optfactory.backends.keras import float8, windows
 from optfactory.backends.keras.layout import Layout, sharding
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
+from optfactory.backends.keras.weights import KerasSlots, opened_weights
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
 from optfactory.core.slots import working_dtype
 from optfactory.errors import ArgumentError
@@ -231,23 +234,11 @@ class KerasRun(TracedRun):
     def _params(self) -> list[Any]:
         return [None if variable is None else _value(variable) for variable in self.variables]
 
-    def swap_in_eval_weights(self) -> Callable[[], None]:
-        with PLATFORM.updating():
-            return super().swap_in_eval_weights()
+    def weights(self) -> AbstractContextManager[Weights]:
+        return opened_weights(self)
 
-    def model_weights(self) -> list[Any]:
-        # Assigning may write into a variable's own memory, and a compiled step may donate that.
-        return [
-            keras.ops.zeros(info.shape, dtype) if param is None else keras.ops.copy(param)
-            for param, info, dtype in zip(
-                self._params(), self.layout.infos, self.layout.dtypes, strict=True
-            )
-        ]
-
-    def set_model_weights(self, weights: Sequence[Any]) -> None:
-        for variable, value in zip(self.variables, weights, strict=True):
-            if variable is not None:
-                variable.assign(value)
+    def slots(self, state: Any) -> KerasSlots:
+        return KerasSlots(self)
 
     def add_observer(self, observer: Observer) -> None:
         if PLATFORM.call_host is None:

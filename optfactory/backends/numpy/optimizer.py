@@ -8,6 +8,7 @@ import numpy as np
 
 from optfactory.backends.attributes import read_attribute
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.eager_slots import GroupedSlots
 from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
@@ -79,6 +80,9 @@ class NumpyRun(GroupedRun):
             del self.state[key]
         self.state.update(others)
 
+    def slots(self, state: Any) -> GroupedSlots:
+        return _Slots(self)
+
     def group_tensors(self, grads: Mapping[str, Any] | None = None) -> list[GroupTensors]:
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
         layouts = self.layouts
@@ -88,6 +92,14 @@ class NumpyRun(GroupedRun):
             )
             for settings, own in zip(self.settings(), self.names, strict=True)
         ]
+
+
+class _Slots(GroupedSlots):
+    _run: NumpyRun
+
+    def at(self, position: int) -> tuple[Any, Any, dict[str, Any]]:
+        name = self._run.all_infos[position].name
+        return self._run.params[name], self._run.params[name], self._run.state[name]
 
 
 class Optimizer:
@@ -119,6 +131,11 @@ class Optimizer:
                 if (share := grads.pop(other, None)) is not None:
                     grads[name] = _summed(name, grads.get(name), other, share)
         run.step(run.group_tensors(grads))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.optfactory_run.evaluating == "loaded":
+            self.optfactory_run.put_back_due(self.optfactory_run.kept)
 
     def __getattr__(self, spelling: str) -> Any:
         return read_attribute(self, spelling, lambda name: self.optfactory_run.options[name])

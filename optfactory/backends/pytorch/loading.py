@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING, Kept
 from optfactory.backends.pytorch.groups import (
     METADATA,
     ONLY_WHEN_ADDED,
@@ -54,6 +55,7 @@ class Staged(NamedTuple):
     progress: dict[str, Any]
     overflowed: bool
     floor: float
+    kept: dict[str, Kept]
 
 
 @torch.inference_mode(False)
@@ -85,7 +87,9 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
                     _check_slot(own.rule, name, count, value)
     live = _has_moved_on(run, saved)
     taken_over = not live and torch_may_have_trained(saved, notes)
-    stale = _NOT_KEPT_BY_TORCH if taken_over else ()
+    wrapped = set(notes.get("wrapped", ()))
+    kept: dict[str, Kept] = {}
+    stale = _NOT_KEPT_BY_TORCH | wrapped if taken_over else ()
     keys = set(params_of(saved["param_groups"]))
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, names, match in zip(
@@ -94,7 +98,12 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         known, foreign = slot_names(own.rule), METADATA not in (match.group or ())
         for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
-            others = _others(name, param, {k: held[k] for k in held if k not in known}, foreign)
+            users = {
+                k: held[k] for k in held if not (k in known or k in wrapped or k in SAVED_KEYS)
+            }
+            others = _others(name, param, users, foreign)
+            if notes.get("evaluating") and torch.is_tensor(held.get(TRAINING)):
+                kept |= _training_weights(run, name, param, held)
             slots = {
                 k: x for k, x in held.items() if k in known and k not in stale and x is not None
             }
@@ -102,6 +111,11 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
                 states[param] = _state(run, own, name, param, slots) | others
             elif others:
                 states[param] = others
+    if notes.get("evaluating") and not any(TRAINING in state for state in of_parameters(saved)):
+        raise StateError(
+            "The state was saved inside eval_weights, and has lost its training weights. Give a "
+            "distributed checkpoint the state from get_state_dict, to save and to load."
+        )
     progress = dict(run.progress) if live else saved_progress(run, saved, taken_over)
     overflowed = run.window_overflowed if live else notes.get("overflowed")
     if overflowed is None:
@@ -109,7 +123,18 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     _warn_of_differences(run, saved, notes, live)
     # Another's rates are taken as they are, even if they are level.
     floor = notes.get("floor", next_floor(groups, [own.options["lr"] for own in settings]))
-    return Staged(groups, states, progress, overflowed, floor)
+    return Staged(groups, states, progress, overflowed, floor, kept)
+
+
+def _training_weights(
+    run: TorchRun, name: str, param: torch.Tensor, held: Mapping[str, Any]
+) -> dict[str, Kept]:
+    weights, mark = held[TRAINING], int(held.get(FINGERPRINT, -1))
+    if not torch.nn.parameter.is_lazy(param):
+        if weights.shape != param.shape:
+            raise StateError(f"The saved training weights of {name!r} have another shape.")
+        weights = run.library.conform(weights, param, run.library.dtype(param), False)
+    return {name: Kept(weights.clone(), mark)} if mark >= 0 else {}
 
 
 def _group(

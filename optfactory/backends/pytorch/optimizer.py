@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as base
 
+from optfactory.backends.pytorch.callbacks import join_trainer
 from optfactory.backends.pytorch.frozen import OPTIMIZERS
 from optfactory.backends.pytorch.groups import METADATA, native_values, params_of
 from optfactory.backends.pytorch.loading import Staged, stage
@@ -74,6 +75,8 @@ class Optimizer(torch.optim.Optimizer):
             self.optfactory_run.add_groups(read_target([param_group]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._run.evaluating == "loaded":  # The model's checkpoint may have followed.
+            self.optfactory_run.put_back_due(self._run.kept)
         frozen = self._run.frozen and self._run.orphans.among(self._run.frozen)
         for params in (frozen, *[group["params"] for group in self.param_groups]):
             for param in params:
@@ -81,6 +84,16 @@ class Optimizer(torch.optim.Optimizer):
                     param.grad = None
                 elif param.grad is not None:
                     param.grad = param.grad.detach().zero_()
+
+    def eval(self) -> None:
+        """Enter `eval_weights` until `train`. Without such weights, this does nothing."""
+        self.optfactory_run.start_evaluating("eval")
+
+    def train(self) -> None:
+        """Leave `eval_weights`."""
+        if self._run.evaluating:
+            self.optfactory_run.resume_training()
+            join_trainer(self.optfactory_run)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A closure is run once, with gradients enabled, and its loss returned."""
@@ -128,6 +141,8 @@ class Optimizer(torch.optim.Optimizer):
             run.followers.clear()
             run.floor = staged[0].floor
             run.resume_at(staged[0].progress, staged[0].overflowed)
+            run.load_kept(staged[0].kept)
+            join_trainer(run)
 
         with (
             self.register_load_state_dict_pre_hook(before),
@@ -138,6 +153,11 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self.optfactory_run.catch_up()  # The groups show the progress, and come first.
         return super().__getstate__() | {"_run": self.optfactory_run}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_run" in state and self._run.evaluating == "loaded":
+            self.optfactory_run.put_back_due(self._run.kept)
 
 
 def use_former_groups(opt: Any) -> None:
@@ -160,6 +180,10 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     if not optimizer._run.owners_checked:
         check_owners(optimizer._run.recipe, optimizer)
         optimizer._run.owners_checked = True
+        join_trainer(optimizer.optfactory_run)
+    if optimizer._run.evaluating:  # Ahead of the closure, whose gradients are training's.
+        optimizer.optfactory_run.check_training("step")
+        join_trainer(optimizer.optfactory_run)
     if closure is not None:
         with torch.enable_grad():
             loss = closure()

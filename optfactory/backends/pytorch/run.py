@@ -1,12 +1,14 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import attrgetter, is_, mul
 from typing import Any
 
 import torch
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.evaluation import Kept, Mode, Weights
 from optfactory.backends.pytorch import fragments, snapshots
 from optfactory.backends.pytorch.device import accelerator_of, needs_resident, use_device
 from optfactory.backends.pytorch.groups import (
@@ -21,7 +23,13 @@ from optfactory.backends.pytorch.sharding import (
     ShardableTensors,
     ShardDispatcher,
     is_distributed,
-    reshard_modules,
+)
+from optfactory.backends.pytorch.weights import (
+    TorchSlots,
+    await_model,
+    reset_shared_if_cleared,
+    stop_awaiting_model,
+    writing_weights,
 )
 from optfactory.core.hyperparameters import Settings
 from optfactory.engines.in_place.device.executor import DeviceExecutor
@@ -170,6 +178,7 @@ class TorchRun(Membership):
         """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
         seen, states = self._looked_up
         if not _same_objects(self._state_objects(), seen):
+            reset_shared_if_cleared(self)
             groups = self.param_groups
             if [[*map(self._names.get, group["params"])] for group in groups] != self.names:
                 self.follow_names()
@@ -206,7 +215,7 @@ class TorchRun(Membership):
 
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
-        self.check_training("save the optimizer")
+        reset_shared_if_cleared(self)
         self.catch_up()
         self.follow_names()
         self._follow_tensors()
@@ -217,17 +226,23 @@ class TorchRun(Membership):
                     layout = self.described.get(name)
                     self.allocate(reader.read(group), name, param, self.state[param], layout)
 
-    def swap_in_eval_weights(self) -> Callable[[], None]:
-        with torch.no_grad():
-            reshard_modules()
-            swap_out = super().swap_in_eval_weights()
+    @contextmanager
+    def weights(self) -> Iterator[Weights]:
+        with writing_weights(), super().weights() as weights:
+            yield weights
 
-        def leave() -> None:
-            with torch.no_grad():
-                reshard_modules()
-                swap_out()
+    def slots(self, state: Any) -> TorchSlots:
+        return TorchSlots(self)
 
-        return leave
+    def keep(self, mode: Mode | None, kept: Mapping[str, Kept]) -> None:
+        super().keep(mode, kept)
+        stop_awaiting_model(self)
+
+    def load_kept(self, kept: Mapping[str, Kept]) -> bool:
+        was_evaluating, found = self.evaluating, super().load_kept(kept)
+        if kept and (was_evaluating or not found):
+            await_model(self)
+        return found
 
     def snapshot(self, state: Any) -> Snapshot:
         params = params_of(self.param_groups)

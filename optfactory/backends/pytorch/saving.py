@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
-from optfactory.backends.pytorch.sharding import is_distributed
-from optfactory.core.slots import is_range
+from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
+from optfactory.backends.pytorch.trainers import is_called_by
+from optfactory.core.slots import is_range, slot_names
 from optfactory.recipe.model import Recipe
 from optfactory.rules.sgd import UNSTARTED
 
@@ -24,6 +26,7 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
             saved["state"][key] = _shared_or_copied(state)
         else:
             saved["state"].pop(key, None)
+    kept = _add_training_weights(run, saved)
     notes = {
         "former": run.former,
         "overflowed": run.window_overflowed,
@@ -32,6 +35,8 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         "muon": muon_sample(saved),
         "hinted": "differentiable" in saved["param_groups"][0],
     }
+    notes |= {"evaluating": True} if kept else {}
+    notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
     noted = json.dumps(notes)
     for group in saved["param_groups"]:
         metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}
@@ -42,6 +47,44 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
             _drop_unstarted_buffers(saved["state"], group["params"])
     if run.recipe.state_dtype != "float32":
         _bar_from_torch_optim(saved)
+
+
+def wrappers_slots(run: TorchRun) -> set[str]:
+    """The names of the slots that the recipe's wrappers add to its rules."""
+    return {
+        name
+        for x in run.readers()
+        for name in slot_names(run.recipe.rule_of(x.spec)) - slot_names(x.spec.rule)
+    }
+
+
+def _add_training_weights(run: TorchRun, saved: dict[Any, Any]) -> bool:
+    """Add what the model lacks while it holds its weights to evaluate, and say if there is any.
+
+    A distributed checkpoint loads only the keys that the loading optimizer's `state_dict` has, and
+    fails on one that the files lack. So for it the keys always exist: 0 stands for no weights, and
+    an optimizer that has not stepped offers a tensor, which either replaces.
+    """
+    if not (run.evaluating or run.has_eval_weights):
+        return False
+    kept, for_shards = run.kept_to_save(), is_called_by("torch.distributed.checkpoint")
+    names = [name for own in run.names for name in own]
+    params, keys = params_of(run.param_groups), params_of(saved["param_groups"])
+    fresh = all(map(is_untouched, run.parameter_states()))
+    for name, param, key in zip(names, params, keys, strict=True):
+        if key not in saved["state"]:
+            continue
+        state = saved["state"][key]
+        added: dict[str, Any] = dict(zip(SAVED_KEYS, kept.get(name, ()), strict=False))
+        if for_shards or is_dtensor(param):
+            # Reading a flattened checkpoint goes by the keys of the optimizer's own state.
+            run.state[param].update(dict.fromkeys(SAVED_KEYS, 0))
+            if not added:
+                offers = fresh or run.evaluating
+                added = {TRAINING: torch.zeros_like(param) if offers else 0, FINGERPRINT: -1}
+        if added or TRAINING in state:
+            saved["state"][key] = {k: x for k, x in state.items() if k not in SAVED_KEYS} | added
+    return bool(kept)
 
 
 def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:

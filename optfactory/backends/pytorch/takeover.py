@@ -131,7 +131,9 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
 def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) -> dict[str, Any]:
     metadata = saved["param_groups"][0].get(METADATA, {})
     specs = [reader.spec for reader in run.readers()]
-    has_shared = any(slot.shared for spec in specs for slot in spec.rule.state.values())
+    # A wrapper's slots may start afresh.
+    rules = map(run.recipe.rule_of, specs)
+    has_shared = any(x.shared and not x.optional for rule in rules for x in rule.state.values())
     if has_shared and not metadata and _steps(saved):
         raise StateError("The state is another package's, and lacks this rule's shared slots.")
     fresh, counted = initial_progress(run.recipe, specs), metadata.get("progress", {})

@@ -16,6 +16,8 @@ import torch
 from optfactory.errors import ArgumentError
 from optfactory.recipe.model import Recipe
 
+LIGHTNING = "lightning.pytorch", "pytorch_lightning"
+
 
 class PassiveScheduler(torch.optim.lr_scheduler.LRScheduler):
     """Reports the optimizer's rates and changes none, for a trainer that insists on a scheduler."""
@@ -32,6 +34,14 @@ def caller(module: str, method: str) -> Any:
             return frame.f_locals.get("self")
         frame = frame.f_back
     return None
+
+
+def is_called_by(package: str) -> bool:
+    """Whether a function of this package is running now."""
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
+        frame = frame.f_back
+    return frame is not None
 
 
 def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
@@ -80,7 +90,7 @@ def _trainers_jobs(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str,
     elif wrapper := caller("accelerate.optimizer", "step"):
         if wrapper.gradient_state.num_steps > 1:
             yield "accumulate", "accelerate's gradient_accumulation_steps", "set that to 1"
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in LIGHTNING:
         if trainer := caller(f"{package}.trainer.trainer", "fit"):
             if trainer.gradient_clip_val:
                 yield "clip", "Lightning's gradient_clip_val", "leave that unset"

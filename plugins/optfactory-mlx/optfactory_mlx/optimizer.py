@@ -39,6 +39,8 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
         run = self.optfactory_run
+        if run.evaluating:  # The model's arrays may change, so ahead of reading them.
+            run.check_training("step")
         # There, a parameter without a gradient is another optimizer's, which returns it too.
         if not isinstance(sys._getframe(1).f_locals.get("self"), optimizers.MultiOptimizer):
             gradients = run.with_window(gradients, parameters)

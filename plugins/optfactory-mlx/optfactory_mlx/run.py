@@ -1,6 +1,7 @@
 """The traced engine over MLX arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -8,11 +9,14 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten, tree_map, tree_map_with_path, tree_unflatten
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from optfactory.backends import Snapshot
+from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING, Kept, Mode, Weights
 from optfactory.backends.traced import LACKS as TRACED_LACKS
 from optfactory.backends.traced import ArrayFunctions, TracedRun, TracedUpdate, dtype_name
+from optfactory.backends.traced_slots import TracedSlots
+from optfactory.backends.traced_weights import TracedWeights
 from optfactory.errors import ArgumentError, StateError, TargetError
 from optfactory.recipe.former import former_reading, warn_of_former_reading
 from optfactory.recipe.model import Recipe
@@ -102,7 +106,14 @@ class MlxRun(TracedRun):
 
     def load(self, entries: Mapping[str, Any]) -> None:
         """Take over the `state` of an equal optimizer, or raise with nothing changed."""
-        self.check_training("load a state")
+        self.check_loadable()
+        kept = {
+            name: Kept(entries[f"{TRAINING}{i}"], int(entries[f"{FINGERPRINT}{i}"].item()))
+            for i, name in enumerate(self._forms)
+            if f"{TRAINING}{i}" in entries
+        }
+        self.check_params(None, bool(kept))
+        entries = {key: x for key, x in entries.items() if not key.startswith(SAVED_KEYS)}
         was_former = self.update is self._former
         self.regroup(MARK not in entries, None)
         try:
@@ -111,6 +122,7 @@ class MlxRun(TracedRun):
             self.regroup(was_former, None)
             raise
         self._before_regroup = None
+        self.load_kept(kept)
         if self.update is self._former:
             warn_of_former_reading()
 
@@ -188,14 +200,63 @@ class MlxRun(TracedRun):
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
         self.state.write(arrays, hyperparams)
 
-    def model_weights(self) -> list[mx.array]:
-        if not isinstance(self.target, nn.Module):
+    @contextmanager
+    def weights(self, params: Any = None) -> Iterator[Weights]:
+        if params is None and not isinstance(self.target, nn.Module):
             raise ArgumentError("Pass params= with the current dict, and eval_weights returns one.")
-        weights = dict(tree_flatten(self.target.parameters()))
-        return [weights[name] for name in self._forms]
+        if self.state.is_traced():
+            raise StateError(
+                "The state was saved inside eval_weights, and a compiled step cannot bring back "
+                "its training weights. Load the model's weights first, and then the optimizer's."
+            )
+        target = self.target if params is None else params
+        tree = target.parameters() if isinstance(target, nn.Module) else target
+        found, names = dict(tree_flatten(tree)), list(self._forms)
+        weights = TracedWeights(self.read(None), [mx.array(found[x]) for x in names], self.to_numpy)
+        yield weights
+        if changed := {names[i]: mx.array(x) for i, x in weights.changed.items()}:
+            assign(target, tree_map_with_path(changed.get, tree))
 
-    def set_model_weights(self, weights: Sequence[mx.array]) -> None:
-        self.target.update(tree_unflatten(list(zip(self._forms, weights, strict=True))))
+    def keep(self, mode: Mode | None, kept: Mapping[str, Kept]) -> None:
+        """A checkpoint is whatever `state` holds, so the training weights join it."""
+        super().keep(mode, kept)
+        shown, positions = {}, {name: i for i, name in enumerate(self._forms)}
+        for name, (values, mark) in kept.items() if self.refuses_steps else ():
+            shown[f"{TRAINING}{positions[name]}"] = values
+            shown[f"{FINGERPRINT}{positions[name]}"] = mx.array(mark, mx.int64)
+        for key in [key for key in self.state.entries if key.startswith(SAVED_KEYS)]:
+            del self.state.entries[key]
+        dict.update(self.state.entries, shown)
+
+    def load_kept(self, kept: Mapping[str, Kept]) -> bool:
+        if found := super().load_kept(kept):
+            self.keep(None, {})
+        else:
+            self.recompile()
+        return found
+
+    def check_params(self, params: Any, needed: bool) -> None:
+        if needed and params is None and not isinstance(self.target, nn.Module):
+            raise StateError(
+                "The state was saved inside eval_weights, and holds the training weights. Use "
+                "load_state, and pass params= with the dict, which it updates in place."
+            )
+
+    def load_training_weights(self, slots: Mapping[str, Any], state: Any, params: Any) -> None:
+        if params is None:
+            super().load_training_weights(slots, state, params)
+            return
+        with self.weights(params) as weights:
+            weights.put_back(weights.due(weights.unpack(slots)))
+
+    def slots(self, state: Any) -> TracedSlots:
+        def param(position: int) -> Any:
+            return dict(tree_flatten(self.target.parameters()))[self.update.infos[position].name]
+
+        weights = param if isinstance(self.target, nn.Module) else None
+        return TracedSlots(
+            self.update, self.state.array, partial(self.state.write, numbers={}), weights
+        )
 
     def eval_weights(self, state: Any, params: Any) -> Any:
         tree = params.parameters() if isinstance(params, nn.Module) else params

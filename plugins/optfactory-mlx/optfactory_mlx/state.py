@@ -96,6 +96,12 @@ class State:
             {name: entries.get(key, self._numbers[name]) for name, key in self.number_keys.items()},
         )
 
+    def array(self, key: str) -> mx.array:
+        """One of the engine's arrays, in its full shape."""
+        known = self._zeros.get(key, self.entries["step"])
+        array = self.entries.get(self._array_keys[key], known)
+        return mx.broadcast_to(array, self._update.specs[key].shape)
+
     def joined(self, arrays: Mapping[str, mx.array], old: Mapping[str, Any]) -> dict[str, mx.array]:
         """The entries that follow `old`. A scheduled number has its value for the next update."""
         # The engine keeps a count as a scalar only while every parameter has had every gradient.

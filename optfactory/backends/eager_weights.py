@@ -1,0 +1,61 @@
+"""The parameters of an in-place backend, for an `Evaluator`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from optfactory.backends.evaluation import Weights, fingerprint
+from optfactory.core.progress import Progress
+from optfactory.core.slots import STEP, working_dtype
+from optfactory.engines.functional.functions import NUMPY
+from optfactory.engines.in_place.evaluation import evaluated
+from optfactory.engines.in_place.library import Library
+from optfactory.engines.in_place.part import GroupTensors
+from optfactory.rules import Array
+
+
+class EagerWeights(Weights):
+    def __init__(self, library: Library, groups: Sequence[GroupTensors], progress: Progress):
+        self._library, self._groups, self._progress = library, groups, progress
+        self._params = {
+            name: param
+            for group in groups
+            for name, param in zip(group.names, group.params, strict=True)
+        }
+        turned = [group for group in groups if not group.settings.rule.keeps_layout]
+        self._layouts = {name: group.layouts.get(name) for group in turned for name in group.names}
+
+    def __contains__(self, name: str) -> bool:
+        param = self._params.get(name)  # A lazy one has no values yet.
+        return param is not None and not hasattr(param, "materialize")
+
+    def to_evaluate(self) -> Iterator[tuple[str, Array]]:
+        for group in (group for group in self._groups if group.settings.rule.eval_weights):
+            for row, name in enumerate(group.names):
+                if float(group.states[row].get(STEP, 0)):
+                    yield name, evaluated(self._library, group, row, self._progress)
+
+    def copy(self, name: str) -> Array:
+        library, param = self._library, self._params[name]
+        copy = library.full(param, tuple(param.shape), library.dtype(param), 0.0)
+        library.assign([copy], library.pack_one([param]))
+        return copy
+
+    def assign(self, name: str, values: Array) -> None:
+        self._library.assign([self._params[name]], self._library.pack_one([values]))
+
+    def fingerprint(self, name: str) -> int:
+        library = self._library
+        values = library.xp.astype(library.pack_one([self._params[name]]), "float32")
+        return fingerprint(library.reinterpret(values, "int32"))
+
+    def to_host(self, name: str, values: Array) -> Any:
+        library, info = self._library, self._layouts.get(name)
+        wide = library.to_numpy(library.xp.astype(values, working_dtype(library.dtype(values))))
+        return info.to_canonical(NUMPY, wide) if info and info.axes else wide
+
+    def from_host(self, name: str, values: Any) -> Array:
+        library, param, info = self._library, self._params[name], self._layouts.get(name)
+        stored = info.to_stored(NUMPY, values) if info and info.axes else values
+        return library.conform(
+            library.from_numpy(stored, param), param, library.dtype(param), False
+        )
