@@ -1,0 +1,5 @@
+optimizer: {name: soap, lr: 6e-3, weight_decay: 0.1}
+schedule: {name: cosine, warmup_steps: 10%}
+clip: 1.0
+groups:
+  - {max_ndim: 1, weight_decay: 0}
