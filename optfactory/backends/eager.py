@@ -217,7 +217,7 @@ class EagerRun(Run):
                 self.write_scheduled(self.scheduled())
             if news.culprit is not None:
                 named = self.group_tensors() if groups is None else groups
-                self._report_skips(named, news.skips, news.culprit, news.index)
+                self._report_skips(named, news.skips, news.culprit, news.update)
 
     @contextmanager
     def weights(self) -> Iterator[Weights]:

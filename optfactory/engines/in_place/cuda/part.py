@@ -117,6 +117,7 @@ class CudaPart(DevicePart, FusedPart):
         scale: Array = 1.0,
     ) -> None:
         count, grads, reductions = len(self.members), self._addresses_there, this.program.reductions
+        arrays: tuple[Tensor, ...]
         with torch.cuda.device(self.params[0].get_device()):
             if this.scalars:
                 plain = isinstance(scale, float) and scale == 1

@@ -57,7 +57,7 @@ class DeviceArrayPart(DevicePart, ArrayPart):
             counts = torch.stack(self._scalar_slots()).reshape(len(self.members), -1).tolist()
             self._histories = _numbered(map(tuple, counts))
             self.accept_counters()
-        apart, scale = self._never_alike or getattr(scale, "ndim", 0), self.here(scale)
+        apart, scale = self._never_alike or _is_vector(scale), self.here(scale)
         alike: dict[tuple[Any, ...], list[int]] = {}
         for row, member in enumerate(self.members):
             if self.held[row] is not None:
@@ -69,7 +69,7 @@ class DeviceArrayPart(DevicePart, ArrayPart):
             state = self.members[rows[0]].state
             scalars = {name: state[name].clone() for name in self._counters} | shared
             numbers = {k: self.here(x) for k, x in settings[group].named_numbers().items()}
-            yield rows, numbers, scalars, scale[rows[0]] if getattr(scale, "ndim", 0) else scale
+            yield rows, numbers, scalars, scale[rows[0]] if _is_vector(scale) else scale
 
     def update(self, settings: Sequence[Settings], scale: Array) -> None:
         super().update(settings, scale)
@@ -102,6 +102,10 @@ class DeviceArrayPart(DevicePart, ArrayPart):
 
 class JoinedPart(DeviceArrayPart, CompactArrayPart):
     """`_foreach` calls take no condition, so a batch is joined into one tensor."""
+
+
+def _is_vector(x: Array) -> bool:
+    return torch.is_tensor(x) and x.ndim > 0
 
 
 def _numbered(keys: Any) -> list[int]:

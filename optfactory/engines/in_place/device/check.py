@@ -19,6 +19,7 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import Member
 from optfactory.engines.in_place.planning import fitted_state
 from optfactory.errors import EngineError
+from optfactory.rules import Array
 
 _SIZES = 3, 2**14 + 1024 + 300
 """One tensor is all tail. The other has two chunks, whole tiles and a tail."""
@@ -97,13 +98,15 @@ def _trial(
         part.sums[:, column] = bound.initial_value(slot, settings.options)
     for seed in (1, 2, 3):
         part.bind_grads(drawn(seed, grad_dtype, 1.0))
-        scale = scalar(0.5, device) if seed > 1 else 1.0
+        scale: Array = scalar(0.5, device) if seed > 1 else 1.0
         for level in range(part.outline.passes):
             part.reduce(level, [settings], scale)
         if seed > 1 and bound.numbers:
             part.when = scalar(seed != 2, device, torch.bool)
         part.update([settings], scale)
-    results["norms"] = torch.cat([part.grad_powers(p) for p in (2.0, math.inf)]).float()
+    results["norms"] = torch.cat(
+        [torch.as_tensor(part.grad_powers(p)) for p in (2.0, math.inf)]
+    ).float()
     results["sums"] = part.sums[:, first_sum(bound) :].float().flatten()
     states = [expanded(library, "scratch", member.param, member.state) for member in members]
     for name in states[0]:

@@ -160,7 +160,7 @@ class DeviceExecutor(InPlaceExecutor):
         new: dict[str, Tensor] = {}
         for part in self._sharing:
             shared = part.bound.shared
-            values = part.sums[:, 1 + len(shared) : first_sum(part.bound)].amax(0).to(self.device)
+            values = self.vector(part.sums[:, 1 + len(shared) : first_sum(part.bound)]).amax(0)
             for key, value in zip(map(part.bound.shared_key, shared), values, strict=True):
                 new[key] = torch.maximum(value, new[key]) if key in new else value
         old = self._bound_progress

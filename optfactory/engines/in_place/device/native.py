@@ -26,7 +26,7 @@ SCRATCH = 2**25
 
 
 def _adam(h: Values, params: Any, grads: Any, slots: Any, steps: Any, **common: Any) -> None:
-    kernel = torch._fused_adamw_ if h.decoupled_weight_decay else torch._fused_adam_
+    kernel: Any = torch._fused_adamw_ if h.decoupled_weight_decay else torch._fused_adam_
     moments = slots["exp_avg"], slots["exp_avg_sq"], slots.get("max_exp_avg_sq", [])
     own = {"beta1": h.beta1, "beta2": h.beta2, "eps": h.eps, "amsgrad": h.amsgrad}
     kernel(params, grads, *moments, steps, **own, **common)
@@ -91,7 +91,7 @@ class NativePart(JoinedPart):
             common = {"lr": lr, "weight_decay": h.weight_decay, "maximize": h.maximize}
             run = partial(kernel, h, **common, grad_scale=None, found_inf=found_inf)
             steps = dict(zip(rows, self._counted(rows, when), strict=True))
-            for pieces in self._pieces(rows, self.here(scale)):
+            for pieces in self._lots(rows, self.here(scale)):
                 own, params, grads, *arrays = map(list, zip(*pieces, strict=True))
                 if torch.is_tensor(scale) or scale != 1:
                     factor = self.here(scale).float() if torch.is_tensor(scale) else scale
@@ -121,7 +121,7 @@ class NativePart(JoinedPart):
         torch._foreach_add_(counters, added)
         return list(torch.stack(counters).float().unbind())
 
-    def _pieces(self, rows: list[int], scale: Array) -> Iterator[list[tuple[Any, ...]]]:
+    def _lots(self, rows: list[int], scale: Array) -> Iterator[list[tuple[Any, ...]]]:
         """Lots of `(row, param, grad, *slots)`, whose gradients fit the scratch space if scaled."""
         limit = SCRATCH if torch.is_tensor(scale) or scale != 1 else math.inf
         lot: list[tuple[Any, ...]] = []
@@ -129,7 +129,7 @@ class NativePart(JoinedPart):
         for row in (row for row in rows if self.sizes[row]):
             grad, state = self.held[row], self.members[row].state
             assert grad is not None
-            whole = [self.params[row], grad.contiguous(), *map(state.get, self.bound.present)]
+            whole = [self.params[row], grad.contiguous(), *(state[k] for k in self.bound.present)]
             split = (x.view(-1).split(SCRATCH) for x in whole)
             for piece in zip(*split, strict=True) if self.sizes[row] > limit else [whole]:
                 if lot and size + piece[0].numel() > limit:

@@ -23,7 +23,7 @@ class News(NamedTuple):
     norm: float | None
     skips: int = 0
     culprit: int | None = None
-    index: int = 0
+    update: int = 0
 
 
 class DeviceProgress:
@@ -36,6 +36,7 @@ class DeviceProgress:
         self._recipe, self._device = recipe, device
         self._known: dict[str, Any] | None = None
         self._keys: list[str] = []
+        self._vector = torch.empty(0)
         self._copy: tuple[Tensor, Any, int] | None = None
         self._assumed = self._skipped = 0
 
