@@ -17,6 +17,7 @@ validation:
 nav:
   - Start: index.md
   - Using it:
+      - drop-in.md
       - optimizers.md
       - recipes.md
       - wrappers.md
@@ -42,6 +43,7 @@ nav:
       - migrating/keras.md
       - migrating/class-paths.md
   - Reference:
+      - api.md
       - reference.md
       - reference-schedules.md
       - reference-backends.md

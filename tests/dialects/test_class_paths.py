@@ -148,3 +148,15 @@ def test_a_class_path_is_never_imported(tmp_path, monkeypatch):
     with pytest.raises(of.OptFactoryError, match="optimizer._target_: 'own_optimizers.Adam'"):
         of.load_recipe({"optimizer": {"_target_": "own_optimizers.Adam"}}, allow_imports=True)
     assert "own_optimizers" not in sys.modules
+
+
+@pytest.mark.parametrize("name", ["AdamW", "ASGD", "Rprop"])
+def test_a_config_reads_the_same_after_the_switch_to_optfactory_optim(name):
+    def read(module):
+        scheduler = {"_target_": f"{module}.lr_scheduler.StepLR", "step_size": 2}
+        optimizer = {"_target_": f"{module}.{name}", "lr": 0.1}
+        return of.load_recipe({"optimizer": optimizer, "scheduler": scheduler, "interval": "step"})
+
+    recipe = read("optfactory.optim")
+    assert recipe == read("torch.optim")
+    assert (recipe.optimizer.name, recipe.lr_at(2)) == (name.lower(), pytest.approx(0.01))

@@ -9,13 +9,15 @@ from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS,
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Reader, Schedules
 from optfactory.recipe.schedules.spec import RunLength
 
-_TORCH_OPTIMIZERS = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Adagrad Adadelta Adafactor".split()
+_TORCH_OPTIMIZERS = (
+    "SGD ASGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta Adafactor".split()
+)
 
 OPTIMIZERS: dict[str, Section] = {
     **{
         f"{module}{name}": {"name": name.lower()}
         for name in _TORCH_OPTIMIZERS
-        for module in ("", "torch.optim.", f"torch.optim.{name.lower()}.")
+        for module in ("", "torch.optim.", f"torch.optim.{name.lower()}.", "optfactory.optim.")
     },
     # Paging moves the state between devices, and leaves the formula alone.
     **{
@@ -55,7 +57,7 @@ SCHEDULERS: dict[str, Reader] = {
     **{
         f"{module}{name}": reader
         for name, reader in TORCH_SCHEDULERS.items()
-        for module in ("", "torch.optim.lr_scheduler.")
+        for module in ("", "torch.optim.lr_scheduler.", "optfactory.optim.lr_scheduler.")
     },
     **{
         f"{module}.cli.reducelronplateau": TORCH_SCHEDULERS["reducelronplateau"]
