@@ -76,6 +76,8 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def _cond(condition: jax.Array, *sides: Callable[[], Any]) -> Any:
     """An explicit mesh needs both sides sharded alike. Where they are not, both are gathered."""
+    if not isinstance(condition, jax.core.Tracer):  # Outside jit, each call would compile anew.
+        return sides[0]() if condition else sides[1]()
     try:
         return jax.lax.cond(condition, *sides)
     except TypeError:

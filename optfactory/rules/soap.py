@@ -41,6 +41,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     )
     moves = xp.where(h.t > 1, 1.0, 0.0)
     rotated = axes.in_bases(grad, bases)
+    if bases:
+        rotated = xp.cond(h.t == 2, partial(denoised, xp, axes, rotated), lambda: rotated)
     m = xp.lerp(state.exp_avg, rotated, moves * (1 - h.beta1))
     v = xp.lerp(state.exp_avg_sq, rotated * rotated, moves * (1 - h.beta2))
     root = xp.sqrt(v)
@@ -65,6 +67,17 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
         kept = xp.cond(is_due(xp, h.t, h.precondition_frequency), renew, lambda: kept)
     names = "exp_avg", "exp_avg_sq", *(f"basis_{i}" for i in bases)
     return step, dict(zip(names, kept, strict=True)) | {f"gram_{i}": x for i, x in grams.items()}
+
+
+def denoised(xp: Namespace, axes: "Axes", rotated: Array) -> Array:
+    """Drop rounding errors, which Adam would scale up to whole steps.
+
+    The first update moves nothing, so on one batch the second gradient is the first again. In its
+    own bases it is then mostly zeros, and its first value is the largest.
+    """
+    rows = xp.reshape(rotated, (*axes.stack, -1))
+    floor = 32 * xp.resolution(rows) * xp.abs(rows[..., :1])
+    return xp.reshape(xp.where(xp.abs(rows) < floor, 0.0, rows), axes.shape)
 
 
 def renewed(
