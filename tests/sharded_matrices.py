@@ -57,6 +57,8 @@ RECIPES = {
     "capturable": {"optimizer": MUON | {"capturable": True}, "clip": {"norm": 5.0}, "wrap": WRAP},
     "adafactor": {"optimizer": "adafactor"},
     "normuon": {"optimizer": "normuon"},
+    "soap": {"optimizer": {"name": "soap", "precondition_frequency": 2}},
+    "galore": {"optimizer": {"name": "galore", "rank": 2, "update_proj_gap": 2}},
     "whitened": {"optimizer": "whitened"},
     "whitened capturable": {"optimizer": {"name": "whitened", "capturable": True}},
 }
@@ -66,7 +68,7 @@ CASES = [
     *[("muon", "rows", dtype) for dtype in ("bfloat16", "float16", "float64")],
     ("capturable", "columns", "bfloat16"),
 ]
-RESUMED = ("whitened",)
+RESUMED = ("whitened", "soap", "galore")
 
 
 class Work(TorchDispatchMode):
