@@ -234,8 +234,13 @@ def test_a_specs_class_shows_its_arguments_and_takes_builds():
     assert inspect.signature(cls).parameters["lr"].default == 0.1 and "betas:" in cls.__doc__
     opt = cls(torch.nn.Linear(3, 2), engine="array", state_dtype="bfloat16")
     assert opt.state[opt.param_groups[0]["params"][0]]["exp_avg"].dtype == torch.bfloat16
-    with pytest.raises(of.OptFactoryError, match="Did you mean 'adamw'"):
-        of.optimizer_class("adamww")
+    for wrong, advice in {
+        "adamww": "'adamw'",
+        "torch.Adamz": "Adam",
+        "a.yaml": "load_recipe",
+    }.items():
+        with pytest.raises(of.OptFactoryError, match=advice):
+            of.optimizer_class(wrong)
     with pytest.raises(of.OptFactoryError, match="Did you mean 'weight_decay'"):
         cls(weights(), weight_decy=0.1)
 

@@ -6,7 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any, ClassVar
 
 from optfactory import lookup
-from optfactory.factory import Spec, build, resolve
+from optfactory.factory import Spec, build, find_native_builder, resolve
 from optfactory.optim import signatures
 from optfactory.optim.base import RuleOptimizer
 from optfactory.recipe.model import Recipe
@@ -39,7 +39,7 @@ def _native(spec: Spec, /, params: Any, lr: Any = None, **settings: Any) -> Any:
 def class_of(spec: Spec) -> type[SpecOptimizer]:
     """As `optimizer_class`."""
     values: Any
-    if isinstance(spec, str) and (rule := lookup.find_rule(spec)) is not None:
+    if isinstance(spec, str) and "." not in spec and (rule := lookup.find_rule(spec)):
         # A rule may have an option without a default, so no recipe can be made yet.
         name = spec = spec.strip() if ":" in spec else spec.strip().lower()
         values = {key: option.default for key, option in rule.options.items()}
@@ -47,6 +47,8 @@ def class_of(spec: Spec) -> type[SpecOptimizer]:
         spec = resolve(spec)[0]
         name, values = spec.optimizer.name, spec.optimizer.options
         rule = spec.optimizer.declared and spec.optimizer.rule
+        if rule is None:
+            find_native_builder(name, "pytorch")  # A wrong name raises now.
     plain = spec if isinstance(spec, str) else spec.to_dict()
     name = f"{signatures.class_name(name)}_{hashlib.sha256(repr(plain).encode()).hexdigest()[:8]}"
     if name not in globals() or globals()[name]._rule is not rule:  # It may be registered again.
