@@ -23,6 +23,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "GaLore",
     "LARS",
     "LBFGS",
     "Lamb",
@@ -35,6 +36,7 @@ __all__ = [
     "RMSprop",
     "Rprop",
     "SGD",
+    "SOAP",
     "ScheduleFreeAdamW",
     "SparseAdam",
     "lr_scheduler",
@@ -502,6 +504,71 @@ class ASGD(base.DropIn, native.classes.ASGD):
             maximize=maximize,
             differentiable=differentiable,
             capturable=capturable,
+        )
+
+
+class GaLore(base.RuleOptimizer):
+    """AdamW on a low-rank projection of each gradient, to save memory (Zhao et al., 2024).
+
+    Formula:
+        P = the first rank singular vectors of g    (every update_proj_gap updates; g as [out, rest])
+        r = P' g                                    (on the right, g P; std takes the shorter side)
+        m = beta1 * m + (1 - beta1) * r,  v = beta2 * v + (1 - beta2) * r^2
+        w -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * scale * P (m / (sqrt(v) + eps))
+        w -= lr * weight_decay * w
+        Vectors are neither projected nor scaled. In a stack, each layer or expert has its own P.
+        Embeddings and output heads get AdamW with the same lr, betas, eps and weight_decay.
+
+    Args:
+        params: Parameters, named parameters or group dicts.
+        lr: Learning rate.
+        betas: beta1: Decay of the running average of gradients. beta2: Decay of the running average
+            of squared gradients.
+        eps: Keeps the denominator away from zero.
+        weight_decay: Weight decay.
+        rank: Singular vectors to keep. With 0, nothing is projected.
+        update_proj_gap: Updates between renewals of the projection.
+        scale: Factor of a projected matrix's step.
+        proj_type: The side to project: std the shorter, reverse_std the longer, and full both.
+        correct_bias: Correct the averages for starting at zero.
+        maximize: Ascend the objective instead of descending it.
+
+    Raises:
+        ValueError: An argument is out of range.
+        TypeError: `params` is not an iterable of tensors or dicts.
+
+    Example:
+        >>> opt = optim.GaLore([model.weight], lr=0.01)
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float = 0.0,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 0.25,
+        proj_type: str = "std",
+        correct_bias: bool = True,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        self._start(
+            "galore",
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            rank=rank,
+            update_proj_gap=update_proj_gap,
+            scale=scale,
+            proj_type=proj_type,
+            correct_bias=correct_bias,
+            maximize=maximize,
         )
 
 
@@ -1125,6 +1192,81 @@ class SGD(base.DropIn, native.classes.SGD):
             foreach=foreach,
             differentiable=differentiable,
             fused=fused,
+        )
+
+
+class SOAP(base.RuleOptimizer):
+    """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024).
+
+    Formula:
+        r = Q' g P                                  (Q and P: eigenvectors of L and R)
+        m = beta1 * m + (1 - beta1) * r,  v = beta2 * v + (1 - beta2) * r^2
+        w -= lr * sqrt(1 - beta2^n) / (1 - beta1^n) * Q (m / (sqrt(v) + eps)) P',  n = t - 1
+        w -= lr * weight_decay * w
+        L = b * L + (1 - b) * g g',  R likewise from g' g,  b = shampoo_beta
+        Q = qr(L Q),  P = qr(R P)                   (every precondition_frequency updates)
+        The first update only finds Q and P, and moves no weight.
+        A convolution has a basis for each axis. In a stack, each layer or expert has its own.
+
+    Args:
+        params: Parameters, named parameters or group dicts.
+        lr: Learning rate.
+        betas: beta1: Decay of the running average of gradients. beta2: Decay of the running average
+            of squared gradients.
+        shampoo_beta: Decay of L and R. Below zero, it is beta2.
+        eps: Keeps the denominator away from zero.
+        weight_decay: Weight decay.
+        precondition_frequency: Updates between renewals of the bases.
+        max_precond_dim: A longer axis gets no basis.
+        merge_dims: Join neighbouring axes, up to max_precond_dim.
+        precondition_1d: Give vectors a basis too.
+        normalize_grads: Scale each layer's step to a root mean square of 1.
+        data_format: The rule sees a kernel as [out, in, *kernel], however the framework stores it.
+        correct_bias: Correct the averages for starting at zero.
+        maximize: Ascend the objective instead of descending it.
+
+    Raises:
+        ValueError: An argument is out of range.
+        TypeError: `params` is not an iterable of tensors or dicts.
+
+    Example:
+        >>> opt = optim.SOAP([model.weight], lr=0.01)
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.003,
+        betas: tuple[float, float] = (0.95, 0.95),
+        shampoo_beta: float = -1.0,
+        eps: float = 1e-08,
+        weight_decay: float = 0.01,
+        precondition_frequency: int = 10,
+        max_precond_dim: int = 10000,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        normalize_grads: bool = False,
+        data_format: str = "channels_first",
+        correct_bias: bool = True,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        self._start(
+            "soap",
+            params,
+            lr=lr,
+            betas=betas,
+            shampoo_beta=shampoo_beta,
+            eps=eps,
+            weight_decay=weight_decay,
+            precondition_frequency=precondition_frequency,
+            max_precond_dim=max_precond_dim,
+            merge_dims=merge_dims,
+            precondition_1d=precondition_1d,
+            normalize_grads=normalize_grads,
+            data_format=data_format,
+            correct_bias=correct_bias,
+            maximize=maximize,
         )
 
 
