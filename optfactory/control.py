@@ -25,7 +25,19 @@ def run_of(opt: Any) -> Run:
 
 
 def current_lr(opt: Any, *, state: Any = None) -> float:
-    """Return the base learning rate of the next update."""
+    """Return the base learning rate of the next update.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        state: On JAX, the optimizer's state.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer.
+
+    Example:
+        >>> of.current_lr(of.build("adamw", model, lr=0.01))
+        0.01
+    """
     return run_of(opt).current_lr(state)
 
 
@@ -33,17 +45,71 @@ def grad_norm(opt: Any, *, state: Any = None) -> float | None:
     """Return the last gradient norm, before clipping, or None if nothing has measured one.
 
     Clipping by norm, a `nonfinite` check and the observer `grad_norm` each measure it.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        state: On JAX, the optimizer's state.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer.
+
+    Example:
+        >>> opt = of.build({"optimizer": "adamw", "clip": 1.0}, model)
+        >>> opt.step()
+        >>> of.grad_norm(opt)
+        2.0
     """
     return run_of(opt).grad_norm(state)
 
 
 def report_metric(opt: Any, metric: Any, *, state: Any = None) -> Any:
-    """Give a validation metric to the recipe's `plateau` schedule."""
+    """Give a validation metric to the recipe's `plateau` schedule.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        metric: One number.
+        state: On JAX, the optimizer's state.
+
+    Returns:
+        On JAX, the new state.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer, or no schedule follows a metric.
+
+    Example:
+        >>> schedule = {"name": "plateau", "patience": 0, "factor": 0.5}
+        >>> opt = of.build({"optimizer": "sgd", "schedule": schedule}, model, lr=0.1)
+        >>> for loss in (1.0, 1.2):
+        ...     of.report_metric(opt, loss)
+        >>> of.current_lr(opt)
+        0.05
+    """
     return run_of(opt).report_metric(metric, state)
 
 
 def flush(opt: Any, *, state: Any = None, params: Any = None) -> Any:
-    """Apply the mean of an unfinished accumulation window. With none open, do nothing."""
+    """Apply the mean of an unfinished accumulation window. With none open, do nothing.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        state: On JAX, the optimizer's state.
+        params: On JAX, the parameters.
+
+    Returns:
+        On JAX, the updates and the new state.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer.
+        NonFiniteError: The mean holds NaN or infinity, and the recipe says to raise.
+
+    Example:
+        >>> opt = of.build({"optimizer": "adamw", "accumulate": 4}, model)
+        >>> updates = of.add_observer(opt, "count")
+        >>> opt.step()
+        >>> of.flush(opt)
+        >>> updates.count
+        1
+    """
     return run_of(opt).flush(state, params)
 
 
@@ -65,6 +131,15 @@ def eval_weights(opt: Any, *, state: Any = None, params: Any = None) -> Any:
     Returns:
         With `params`, a tree like it. Otherwise a context manager, inside which a step or a load
         raises `StateError`. A checkpoint taken inside holds the training weights too.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer, or this backend takes no `params`.
+
+    Example:
+        >>> opt = of.build({"optimizer": "adamw", "wrap": "ema"}, model)
+        >>> opt.step()
+        >>> with of.eval_weights(opt):
+        ...     prediction = model(torch.ones(3))
     """
     run = run_of(opt)
     return run.evaluation() if state is None and params is None else run.eval_weights(state, params)
@@ -83,22 +158,73 @@ def get_slot(opt: Any, param: Any, slot: str, *, state: Any = None) -> Any:
     Returns:
         The framework's array, in the parameter's layout, and decoded if the state is compact. A
         slot of one number is a float, or on JAX a scalar array.
+
+    Raises:
+        ArgumentError: The parameter or slot is unknown.
+
+    Example:
+        >>> of.get_slot(of.build("adam", model), "bias", "exp_avg")
+        tensor([0.])
     """
     return run_of(opt).slots(state).get(param, slot)
 
 
 def set_slot(opt: Any, param: Any, slot: str, value: Any, *, state: Any = None) -> Any:
-    """Overwrite the slot that `get_slot` reads, with an array of its shape or with one number."""
+    """Overwrite the slot that `get_slot` reads.
+
+    Args:
+        opt, param, slot, state: As in `get_slot`.
+        value: An array of the slot's shape, or one number.
+
+    Returns:
+        On JAX, the new state.
+
+    Raises:
+        ArgumentError: The parameter or slot is unknown, or the value does not fit.
+
+    Example:
+        >>> opt = of.build("adam", model)
+        >>> of.set_slot(opt, model.bias, "exp_avg", 0.5)
+        >>> of.get_slot(opt, model.bias, "exp_avg")
+        tensor([0.5000])
+    """
     return run_of(opt).slots(state).set(param, slot, value)
 
 
 def engine_report(opt: Any) -> dict[str, tuple[str, str]]:
-    """Map each parameter's name to the engine that runs it, and the reason."""
+    """Map each parameter's name to the engine that runs it, and the reason.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer.
+
+    Example:
+        >>> engine, reason = of.engine_report(of.build("adamw", model, engine="array"))["weight"]
+        >>> engine
+        'array'
+    """
     return run_of(opt).engine_report()
 
 
 def add_observer(opt: Any, observer: str | Observer) -> Any:
-    """Attach an observer, given by name or as an object, and return it."""
+    """Attach an observer, given by name or as an object, and return it.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        observer: An `Observer`, or the name of one: `count`, `grad_norm`, `lr` or `time`.
+
+    Raises:
+        ArgumentError: The observer is unknown or already attached, or `opt` is not portable.
+
+    Example:
+        >>> opt = of.build("sgd", model, lr=0.1)
+        >>> rates = of.add_observer(opt, "lr")
+        >>> opt.step()
+        >>> rates.values
+        [0.1]
+    """
     run = run_of(opt)
     made = registry.find("observers", observer, type)() if isinstance(observer, str) else observer
     if not isinstance(made, Observer):
@@ -108,7 +234,19 @@ def add_observer(opt: Any, observer: str | Observer) -> Any:
 
 
 def remove_observer(opt: Any, observer: Observer) -> None:
-    """Detach an observer that `add_observer` returned."""
+    """Detach an observer that `add_observer` returned.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        observer: The observer to detach.
+
+    Raises:
+        ArgumentError: The observer is not attached.
+
+    Example:
+        >>> opt = of.build("sgd", model)
+        >>> of.remove_observer(opt, of.add_observer(opt, "time"))
+    """
     attached = run_of(opt).observers
     if observer not in attached:
         raise ArgumentError(f"{shown(observer)} is not attached to this optimizer.")
@@ -116,5 +254,16 @@ def remove_observer(opt: Any, observer: Observer) -> None:
 
 
 def observers(opt: Any) -> list[Observer]:
-    """Return the attached observers."""
+    """Return the attached observers.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+
+    Raises:
+        ArgumentError: `opt` is not a portable optimizer.
+
+    Example:
+        >>> of.observers(of.build("sgd", model))
+        []
+    """
     return list(run_of(opt).observers)

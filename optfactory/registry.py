@@ -193,9 +193,22 @@ def backend_name(name: str) -> str:
 def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
     """Make a plugin available in this process, without packaging it.
 
-    A rule, wrapper, schedule, backend, dialect, catalog or observer class says its own kind. A
-    builder class needs `backend`. Registering a name again replaces it, as rerunning a notebook
-    cell should. An installed plugin keeps its claim: ask for `name@registered`.
+    Args:
+        name: What to call it. Registering a name again replaces it, as rerunning a notebook cell
+            should. An installed plugin keeps its claim: ask for `name@registered`.
+        plugin: A rule, wrapper, schedule, backend, dialect, catalog, observer or builder class.
+        backend: The backend of a builder class. Every other plugin says its own kind.
+
+    Raises:
+        ArgumentError: The name has other characters than letters, digits, `_` and `-`, or the
+            object is no plugin.
+
+    Example:
+        >>> from optfactory.rules import Rule, learning_rate
+        >>> def update(xp, grad, param, state, h):
+        ...     return -h.lr * xp.sign(grad), {}
+        >>> of.register("signum", Rule(update=update, options={"lr": learning_rate(0.01)}))
+        >>> of.build("signum", model).step()
     """
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         raise ArgumentError(f"A plugin's name is letters, digits, '_' and '-', not {shown(name)}.")
@@ -213,11 +226,30 @@ def register(name: str, plugin: Any, *, backend: str | None = None) -> None:
 
 
 def list_optimizers(backend: str | None = None) -> list[str]:
-    """Return the portable optimizers' names and, given a backend, its own builders' too."""
+    """Return the portable optimizers' names.
+
+    Args:
+        backend: A backend whose own builders are listed too.
+
+    Raises:
+        ArgumentError: The backend is unknown.
+
+    Example:
+        >>> "adamw" in of.list_optimizers()
+        True
+    """
     own = names(f"builders.{backend_name(backend)}") if backend else []
     return sorted({*names("optimizers"), *own})
 
 
 def list_backends() -> list[str]:
-    """Return the backends' names, whether or not their frameworks are installed."""
+    """Return the backends' names, whether or not their frameworks are installed.
+
+    Raises:
+        PluginError: optfactory's package metadata is missing.
+
+    Example:
+        >>> "pytorch" in of.list_backends()
+        True
+    """
     return names("backends")

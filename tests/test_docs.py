@@ -1,7 +1,9 @@
 """Run every example in the README and the manual, page by page."""
 
 import doctest
+import inspect
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,7 @@ from optfactory import registry
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PUBLIC = runpy.run_path(str(ROOT / "docs/generate_api.py"))["public"]()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -38,3 +41,14 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
             vars(module).update(test.globs)
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", BLOCK.sub("", text)):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_its_arguments_errors_and_an_example(name):
+    found = PUBLIC[name]
+    doc = inspect.cleandoc(found.__doc__)
+    assert "\nExample:\n    >>> " in doc
+    if inspect.isfunction(found) or name.startswith("optim."):
+        assert "\nRaises:\n" in doc
+        described = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    (\S.*?): ", doc)))
+        assert inspect.signature(found).parameters.keys() <= set(described)

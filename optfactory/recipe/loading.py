@@ -28,7 +28,17 @@ def load_recipes(
 ) -> dict[str, Recipe]:
     """Load every recipe under `optimizers:`, by name. A lone recipe has the name `default`.
 
-    The arguments are those of `load_recipe`.
+    Args:
+        source, dialect, total_steps, steps_per_epoch, overrides, allow_imports: As in
+            `load_recipe`.
+
+    Raises:
+        ArgumentError: The file cannot be read, or a recipe is wrong.
+
+    Example:
+        >>> both = {"generator": {"optimizer": "adam"}, "critic": {"optimizer": "rmsprop"}}
+        >>> list(of.load_recipes({"optimizers": both}))
+        ['generator', 'critic']
     """
     run = run_length(total_steps, steps_per_epoch)
     return _cautioned(*read_source(source, dialect, run, overrides, allow_imports))
@@ -83,12 +93,24 @@ def load_recipe(
     overrides: Overrides = (),
     allow_imports: bool = False,
 ) -> Recipe:
-    """Load a recipe from a YAML, TOML or JSON file, or from a mapping.
+    """Load and check a recipe.
 
-    Another tool's config is recognised from its keys, or else named by `dialect`.
-    `total_steps` and `steps_per_epoch` count updates, and resolve lengths such as `10%` and
-    `2 epochs`. `name` picks one of several recipes. `overrides` are like `optimizer.lr=1e-4`.
-    `allow_imports` lets the recipe name `module:Class`, which runs that module's code.
+    Args:
+        source: The path of a YAML, TOML or JSON file, or a mapping.
+        dialect: The tool whose config this is. By default it is recognised from the keys.
+        total_steps: The run's number of updates, which resolves a length such as `10%`.
+        steps_per_epoch: The updates in an epoch, which resolves a length such as `2 epochs`.
+        name: Picks one of several recipes.
+        overrides: Changes such as `optimizer.lr=1e-4`.
+        allow_imports: Lets the recipe name `module:Class`, which runs that module's code.
+
+    Raises:
+        ArgumentError: The file cannot be read, or the recipe is wrong.
+
+    Example:
+        >>> spec = {"optimizer": "adamw", "schedule": "cosine"}
+        >>> recipe = of.load_recipe(spec, total_steps=100, overrides=["optimizer.lr=0.1"])
+        >>> opt = of.build(recipe, model)
     """
     run = run_length(total_steps, steps_per_epoch)
     recipes = _cautioned(*read_source(source, dialect, run, overrides, allow_imports))

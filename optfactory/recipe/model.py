@@ -69,7 +69,15 @@ class Clip:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything about optimization. `load_recipe` makes one."""
+    """Everything about optimization, checked and immutable. `load_recipe` makes one.
+
+    Example:
+        >>> recipe = of.load_recipe({"optimizer": "sgd", "schedule": "linear"}, total_steps=10)
+        >>> recipe.lr_at(5)
+        0.5
+        >>> of.load_recipe(recipe.to_dict()) == recipe
+        True
+    """
 
     optimizer: OptimizerSpec
     schedules: Frozen[ScheduleSpec] = field(default_factory=Frozen)

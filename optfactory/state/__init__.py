@@ -23,7 +23,17 @@ def save_state(opt: Any, path: str | os.PathLike[str], *, state: Any = None) -> 
     """Write the recipe, the counters and each parameter's state, but not the weights.
 
     Inside `eval_weights`, the file also holds the training weights, which the model then lacks.
-    A file already at `path` stays whole until the new one is complete. JAX passes `state`.
+
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        path: The file to write. An older one stays whole until the new one is complete.
+        state: On JAX, the optimizer's state.
+
+    Raises:
+        StateError: The file cannot be written.
+
+    Example:
+        >>> of.save_state(of.build("adamw", model), "adamw.safetensors")
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
@@ -43,13 +53,27 @@ def load_state(
     skip: str | Sequence[str] = (),
     new_recipe: bool = False,
 ) -> Any:
-    """Go on from a file that `save_state` wrote. On an error, nothing is changed.
+    """Go on from a file that `save_state` wrote, on any backend. On an error, nothing is changed.
 
-    `rename` turns the file's parameter names into this model's: a mapping, or a function.
-    `skip` is a glob, or several, on either side's names: those parameters start afresh.
-    With `new_recipe`, the optimizer's recipe may differ from the file's, even in what it freezes,
-    and its hyperparameters win. JAX passes `state`, and gets the new one back. With `params` too,
-    it gets `(params, state)`, which a file that was saved inside `eval_weights` calls for.
+    Args:
+        opt: An optimizer that `build` returned, or a trainer's wrapper around one.
+        path: The file to read.
+        state: On JAX, the optimizer's state.
+        params: On JAX, the parameters. A file that was saved inside `eval_weights` calls for them.
+        rename: Turns the file's parameter names into this model's: a mapping, or a function.
+        skip: A glob, or several, on either side's names. Those parameters start afresh.
+        new_recipe: The optimizer's recipe may differ from the file's, even in what it freezes, and
+            its hyperparameters win.
+
+    Returns:
+        On JAX, the new state or, with `params`, `(params, state)`.
+
+    Raises:
+        StateError: The file is missing or damaged, or does not fit the optimizer.
+
+    Example:
+        >>> of.save_state(of.build("adamw", model, lr=0.1), "first.safetensors")
+        >>> of.load_state(of.build("adamw", model, lr=0.01), "first.safetensors", new_recipe=True)
     """
     run, path = run_of(opt), file.checked_path(path)
     with at(source=path):
