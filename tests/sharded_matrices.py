@@ -50,6 +50,7 @@ WHITENED = Rule(
     elementwise=False,
 )
 MUON = {"name": "muon", "lr": 0.02}
+SOAP = {"name": "soap", "precondition_frequency": 2, "precondition_1d": True}
 WRAP = ["cautious", {"name": "ema", "decay": 0.5}]
 RECIPES = {
     "muon": {"optimizer": MUON},
@@ -57,18 +58,20 @@ RECIPES = {
     "capturable": {"optimizer": MUON | {"capturable": True}, "clip": {"norm": 5.0}, "wrap": WRAP},
     "adafactor": {"optimizer": "adafactor"},
     "normuon": {"optimizer": "normuon"},
-    "soap": {"optimizer": {"name": "soap", "precondition_frequency": 2}},
-    "galore": {"optimizer": {"name": "galore", "rank": 2, "update_proj_gap": 2}},
+    "soap": {"optimizer": SOAP, "clip": {"tensor_norm": 2.0}},
+    "soap capturable": {"optimizer": SOAP | {"capturable": True}, "wrap": WRAP},
+    "galore": {"optimizer": {"name": "galore", "rank": 3, "update_proj_gap": 2}},
     "whitened": {"optimizer": "whitened"},
     "whitened capturable": {"optimizer": {"name": "whitened", "capturable": True}},
 }
 CASES = [
     *[(name, "rows", "float32") for name in RECIPES],
-    *[(name, layout, "float32") for name in ("muon", "whitened") for layout in list(LAYOUTS)[1:]],
+    *[(name, layout, "float32") for name in ("muon", "soap") for layout in list(LAYOUTS)[1:]],
     *[("muon", "rows", dtype) for dtype in ("bfloat16", "float16", "float64")],
     ("capturable", "columns", "bfloat16"),
+    ("galore", "rows", "bfloat16"),
 ]
-RESUMED = ("whitened", "soap", "galore")
+RESUMED = ("soap", "galore")
 
 
 class Work(TorchDispatchMode):
