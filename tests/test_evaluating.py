@@ -160,6 +160,12 @@ def test_a_distributed_checkpoint_resumes(tmp_path, inside, flatten):
         model, opt, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
     )
     assert torch.equal(train(3), expected)
+    opt.eval()
+    dcp.load(loaded := parts(model, opt), checkpoint_id=tmp_path)
+    states.set_state_dict(
+        model, opt, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+    )
+    assert torch.equal(train(3), expected)
 
 
 @pytest.mark.parametrize("through_torch", [False, True])
@@ -256,6 +262,18 @@ def test_jax_returns_the_weights_under_masks():
         moved = optax.apply_updates(params, updates)
         expected = moved | {name: 0.8 * START[name] + 0.2 * moved[name] for name in averaged}
         assert_close(of.eval_weights(tx, state=state, params=moved), expected, 0, 1e-6)
+
+
+def test_an_nnx_module_keeps_its_training_weights():
+    from flax import nnx
+
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    first, tx = np.array(model.kernel[...]), of.build(EMA, model)
+    opt = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    opt.update(model, nnx.grad(lambda model: model(INPUTS).sum())(model))
+    shipped = of.eval_weights(tx, state=opt.opt_state, params=model)
+    np.testing.assert_allclose(abs(model.kernel[...] - first), 0.1, 0.02)
+    np.testing.assert_allclose(shipped.kernel[...], 0.8 * first + 0.2 * model.kernel[...], 1e-5)
 
 
 DATA = INPUTS, np.ones((8, 1), "float32")
@@ -361,3 +379,19 @@ def test_fit_is_refused_inside():
         assert model.evaluate(*DATA, verbose=0) != loss
         model.fit(*DATA, **FIT)
     assert model.evaluate(*DATA, verbose=0) == loss
+
+
+def test_a_keras_file_holds_the_training_weights_of_a_model_with_a_frozen_variable(tmp_path):
+    import keras
+
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(1)])
+    model.compile(of.build(EMA, model), "mse")
+    model.fit(*DATA, **FIT)
+    model.layers[0].trainable = False
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    shipped = loaded.get_weights()[2]
+    for each in (model, loaded):
+        each.optimizer.train()
+    assert all(map(np.array_equal, loaded.get_weights(), model.get_weights()))
+    assert not np.array_equal(loaded.get_weights()[2], shipped)

@@ -43,6 +43,12 @@ def with_parameters(target: Any, tree: Any) -> Any:
     return tree
 
 
+def own_copy(target: Any) -> Any:
+    """What `with_parameters` may change, with the target left as it is."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx.clone(target) if nnx and isinstance(target, nnx.Module) else target
+
+
 def describe(target: Any) -> list[ParameterInfo]:
     """List a pytree's leaves, in the order of `jax.tree.leaves`."""
     found = jax.tree_util.tree_leaves_with_path(parameter_tree(target))

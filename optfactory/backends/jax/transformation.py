@@ -14,7 +14,7 @@ import optax
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.jax.layouts import Binding, Layout, with_paths
-from optfactory.backends.jax.parameters import parameter_tree, with_parameters
+from optfactory.backends.jax.parameters import own_copy, parameter_tree, with_parameters
 from optfactory.backends.jax.slots import JaxSlots
 from optfactory.backends.jax.state import CONFLICT, READING, State, assemble, disassemble
 from optfactory.backends.jax_functions import has_sharded_type
@@ -214,7 +214,7 @@ class JaxRun(TracedRun):
     def eval_weights(self, state: Any, params: Any) -> Any:
         if params is None:
             self.weights()
-        return self._on_parts(state, params, self._evaluated)
+        return self._on_parts(state, own_copy(params), self._evaluated)
 
     def _on_parts(self, state: Any, params: Any, function: Callable[[State, Any], Any]) -> Any:
         """Replace the part of `params` that each of this transformation's states covers.

@@ -31,7 +31,7 @@ def save(run: KerasRun, store: Any) -> None:
         record |= {**run.layout_to_save().to_config(), "arrays": _arrays(run.update)}
     if kept := run.kept_on_host():
         marks = record[FINGERPRINT] = {}
-        for position, info in enumerate(run.layout.present(run.update.infos)):
+        for position, info in enumerate(run.layout_to_save().present(run.update.infos)):
             if info.name in kept:
                 store[f"{TRAINING}{position}"] = kept[info.name][TRAINING]
                 marks[position] = kept[info.name][FINGERPRINT]

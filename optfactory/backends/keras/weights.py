@@ -23,6 +23,7 @@ class _KerasWeights(TracedWeights):
     def __init__(self, run: Any) -> None:
         opened, layout = run.read(None), run.layout
         self._variables = dict(zip((x.name for x in opened[0].infos), run.variables, strict=True))
+        self._must_return = run.refuses_steps
         params = [
             keras.ops.zeros(info.shape, dtype) if variable is None else _value(variable)
             for variable, info, dtype in zip(
@@ -32,7 +33,9 @@ class _KerasWeights(TracedWeights):
         super().__init__(opened, params, run.to_numpy)
 
     def __contains__(self, name: str) -> bool:
-        return self._variables.get(name) is not None
+        """A variable that is frozen between two fits stays as the first one left it."""
+        variable = self._variables.get(name)
+        return variable is not None and (self._must_return or getattr(variable, "trainable", True))
 
     def to_evaluate(self) -> Iterator[tuple[str, Array]]:
         """A rule does not see a constraint, which Keras applies after each update."""

@@ -63,14 +63,15 @@ def _add_training_weights(run: TorchRun, saved: dict[Any, Any]) -> bool:
 
     A distributed checkpoint loads only the keys that the loading optimizer's `state_dict` has, and
     fails on one that the files lack. So for it the keys always exist: 0 stands for no weights, and
-    an optimizer that has not stepped offers a tensor, which either replaces.
+    an optimizer that may be loading offers a tensor, which either replaces.
     """
     if not (run.evaluating or run.has_eval_weights):
         return False
     kept, for_shards = run.kept_to_save(), is_called_by("torch.distributed.checkpoint")
     names = [name for own in run.names for name in own]
     params, keys = params_of(run.param_groups), params_of(saved["param_groups"])
-    fresh = all(map(is_untouched, run.parameter_states()))
+    loading = is_called_by("torch.distributed.checkpoint.state_dict_loader")
+    offers = loading or run.evaluating or all(map(is_untouched, run.parameter_states()))
     for name, param, key in zip(names, params, keys, strict=True):
         if key not in saved["state"]:
             continue
@@ -80,7 +81,6 @@ def _add_training_weights(run: TorchRun, saved: dict[Any, Any]) -> bool:
             # Reading a flattened checkpoint goes by the keys of the optimizer's own state.
             run.state[param].update(dict.fromkeys(SAVED_KEYS, 0))
             if not added:
-                offers = fresh or run.evaluating
                 added = {TRAINING: torch.zeros_like(param) if offers else 0, FINGERPRINT: -1}
         if added or TRAINING in state:
             saved["state"][key] = {k: x for k, x in state.items() if k not in SAVED_KEYS} | added
