@@ -203,6 +203,11 @@ def _symmetric_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return product
 
 
+def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
+    """In float32 it fails to converge where many rows are zero, as they are for an embedding."""
+    return [part.to(x.dtype) for part in torch.linalg.eigh(x if x.is_mps else x.double())]
+
+
 def _take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     """`take_along_dim` would make an index for each value, to allow for negative ones."""
     shape = list(x.shape)
@@ -257,6 +262,7 @@ XP = Namespace(
     permute_dims=torch.permute,
     argsort=lambda x, axis: x.argsort(dim=axis, stable=True),
     take=lambda x, at, axis: x.index_select(axis, torch.as_tensor(at, device=x.device).long()),
+    eigh=_eigh,
     take_along_axis=_take_along_axis,
     is_accelerated=lambda x: not x.is_cpu,
     narrowed=torch.Tensor.bfloat16,

@@ -62,11 +62,12 @@ class ArrayPart(Part):
             self._batch_size = self._piece_size = min(self._batch_size, self._piece_size)
         self._layouts = [seen_layout(self.bound, member.layout) for member in self.members]
         self._kinds = list(map(self._kind, range(len(self.members))))
-        # A slot with a shape of its own, such as a Gram matrix, can dwarf its parameter.
+        # A slot with a shape of its own, such as a Gram matrix, can dwarf its parameter. A batch
+        # holds it about four times over: stacked, replaced, and in the rule's temporaries.
         shaped = [name for name, spec in self.slots.items() if spec.scope == "own"]
         self._footprints = [
-            max(size, sum(math.prod(member.state[k].shape) for k in shaped if k in member.state))
-            for size, member in zip(self.sizes, self.members, strict=True)
+            max(size, 4 * sum(math.prod(x.state[k].shape) for k in shaped if k in x.state))
+            for size, x in zip(self.sizes, self.members, strict=True)
         ]
 
     def _temporaries(self) -> int:
