@@ -35,6 +35,11 @@ class Unreadable:
 def read_file(path: str | os.PathLike[str]) -> Any:
     """Return a file's data. Its suffix gives the format."""
     parser = PARSERS.get(Path(path).suffix.lower())
+    if Path(path).suffix.lower() == ".py":
+        raise ArgumentError(
+            "A Python config is never run. Load it with its own tool, and pass the mapping. For "
+            "MMEngine, with optfactory-dialects: load_recipe(Config.fromfile(path).to_dict())."
+        )
     if parser is None:
         raise ArgumentError("A recipe file's name must end in .yaml, .yml, .toml or .json.")
     try:
@@ -107,6 +112,8 @@ def _parse_yaml(content: bytes | str) -> Any:
     def measure(node: Any, depth: int, seen: Iterator[int]) -> None:
         _check_size(depth, seen)
         if isinstance(node, SequenceNode):
+            if node.tag == "tag:yaml.org,2002:python/tuple":  # PyYAML dumps a tuple so.
+                node.tag = "tag:yaml.org,2002:seq"
             for child in node.value:
                 measure(child, depth + 1, seen)
         elif isinstance(node, MappingNode):

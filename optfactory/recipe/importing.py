@@ -107,6 +107,8 @@ def _recognise(data: Mapping[Any, Any]) -> str:
                 fitting.append(name)
         except Exception as error:  # One broken plugin must not take the others with it.
             warnings.warn(f"Skipped the dialect {name!r}: {error}", OptFactoryWarning, stacklevel=2)
+    outranked = {other for name in fitting for other in _load(name).outranks}
+    fitting = [name for name in fitting if name not in outranked] or fitting
     if len(fitting) > 1:
         raise ArgumentError(
             f"These keys fit {' and '.join(fitting)}. Say which, with "

@@ -15,7 +15,7 @@ class Dialect:
     `recognises(data)` says whether a mapping's keys are that tool's. `convert(config, run)` reads
     the keys that it needs from `config`, and returns a recipe's plain data: one recipe, or several
     by name under `optimizers`. It raises for whatever would change the training and cannot be
-    honoured.
+    honoured. `outranks` names dialects that also recognise some of this tool's files, and give way.
     """
 
     plugin_kind: ClassVar[str] = "dialects"
@@ -23,4 +23,5 @@ class Dialect:
     recognises: Callable[[Mapping[Any, Any]], bool]
     convert: Callable[[Config, RunLength], Mapping[str, Any]]
     summary: str = ""
+    outranks: tuple[str, ...] = ()
     interface: int = 1
