@@ -21,6 +21,7 @@ nav:
       - optimizers.md
       - recipes.md
       - wrappers.md
+      - evaluating.md
       - gpu.md
       - jax.md
       - keras.md
