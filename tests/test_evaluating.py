@@ -189,7 +189,7 @@ def test_an_average_that_was_not_kept_up_starts_afresh(through_torch):
 
 def chainer_run(recipe, seed=0):
     np.random.seed(seed)
-    model = chainer.links.Linear(3, 2)
+    model = chainer.links.Linear(None, 2)
     return model, of.build(recipe, model)
 
 

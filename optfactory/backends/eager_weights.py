@@ -25,8 +25,11 @@ class EagerWeights(Weights):
         self._layouts = {name: group.layouts.get(name) for group in turned for name in group.names}
 
     def __contains__(self, name: str) -> bool:
-        param = self._params.get(name)  # A lazy one has no values yet.
-        return param is not None and not hasattr(param, "materialize")
+        return name in self._params and not self.is_lazy(name)
+
+    def is_lazy(self, name: str) -> bool:
+        param = self._params.get(name, False)  # Chainer's is None, and PyTorch's a placeholder.
+        return param is None or hasattr(param, "materialize")
 
     def to_evaluate(self) -> Iterator[tuple[str, Array]]:
         for group in (group for group in self._groups if group.settings.rule.eval_weights):
@@ -56,6 +59,7 @@ class EagerWeights(Weights):
     def from_host(self, name: str, values: Any) -> Array:
         library, param, info = self._library, self._params[name], self._layouts.get(name)
         stored = info.to_stored(NUMPY, values) if info and info.axes else values
-        return library.conform(
-            library.from_numpy(stored, param), param, library.dtype(param), False
-        )
+        array = library.from_numpy(stored, param)
+        if self.is_lazy(name):
+            return array
+        return library.conform(array, param, library.dtype(param), False)

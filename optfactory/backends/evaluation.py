@@ -45,6 +45,10 @@ class Weights(ABC):
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
+    def is_lazy(self, name: str) -> bool:
+        """Whether the parameter has no values yet, which loading the model may give it."""
+        return False
+
     @abstractmethod
     def to_evaluate(self) -> Iterator[tuple[str, Array]]:
         """The weights to evaluate, of the parameters that have such."""
@@ -83,7 +87,7 @@ class Weights(ABC):
         return {
             name: Kept(self.from_host(name, own[TRAINING]), int(own[FINGERPRINT]))
             for name, own in slots.items()
-            if TRAINING in own and name in self
+            if TRAINING in own and (name in self or self.is_lazy(name))
         }
 
 
