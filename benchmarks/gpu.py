@@ -23,8 +23,8 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-SECONDS = 420
-"""After this long, no further row is begun."""
+TEST_SECONDS, SECONDS = 240, 440
+"""After these times the tests are stopped, and no further row is begun."""
 
 PEERS = {
     "prodigy": ("prodigyopt", "Prodigy"),
@@ -67,6 +67,15 @@ def start_tests(on_gpu):
         sys.exit(listed.stdout.decode() + listed.stderr.decode())
     count = min(len(os.sched_getaffinity(0)), 8)
     return [subprocess.Popen([*command, *tests[i::count]], cwd=ROOT) for i in range(count)]
+
+
+def has_failed(process, deadline):
+    try:
+        return process.wait(max(deadline - time.monotonic(), 0)) != 0
+    except subprocess.TimeoutExpired:
+        process.kill()
+        print("\nThe tests ran out of time. Run them alone: pytest tests/test_cuda.py")
+        return True
 
 
 def peers_of(name):
@@ -193,6 +202,9 @@ def measure(asked, deadline):
         models = {"two small": [(8, 6), (8,)]}
     else:
         print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(
+        "Numba is installed." if util.find_spec("numba") else "Without Numba, checks take longer."
+    )
     # The slowest come last, so that they are what a lack of time cuts.
     names = sorted(PROJECT["entry-points"]["optfactory.optimizers"], key=MATRIX_RULES.__contains__)
     recipes = {title: recipe_row(title, x) for title, x in RECIPES.items() if asked.only in title}
@@ -235,7 +247,7 @@ if __name__ == "__main__":
         elif not torch.cuda.is_available():
             sys.exit("PyTorch finds no GPU. Try the script out with --device cpu.")
         tests = [] if asked.skip_tests else start_tests(asked.device == "cuda")
-        failed = any([process.wait() for process in tests])
+        failed = any([has_failed(process, started + TEST_SECONDS) for process in tests])
         warnings.filterwarnings("ignore", ".*have no names")
         warnings.filterwarnings("ignore", module="triton.runtime.interpreter")
         measure(asked, started + SECONDS)

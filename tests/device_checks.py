@@ -17,6 +17,7 @@ from optfactory.engines.in_place.device import check, native
 
 SHAPES = [(3, 5), (), (0, 2), (4, 3), (4, 3), (300,)]
 COSINE = {"name": "cosine", "total_steps": 12, "warmup_steps": 2}
+VECTORS = {"max_ndim": 1, "weight_decay": 0.5}
 RULES = [
     {"name": "adamw", "lr": 0.05},
     {"name": "adam", "lr": 0.05, "amsgrad": True, "weight_decay": 0.1, "maximize": True},
@@ -229,13 +230,83 @@ def test_a_graph_replays_a_recipe_with_its_schedule(device, capture, rule, more)
     assert results[1][1:] == results[0][1:]
 
 
-def test_a_step_that_is_not_capturable_refuses_a_graph(device, capture):
-    (param,) = parameters([[1.0]], device)
-    opt = of.build("adam", [param])
-    give([param], [[1.0]])
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("plain", "capturable=True"),
+        ("soap", "other work on some steps"),
+        ("betas", "tensor for 'betas'"),
+        ("scheduler", "recipe's schedule"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(device, capture, case, message):
+    params, number = parameters([[[1.0, 2.0]] * 2, [1.0]], device), torch.tensor(0.5, device=device)
+    recipe = {"optimizer": "soap" if case == "soap" else "adam", "groups": [VECTORS]}
+    given = {"betas": {"betas": (number, number)}, "scheduler": {"lr": number}}.get(case, {})
+    opt = of.build(
+        recipe, dict(zip("ab", params, strict=True)), capturable=case != "plain", **given
+    )
+    if case == "scheduler":
+        torch.optim.lr_scheduler.StepLR(opt, 2)
+    give(params, values(params))
     opt.step()
-    with pytest.raises(of.OptFactoryError, match="capturable=True"):
+    with pytest.raises(of.OptFactoryError, match=message):
         capture(opt.step)
+
+
+@pytest.mark.parametrize("name", ["adamw", "nadam"])
+def test_a_graph_goes_on_from_a_loaded_state(device, capture, name):
+    params = parameters([[1.0, 2.0]], device)
+    opt = of.build({"optimizer": name, "schedule": COSINE}, params, capturable=True)
+    give(params, [[1.0, 3.0]])
+    opt.step()
+    replay, saved = capture(opt.step), copy.deepcopy(opt.state_dict())
+    ends = []
+    for _ in range(2):
+        params[0].detach().fill_(1)
+        for _ in range(3):
+            replay()
+        ends.append((params[0].tolist(), opt.state[params[0]]["step"].item(), of.current_lr(opt)))
+        opt.load_state_dict(saved)
+    assert ends[0] == ends[1] and ends[0][1] == 4
+
+
+def test_groups_may_be_added_between_windows_and_after_replays(device, capture):
+    first, second = params = parameters([[1.0], [1.0]], device)
+    recipe = {"optimizer": "adamw", "schedule": COSINE, "accumulate": 2}
+    opt = of.build(recipe, [first], capturable=True)
+    give(params, [[1.0], [1.0]])
+    opt.step()
+    replay = capture(opt.step)
+    for _ in range(9):
+        replay()
+    opt.add_param_group({"params": [second], "optimizer": "prodigy"})
+    opt.step()
+    opt.step()
+    assert [opt.state[param]["step"].item() for param in params] == [6, 1]
+    assert of.current_lr(opt) == of.load_recipe(recipe).lr_at(6)
+
+
+@pytest.mark.filterwarnings("ignore:.*array engine")
+@pytest.mark.parametrize(
+    "recipe", [{"optimizer": RULES[3]}, {"optimizer": "adamw", "schedules": {"eps": COSINE}}]
+)
+def test_torchs_kernel_is_not_reported_for_numbers_that_it_cannot_take(device, recipe):
+    assert "torch" not in engines(of.build(recipe, parameters([[1.0]], device), capturable=True))
+
+
+def test_a_count_that_is_written_by_hand_is_followed(device):
+    results = []
+    for build in (lambda x: of.build("adam", x), torch.optim.Adam):
+        (param,) = parameters([[1.0]], device)
+        opt = build([param])
+        give([param], [[1.0]])
+        for index in range(4):
+            if index == 2:
+                opt.state[param]["step"].fill_(50)
+            opt.step()
+        results.append(param.item())
+    assert results[0] == pytest.approx(results[1], abs=1e-7)
 
 
 @pytest.mark.parametrize("recipe", [{}, {"schedule": COSINE, "clip": {"norm": 1.0}}])

@@ -58,7 +58,7 @@ def test_a_step_does_not_wait_for_the_device(device, recipe, engine):
 
 def test_cpu_and_gpu_parameters_in_one_group(device):
     params = [torch.ones(3, device=place, requires_grad=True) for place in ("cpu", device)]
-    step(optfactory.build("sgd", params, lr=0.5, engine="fused"), params, [[1.0] * 3] * 2)
+    step(optfactory.build("sgd", params, lr=0.5), params, [[1.0] * 3] * 2)
     assert [param.tolist() for param in params] == [[0.5] * 3] * 2
     assert torch.cuda.current_device() == 0
 

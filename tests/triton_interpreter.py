@@ -180,9 +180,11 @@ def test_a_wrong_kernel_fails_its_first_use_check(device, monkeypatch, right, wr
     monkeypatch.setattr(check, "_faults", {})
     param = torch.ones(3, device=device, requires_grad=True)
     with pytest.raises(optfactory.OptFactoryError, match=f"first-use check.*{cause}"):
-        optfactory.build("rmsprop", [param], engine="fused")
+        optfactory.build("rmsprop", [param], engine="fused", capturable=True)
     with pytest.warns(optfactory.OptFactoryWarning, match="first-use check"):
-        step(optimizer := optfactory.build("rmsprop", [param], lr=0.01), [param], [[2.0] * 3])
+        step(
+            optimizer := optfactory.build("rmsprop", [param], capturable=True), [param], [[2.0] * 3]
+        )
     assert optfactory.engine_report(optimizer)["0"][0] == "array"
     assert param.tolist() == pytest.approx([0.9] * 3)
 

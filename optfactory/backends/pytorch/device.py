@@ -46,7 +46,8 @@ def use_device(
         return
     run.catch_up()
     scales = recipe.accumulate > 1 or (recipe.clip is not None and recipe.clip.kind != "value")
-    engines = DeviceEngines(run.engine, device.type, scales, resident)
+    live = resident and bool(recipe.schedules.keys() - {"lr"})
+    engines = DeviceEngines(run.engine, device.type, scales, resident, live)
     window = DeviceEngines(run.engine, device.type, True, recipe.capturable or pinned)
     arguments = recipe, device, resident, run.dispatcher, wide_grads
     run.executor = DeviceExecutor(run.library, engines, window, *arguments)

@@ -93,6 +93,7 @@ class Membership(EagerRun):
         params = [param for group in given for param in group.params]
         infos = [info for group in given for info in group.infos]
         self._check_new(params, infos)
+        self.catch_up()  # The groups may add to the progress.
         first = not self.described
         recipe = self.recipe if first else all_optional(self.recipe)
         infos = with_structure(recipe, infos if first else self._named_among_others(params, infos))

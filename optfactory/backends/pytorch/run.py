@@ -11,6 +11,7 @@ from optfactory.backends.declaration import Snapshot
 from optfactory.backends.evaluation import Kept, Mode, Weights
 from optfactory.backends.pytorch import fragments, snapshots
 from optfactory.backends.pytorch.device import accelerator_of, needs_resident, use_device
+from optfactory.backends.pytorch.graphs import States, check_capture, keep_in_place
 from optfactory.backends.pytorch.groups import (
     METADATA,
     GroupReader,
@@ -35,7 +36,7 @@ from optfactory.core.hyperparameters import Settings
 from optfactory.engines.in_place.device.executor import DeviceExecutor
 from optfactory.engines.in_place.device.vectors import is_capturing
 from optfactory.engines.in_place.part import GroupTensors
-from optfactory.errors import EngineError, StateError
+from optfactory.errors import StateError
 from optfactory.recipe.model import Recipe
 
 _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed"))
@@ -44,7 +45,14 @@ _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed")
 class TorchRun(Membership):
     framework = "pytorch"
     library, dispatcher = ShardableTensors(), ShardDispatcher
-    transient = (*Membership.transient, "_looked_up", "_plain_rates", "_device", "_probe")
+    transient = (
+        *Membership.transient,
+        "_looked_up",
+        "_plain_rates",
+        "_device",
+        "_probe",
+        "_captured",
+    )
     has_torch_scheduler = under_loss_scaler = False
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
@@ -61,18 +69,19 @@ class TorchRun(Membership):
         self._key_scales: list[float] = []
         self._device: torch.device | None = None
         self._probe: torch.Tensor | None = None
+        self._captured: States = {}
 
     def group_tensors(self, stepping: bool = False) -> list[GroupTensors]:
-        if is_capturing() and (not self.recipe.capturable or self.waits_each_step):
-            raise EngineError(
-                "A CUDA graph would replay this step's count and hyperparameters for ever. Build "
-                "with capturable=True, and without observers or nonfinite: raise."
-            )
         per_group: list[GroupTensors] = []
         states, groups = self._states(), self.param_groups
         if self._probe is None or self._probe.device != self._probed:
             self._find_device()
         rates = self._device_rates() if self._device and stepping else None
+        if stepping and is_capturing():
+            check_capture(self, rates or ())
+            self._captured = {
+                param: dict(state) for param, state in self.state.items() if torch.is_tensor(param)
+            }
         settings = self._settings(stepping, rates)
         for index, own in enumerate(settings):
             params = groups[index]["params"]
@@ -171,6 +180,8 @@ class TorchRun(Membership):
         rules = {id(reader.metadata): reader.rule for reader in self.readers()}
         for follower in self.followers:
             is_unread = follower.name == "lr" and id(follower.group) in unread
+            if follower.name == "lr" and self._device and "initial_lr" in follower.group:
+                is_unread |= not follower.gives_rate()  # A scheduler has taken over.
             if not is_unread and (rule := rules.get(id(follower.group[METADATA]))):
                 follower.follow(rule)
 
@@ -189,6 +200,7 @@ class TorchRun(Membership):
         return states
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
+        keep_in_place(self._captured, self.state)
         super().resume_at(progress, overflowed)
         self._plain_rates = []
 

@@ -6,6 +6,7 @@ Uses private interfaces: `_foreach_norm`, and `_is_zerotensor` for a tensor with
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -18,13 +19,14 @@ from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
 from optfactory.engines.in_place.device.vectors import wide_dtype
 from optfactory.engines.in_place.library import FREED, Library, Watch, dense_order
 from optfactory.engines.in_place.watch import PlainWatch
-from optfactory.errors import TargetError
+from optfactory.errors import EngineError, TargetError
 from optfactory.rules import Array
 
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _DESCRIPTION = attrgetter("shape", "dtype", "device")
+_QUICK = Tensor.data_ptr, type, attrgetter("shape", "dtype"), Tensor.stride, Tensor.is_neg
 
 
 class TorchTensors(Library):
@@ -194,8 +196,10 @@ class TorchTensors(Library):
         return array.data_ptr(), array.data_ptr() + _reach(array) * array.element_size()
 
     def watch(self, arrays: Sequence[Tensor]) -> Watch:
-        compiled = native.compiled_watch()
-        return compiled(arrays) if compiled else PlainWatch(_layout, Tensor.data_ptr, arrays)
+        if compiled := native.compiled_watch():
+            with suppress(EngineError):  # A meta tensor has no address.
+                return compiled(arrays)
+        return _Watch(_layout, Tensor.data_ptr, arrays)
 
     def parallel_for(self) -> Callable[..., Any] | None:
         return native.parallel_for(os.getpid())
@@ -209,6 +213,28 @@ class TorchTensors(Library):
         else:
             for array in arrays:
                 torch.autograd.graph.increment_version(array)
+
+
+class _Watch(PlainWatch):
+    """Tensors that are where the last ones were need only the checks that run without Python."""
+
+    _last: list[list[Any]] = []
+
+    def __call__(self, now: Sequence[Any]) -> Any:
+        try:
+            found = [[*map(read, now)] for read in _QUICK]
+        except (TypeError, RuntimeError):  # One is None, or sparse.
+            found = []
+        if found and found == self._last:
+            self.addresses[:] = found[0]
+            return self.addresses
+        addresses = super().__call__(now)
+        self._last = [] if addresses is None else found
+        return addresses
+
+    def remember(self, now: list[Any], index: int) -> None:
+        super().remember(now, index)
+        self._last = []
 
 
 def _layout(x: Any) -> object:

@@ -4,7 +4,7 @@ Uses private interfaces: a tensor's `_version`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from optfactory.core.hyperparameters import Settings
 from optfactory.engines.in_place.array import ArrayPart
 from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.device.part import DevicePart
-from optfactory.engines.in_place.device.vectors import indices, scalar
+from optfactory.engines.in_place.device.vectors import indices, is_capturing, scalar
+from optfactory.errors import EngineError
 from optfactory.rules import Array, Namespace, Update
 
 
@@ -36,7 +37,7 @@ class DeviceArrayPart(DevicePart, ArrayPart):
                 else narrow(x, dtype)
             )
 
-        self.xp = self.xp.with_functions(astype=astype)
+        self.xp = self.xp.with_functions(astype=astype, cond=_cond)
         self._stamps: list[tuple[int, int]] = []
         # A rule's own scalar slot may depend on its tensor.
         own = set(self._counters) & self.bound.rule.state.keys()
@@ -102,6 +103,12 @@ class DeviceArrayPart(DevicePart, ArrayPart):
 
 class JoinedPart(DeviceArrayPart, CompactArrayPart):
     """`_foreach` calls take no condition, so a batch is joined into one tensor."""
+
+
+def _cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    if is_capturing():
+        raise EngineError("The rule does other work on some steps, which a CUDA graph cannot.")
+    return if_true() if condition else if_false()
 
 
 def _is_vector(x: Array) -> bool:

@@ -30,22 +30,26 @@ _faults: dict[tuple[object, ...], str | None] = {}
 
 
 def first_use_fault(
-    kind: type[DevicePart],
     library: Library,
     bound: BoundRule,
     settings: Settings,
     like: Tensor,
     grad_dtype: str,
+    skips: bool,
+    kind: type[DevicePart],
 ) -> str | None:
-    """Why this kind of part must not update parameters like this one, or None."""
-    key = kind, bound, like.dtype, like.device, grad_dtype
+    """Why this kind of part must not update parameters like this one, or None.
+
+    Only a run that `skips` needs a kernel that can: on MPS, PyTorch's long could not.
+    """
+    key = kind, bound, like.dtype, like.device, grad_dtype, skips
     if key not in _faults:
         if is_capturing():
             raise EngineError(WARM_UP)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 found, expected = (
-                    _trial(x, library, bound, settings, like, grad_dtype)
+                    _trial(x, library, bound, settings, like, grad_dtype, skips)
                     for x in (kind, JoinedPart)
                 )
                 _faults[key] = _difference(found, expected, bound.state_dtype != "float32")
@@ -73,8 +77,9 @@ def _trial(
     settings: Settings,
     like: Tensor,
     grad_dtype: str,
+    skips: bool,
 ) -> dict[str, Tensor]:
-    """Three updates, of which the second is skipped. Return what they leave, as flat vectors."""
+    """Three updates, the second skipped if the run `skips`. Return what they leave, flattened."""
     device, dtype, buffers = like.device, library.dtype(like), []
 
     def guarded(x: Tensor) -> Tensor:
@@ -101,7 +106,7 @@ def _trial(
         scale: Array = scalar(0.5, device) if seed > 1 else 1.0
         for level in range(part.outline.passes):
             part.reduce(level, [settings], scale)
-        if seed > 1 and bound.numbers:
+        if seed > 1 and skips and bound.numbers:
             part.when = scalar(seed != 2, device, torch.bool)
         part.update([settings], scale)
     results["norms"] = torch.cat(

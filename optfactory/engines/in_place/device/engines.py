@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -13,11 +14,14 @@ from optfactory.core.program import trace
 from optfactory.engines.in_place.device.array import DeviceArrayPart, JoinedPart
 from optfactory.engines.in_place.device.check import first_use_fault
 from optfactory.engines.in_place.device.native import NativePart, native_kernel
+from optfactory.engines.in_place.device.part import DevicePart
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import Part
 from optfactory.engines.in_place.planning import Choice, Engines
 from optfactory.errors import EngineError
+
+_Found = tuple[type[DevicePart] | None, str]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class DeviceEngines(Engines):
     kind: str
     scales: bool = False
     resident: bool = False
+    has_live_numbers: bool = False
+    """Whether the device computes a number beside the rate, which PyTorch's kernels cannot take."""
 
     def array_kind(self, bound: BoundRule, dtype: str) -> type[Part]:
         if not self.resident:
@@ -49,33 +55,39 @@ class DeviceEngines(Engines):
             if self.resident:
                 return None, "it is on the CPU, and the step's scalars are on another device"
             return super().kernel(library, bound, settings, param, grad_dtype)
-        matches = param.dtype == torch.float32 and param.is_contiguous() and native_kernel(bound)
+        check = partial(first_use_fault, library, bound, settings, param, grad_dtype, self.resident)
+        has_triton = param.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+        native, triton = partial(self._native, bound, settings, param), partial(_triton, bound)
+        reasons = []
+        for find in (
+            (native, triton) if self.name == "auto" and not self.scales else (triton, native)
+        ):
+            if find is triton and not has_triton:
+                kind, reason = None, f"there is no Triton kernel for {param.device.type}"
+            else:
+                kind, reason = find(library.dtype(param))
+            if kind and (fault := check(kind)):
+                whose = "the Triton" if find is triton else "PyTorch's fused"
+                kind, reason = None, f"{whose} kernel failed its first-use check: {fault}"
+            if kind:
+                return kind, reason
+            reasons += [reason] if reason else []
+        if self.name == "fused" or has_triton:
+            no_kernel(self.name, "; ".join(reasons))
+        return None, "; ".join(reasons)
 
-        def native() -> Choice:
-            if matches and not first_use_fault(
-                NativePart, library, bound, settings, param, grad_dtype
-            ):
-                return NativePart, "PyTorch's fused kernel computes this rule"
-            return None, ""
-
-        if self.name == "auto" and not self.scales and (choice := native())[0]:
-            return choice
-        if has_triton := param.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
-            kind, reason = _triton(library, bound, settings, param, grad_dtype)
-        else:
-            kind, reason = None, f"there is no Triton kernel for {param.device.type}"
-        if kind is None and (choice := native())[0]:
-            return choice
-        if kind is None and (self.name == "fused" or has_triton):
-            no_kernel(self.name, reason)
-        return kind, reason
+    def _native(
+        self, bound: BoundRule, settings: Settings, param: torch.Tensor, dtype: str
+    ) -> _Found:
+        takes_numbers = not (self.has_live_numbers or settings.options.get("dampening"))
+        if takes_numbers and dtype == "float32" and param.is_contiguous() and native_kernel(bound):
+            return NativePart, "PyTorch's fused kernel computes this rule"
+        return None, ""
 
 
-def _triton(
-    library: Library, bound: BoundRule, settings: Settings, param: torch.Tensor, grad_dtype: str
-) -> Choice:
+def _triton(bound: BoundRule, dtype: str) -> _Found:
     try:
-        trace(bound, library.dtype(param))
+        trace(bound, dtype)
         kind = import_module("optfactory.engines.in_place.cuda").CudaPart
     except EngineError as error:
         return None, str(error)
@@ -83,6 +95,4 @@ def _triton(
         return None, f"Triton cannot be imported ({error}); pip install 'optfactory[triton]'"
     if obstacle := kind.obstacle():
         return None, obstacle
-    if fault := first_use_fault(kind, library, bound, settings, param, grad_dtype):
-        return None, f"the Triton kernel failed its first-use check: {fault}"
     return kind, "one Triton kernel updates all such parameters"

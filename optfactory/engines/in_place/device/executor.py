@@ -22,7 +22,7 @@ from optfactory.core.step import both, norm_from_powers, step
 from optfactory.engines.in_place.device.array import DeviceArrayPart
 from optfactory.engines.in_place.device.part import DevicePart
 from optfactory.engines.in_place.device.progress import DeviceProgress
-from optfactory.engines.in_place.device.vectors import indices, scalar, wide_dtype
+from optfactory.engines.in_place.device.vectors import indices, is_capturing, scalar, wide_dtype
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.executor import InPlaceExecutor
 from optfactory.engines.in_place.library import Library
@@ -57,6 +57,8 @@ class DeviceExecutor(InPlaceExecutor):
         self.recipe, self.device = recipe, device
         self.xp = library.xp.working_in(str(wide_dtype(device)).removeprefix("torch."))
         self.progress = DeviceProgress(recipe, device) if resident else None
+        self._in_graphs: list[object] = []
+        """The parts whose tables a graph reads, which must outlive any new plan."""
         self._summed: set[int] | None = None
         """The ids of the states that hold a sum of this window. None until they have been read."""
 
@@ -67,6 +69,8 @@ class DeviceExecutor(InPlaceExecutor):
         own = self.progress.for_step(progress)
         report, loss_scaled = step(recipe, self, own, *arguments), arguments[-1]
         may_skip = report.grad_norm is not None and recipe.nonfinite != "allow" and not loss_scaled
+        if is_capturing():
+            self._in_graphs += [self.updates.busy, self._window.busy]
         self.progress.keep(progress, own, report, self._powers if may_skip else None)
         return StepReport(report.closed is True, report.closed is True, None)
 
@@ -81,10 +85,12 @@ class DeviceExecutor(InPlaceExecutor):
             if grad is not None
         }
         if self.recipe.capturable and self._summed and self._summed != given:
-            raise EngineError(
-                "With capturable=True and accumulate, every step needs gradients for the same "
-                "parameters."
-            )
+            if is_capturing() or self.progress.values["micro_batches"].item():
+                raise EngineError(
+                    "With capturable=True and accumulate, every step of a window needs gradients "
+                    "for the same parameters."
+                )
+            self._summed = set()
         summed = self._with_sums()
         super().accumulate(scale, must_be_finite)
         summed |= given

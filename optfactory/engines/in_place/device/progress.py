@@ -37,7 +37,7 @@ class DeviceProgress:
         self._known: dict[str, Any] | None = None
         self._keys: list[str] = []
         self._vector = torch.empty(0)
-        self._copy: tuple[Tensor, Any, int] | None = None
+        self._copy: _Copy | None = None
         self._assumed = self._skipped = 0
 
     def push(self, progress: Mapping[str, Any], always: bool = False) -> None:
@@ -96,16 +96,12 @@ class DeviceProgress:
         if is_capturing():
             return None
         news = None
-        if self._copy and (self._copy[1] is None or self._copy[1].query()):
-            (host, _, assumed), self._copy = self._copy, None
-            news = self._take(progress, host.tolist(), self._assumed - assumed)
-        if self._copy is None and self._device.type == "cpu":
-            self._copy = self._vector.clone(), None, self._assumed
-        elif self._copy is None and (module := getattr(torch, self._device.type)).is_available():
-            with _on(self._device):
-                host, event = self._vector.to("cpu", non_blocking=True), module.Event()
-                event.record()
-            self._copy = host, event, self._assumed
+        if self._copy and self._copy.has_arrived():
+            news = self._take(
+                progress, self._copy.host.tolist(), self._assumed - self._copy.assumed
+            )
+            self._copy = None
+        self._copy = self._copy or _Copy(self._vector, self._assumed)
         return news
 
     def wait(self, progress: dict[str, Any]) -> News | None:
@@ -130,9 +126,25 @@ class DeviceProgress:
         return News(norm, max(skips, 1), int(found["culprit"]), int(found["skipped_at"]))
 
 
-def _on(device: torch.device) -> Any:
-    """Make a device the current one, where there can be several."""
-    return nullcontext() if device.type == "mps" else getattr(torch, device.type).device(device)
+class _Copy:
+    """A vector on its way to the host, which had then `assumed` so many updates to be applied."""
+
+    def __init__(self, vector: Tensor, assumed: int) -> None:
+        self.assumed, self._kind, self._event = assumed, vector.device.type, None
+        module = None if vector.is_cpu else getattr(torch, self._kind, None)
+        if module is None or not (self._kind == "mps" or module.is_available()):
+            self.host = vector.clone()
+            return
+        with nullcontext() if self._kind == "mps" else module.device(vector.device):
+            self.host, self._event = vector.to("cpu", non_blocking=True), module.Event()
+            self._event.record()
+
+    def has_arrived(self) -> bool:
+        return self._event.query() if self._event else self._kind == "cpu"
+
+    def __del__(self) -> None:
+        if self._kind == "mps" and self._event:  # MPS would write into the freed memory.
+            self._event.synchronize()
 
 
 def _where(condition: Array, a: Tensor, b: Tensor) -> Tensor:

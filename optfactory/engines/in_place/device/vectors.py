@@ -1,7 +1,7 @@
 """Small arrays on a device, made so that the host never waits and a CUDA graph can hold them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,13 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+@cache
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of counters and other scalars. MPS has no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    """The dtype of counters and other scalars. MPS and some Intel GPUs have no float64."""
+    lacks = device.type == "xpu" and not getattr(
+        torch.xpu.get_device_properties(device), "has_fp64", False
+    )
+    return torch.float32 if lacks or device.type == "mps" else torch.float64
 
 
 def scalar(x: Array, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -40,7 +44,7 @@ def indices(positions: Sequence[int], device: torch.device) -> Tensor | slice:
 @lru_cache(4096)
 def index_tensor(positions: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(positions).to(device)
+        return torch.tensor(positions).to(device, non_blocking=device.type == "cuda")
 
 
 class Upload:
