@@ -56,7 +56,7 @@ def orthogonalised(xp: Namespace, x: Array, h: Values, eps: Array) -> Array:
 
 
 def _each_iteration(given: Sequence[Any], steps: int) -> list[Coefficients]:
-    rows = given if isinstance(given[0], Sequence) else [given]
+    rows: Sequence[Any] = given if isinstance(given[0], Sequence) else [given]
     return [rows[min(step, len(rows) - 1)] for step in range(steps)]
 
 
