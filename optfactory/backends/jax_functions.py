@@ -50,7 +50,7 @@ def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
 
 
 def _is_accelerated() -> bool:
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return bool(getattr(device, "platform", device) != "cpu")
 
 

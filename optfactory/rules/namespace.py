@@ -290,7 +290,9 @@ class Namespace:
         if "add_product" in self._overrides and _is_narrow(x):
             return self._function("add_product")(x, a, b, keep, factor)
         product = self.widened(self.symmetric_product(a, b) if symmetric else a @ b)
-        return keep * self.widened(x) + (product if factor == 1 else factor * product)
+        if factor != 1:
+            product *= factor
+        return self.add_scaled(product, self.widened(x), keep)
 
     def argsort(self, x: Array, axis: int = -1, descending: bool = False) -> Array:
         """The indices that sort the values along an axis. Equal values keep their order."""
