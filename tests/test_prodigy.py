@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import prodigyopt
@@ -65,6 +66,31 @@ def test_equals_prodigyopt_in_float32_on_every_backend(backend, options):
     start = {name: x.astype("float32") for name, x in START.items()}
     driver = backend({"optimizer": {"name": "prodigy", **options}, "schedule": WARMUP}, start)
     assert_close(train(driver, range(30), "float32"), authors(options, WARMUP), 0, 2e-4)
+
+
+@on(ENGINES, "pytorch-fused", "numpy-array", "jax")
+@pytest.mark.parametrize("options", OPTIONS[:3], ids=str)
+def test_an_infinite_weight_stays_and_does_not_affect_the_rate(backend, options):
+    found = []
+    for last in (-np.inf, 0.0):
+        driver = backend(
+            {"optimizer": {"name": "prodigy", **options, "d0": 0.1}}, {"w": backend.array(1, last)}
+        )
+        for _ in range(5):
+            driver.step({"w": backend.array(1, 0)})
+        found.append(driver.weights()["w"].tolist())
+    assert found[0] == [found[1][0], -np.inf] and found[1][0] < 0.9
+
+
+@pytest.mark.parametrize("own", [{"weight_decay": 0.2}, {"lr": 0}, {"eps": 0.01}], ids=str)
+def test_a_group_has_its_own_options_as_in_prodigyopt(own):
+    found = []
+    for make in (prodigyopt.Prodigy, partial(of.build, "prodigy")):
+        driver = BACKENDS["pytorch"]("sgd", START)
+        first, *others = driver.params.values()
+        driver.opt = make([{"params": [first]}, {"params": others, **own}])
+        found.append(train(driver, range(30)))
+    assert_close(*found, 0, 1e-9)
 
 
 @pytest.mark.parametrize("way", ["state_dict", "pickle", "a group's own optimizer"])

@@ -89,7 +89,7 @@ def test_an_infinite_weight_stays(backend):
         {"w": np.array([1, -np.inf], "float32")},
         [{"w": np.array([1, 0], "float32")}] * 3,
     )
-    driver = trained(backend, NAME, grads, start)
+    driver = trained(backend, NAME, grads, start, weight_decay=0.1)
     assert driver.weights()["w"][1] == evaluated(driver)["w"][1] == -np.inf
 
 

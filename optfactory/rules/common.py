@@ -104,10 +104,9 @@ def decaying(xp: Namespace, param: Array, h: Values) -> Array:
     return xp.where(h.weight_decay == 0, 0.0, param)
 
 
-def distance(xp: Namespace, param: Array, other: Array) -> Array:
-    """`other - param`, for a copy of the weights. An infinite one, as in a mask, gives 0."""
-    gap = other - param
-    return xp.where(xp.isfinite(gap), gap, 0.0)
+def finite(xp: Namespace, x: Array) -> Array:
+    """`x`, with 0 where it is not finite, so that an infinite weight, as in a mask, stays one."""
+    return xp.where(xp.isfinite(x), x, 0.0)
 
 
 def before_decay(xp: Namespace, step: Array, grad: Array, h: Values, sign: int = 1) -> Array:

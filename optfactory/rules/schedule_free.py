@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from optfactory import rules
 from optfactory.rules import Array, Namespace, Number, Rule, Slot, Update, Values
-from optfactory.rules.common import decaying, distance
+from optfactory.rules.common import finite
 
 
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
@@ -25,17 +25,19 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     v = h.beta2 * state.exp_avg_sq + (1 - h.beta2) * grad**2
     root = xp.sqrt(rules.bias_correction(xp, h.beta2, h.t))
     z_step = -rate * root * grad / (xp.sqrt(v) + h.eps * root)
-    step = share * distance(xp, param, state.z) + follows * z_step
-    step = rules.before_decay(xp, step, grad, h)
-    if not rules.is_zero(h.weight_decay):
-        decay = rate * h.weight_decay * decaying(xp, param, h)
-        step, z_step = step - follows * decay, z_step - decay
-    new = {"z": state.z + z_step, "exp_avg_sq": v, "lr_max": lr_max, "weight_sum": weight_sum}
-    return step, new
+    decays = not rules.is_zero(h.weight_decay)
+    decay = rate * h.weight_decay * finite(xp, param) if decays else 0.0
+    z = state.z + (z_step - decay if decays else z_step)
+
+    # From the new z, since XLA would copy an old one that both z and w read.
+    step = share * finite(xp, z - param) + (follows - share) * z_step
+    step = rules.before_decay(xp, step + share * decay if decays else step, grad, h)
+    new = {"z": z, "exp_avg_sq": v, "lr_max": lr_max, "weight_sum": weight_sum}
+    return step - follows * decay if decays else step, new
 
 
 def average(xp: Namespace, param: Array, state: Values, h: Values) -> Array:
-    return param + (1 - 1 / h.beta1) * distance(xp, param, state.z)
+    return param + (1 - 1 / h.beta1) * (state.z - param)
 
 
 schedule_free_adamw = Rule(

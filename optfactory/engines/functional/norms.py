@@ -50,7 +50,8 @@ def clipped_by_unit(
 
     for position, own in zip(pack.positions, pack.split(functions, grad.array), strict=True):
         weights = trace.number(params[position], grad.dtype).array
-        pair = arrays.operand(pack, own), arrays.operand(pack, weights)
+        # If XLA saw that the global norm needs the same squares, it would store them.
+        pair = arrays.operand(pack, functions.computed_once(own)), arrays.operand(pack, weights)
         clipped.append(clip.clipped(trace.xp, arrays.layout.infos[position], *pair, sum_over).array)
     return arrays.operand(pack, pack.join(functions, clipped))
 

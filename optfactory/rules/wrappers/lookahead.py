@@ -14,7 +14,7 @@ from optfactory.rules import (
     Wrapper,
     moved,
 )
-from optfactory.rules.common import distance
+from optfactory.rules.common import finite
 
 
 def wrap(rule: Rule, o: Values) -> Rule:
@@ -26,10 +26,11 @@ def wrap(rule: Rule, o: Values) -> Rule:
     def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
         increment, new = rule.update(xp, grad, param, state, h)
         syncs, slow = state.fast_steps + 1 >= o.k, state.slow_weights
-        back = distance(xp, moved(xp, param, increment, h), slow)
-        return xp.where(syncs, increment + (1 - o.alpha) * back, increment), {
+        back = finite(xp, slow - moved(xp, param, increment, h))
+        slow = xp.where(syncs, slow - o.alpha * back, slow)
+        return xp.where(syncs, finite(xp, slow - param), increment), {
             **new,
-            "slow_weights": xp.where(syncs, slow - o.alpha * back, slow),
+            "slow_weights": slow,
             "fast_steps": xp.where(syncs, 0.0, state.fast_steps + 1),
         }
 

@@ -102,6 +102,16 @@ def _lane(typing: Any, index: Any) -> Any:
     return types.float32(types.int64), emit
 
 
+def _scratch(typing: Any, like: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(args[0].type, count.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(like)(like, count), emit
+
+
 def _use_widest_vectors(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         # llvmlite's own `add` knows only the attributes that have no value.
@@ -112,6 +122,9 @@ def _use_widest_vectors(typing: Any) -> Any:
 
 lane = intrinsic(_lane)
 """The position of an index in its block."""
+
+scratch = intrinsic(prefer_literal=True)(_scratch)
+"""A pointer to room on the stack for a constant number of values like this one."""
 
 use_widest_vectors = intrinsic(_use_widest_vectors)
 """Let this kernel use AVX-512 where there is some. The codes are limited by arithmetic."""

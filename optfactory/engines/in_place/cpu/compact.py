@@ -6,7 +6,6 @@ ranges has loops of its own, over the strip, so that it runs in vectors too.
 """
 
 import hashlib
-from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,13 @@ from typing import Any
 from optfactory.core.slots import BLOCK
 from optfactory.core.symbols import Symbol
 from optfactory.engines.codes import codes
-from optfactory.engines.in_place.cpu.source import Printer
+from optfactory.engines.in_place.cpu.source import Printer, nested
 
 _STRIP = 16
 """How many blocks each loop takes in turn. What waits between loops must fit in the cache."""
+
+UNIT_CHUNK = 2**14
+"""The longest chunk under adaptive clipping. int8's update keeps its gradient on the stack."""
 
 _REDUCTIONS = {
     "block_max": ("work(-inf)", "larger"),
@@ -41,14 +43,6 @@ def _operands(symbol: Symbol) -> list[Symbol]:
     return [operand for operand in symbol.operands if not operand.scalar]
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
-    return ["    " + line for line in lines]
-
-
-def _nested(head: str, lines: Iterable[str]) -> list[str]:
-    return [head, *_indented(lines)]
-
-
 class _Loop(IntEnum):
     """A kernel's loops, in the order that they run."""
 
@@ -66,6 +60,9 @@ class CompactPrinter(Printer):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._in_blocks = any(spec.scope == "block" for spec in self.slots)
+        # A block may hold several units, so it cannot have one factor.
+        self._buffers_grad = self.clips_units and self._in_blocks and not self.reads
         self.extremes = [symbol for symbol in self.varying if symbol.op in _REDUCTIONS]
         self.loops: dict[str, _Loop] = {}
         for symbol in self.varying:
@@ -94,6 +91,8 @@ class CompactPrinter(Printer):
     def expression(self, symbol: Symbol) -> str:
         if symbol.op == "slot" and (access := self._access(symbol.args[0])):
             return f"work(load_{access}))"
+        if symbol.op == "grad" and self._buffers_grad:
+            return "clipped[i - start]"
         if symbol.op == "lane":
             return "work(lane(i))"
         if symbol.op in _REDUCTIONS:
@@ -143,12 +142,16 @@ class CompactPrinter(Printer):
         return [s for s in self.varying if s.name in used and self.loops[s.name] < loop]
 
     def updating(self) -> list[str]:
-        return ["use_widest_vectors()", *self._walk()]
+        buffer = [
+            f"clipped = scratch(work(0), {UNIT_CHUNK})",
+            *self.in_runs(["clipped[i - start] = load_grad(grad, i) * factor"]),
+        ]
+        return ["use_widest_vectors()", *(buffer if self._buffers_grad else ()), *self._walk()]
 
     def _walk(self) -> list[str]:
-        if not any(spec.scope == "block" for spec in self.slots):
+        if not self._in_blocks:
             update = [*map(self.assign, self.varying), *self.stores(_Loop.UPDATE)]
-            return _nested("for i in range(start, stop):", update)
+            return self.in_runs(update)
         passed = {symbol.name for loop in _Loop for symbol in self.inputs(loop)}
         held = sorted(passed | {total.name for total in self.extremes})
 
@@ -163,12 +166,12 @@ class CompactPrinter(Printer):
 
         def each_value(lines: list[str]) -> list[str]:
             # A fixed length spares a whole block the checks and remainders of a vector loop.
-            each = _indented(["i = first + j", *lines])
+            each = ["i = first + j", *lines]
             whole, last = (f"for j in range({n}):" for n in (BLOCK, "stop - first"))
             return [
                 f"first = (block + b) * {BLOCK}",
-                *_nested(f"if stop - first >= {BLOCK}:", [whole, *each]),
-                *_nested("else:", [last, *each]),
+                *nested(f"if stop - first >= {BLOCK}:", nested(whole, each)),
+                *nested("else:", nested(last, each)),
             ]
 
         totals = [(total, *_REDUCTIONS[total.op]) for total in self.extremes]
@@ -181,11 +184,11 @@ class CompactPrinter(Printer):
         loops = [body(_Loop.OLD_RANGES), update, body(_Loop.NEW_RANGES)]
         loops.append(each_value(body(_Loop.ENCODE)))
         each_block = f"for b in range(min({_STRIP}, end - block)):"
+        strip = [line for lines in loops for line in nested(each_block, lines)]
         room = {_Loop.LANES: BLOCK, _Loop.UPDATE: _STRIP * BLOCK}
         return [
             *(f"kept_{n} = scratch(work(0), {room.get(self.loops[n], _STRIP)})" for n in held),
-            *_nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
+            *nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
             f"end = (stop + {BLOCK - 1}) // {BLOCK}",
-            f"for block in range(start // {BLOCK}, end, {_STRIP}):",
-            *_indented(line for lines in loops for line in _nested(each_block, lines)),
+            *nested(f"for block in range(start // {BLOCK}, end, {_STRIP}):", strip),
         ]

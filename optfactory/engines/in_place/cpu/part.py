@@ -58,7 +58,7 @@ class CpuPart(KernelTables):
 
     @property
     def chunk_size(self) -> int:  # type: ignore[override]
-        return source.UNIT_CHUNK if self.bound.clips_units else 2**16
+        return compact.UNIT_CHUNK if self.bound.clips_units else 2**16
 
     def _reading(self, level: int) -> tuple[Launch, slice | list[int]]:
         """A reading pass, with the columns of its sums. A slice is the faster to assign to."""

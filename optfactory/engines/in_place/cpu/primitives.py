@@ -114,16 +114,6 @@ def _prefetch(typing: Any, address: Any, lines: Any) -> Any:
     return types.void(types.int64, types.int64), emit
 
 
-def _scratch(typing: Any, like: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            room = builder.alloca(args[0].type, count.literal_value)
-        room.align = 64
-        return room
-
-    return types.CPointer(like)(like, count), emit
-
-
 def _control_register(builder: Any, name: str, slot: Any) -> None:
     pointer = builder.bitcast(slot, ir.IntType(8).as_pointer())
     kind = ir.FunctionType(ir.VoidType(), [pointer.type])
@@ -158,9 +148,6 @@ list_item = types.ExternalFunction("PyList_GetItem", types.int64(types.int64, ty
 
 prefetch = intrinsic(_prefetch)
 """Start to fetch some 64-byte lines from an address on. Any that cannot be read are ignored."""
-
-scratch = intrinsic(prefer_literal=True)(_scratch)
-"""A pointer to room on the stack for a constant number of values like this one."""
 
 swap_float_mode = intrinsic(_swap_float_mode)
 """Set this thread's x86 float mode to `(mode & keep) | add`, and return the mode before."""

@@ -5,9 +5,11 @@ Only positions and numbers reach the source: no name that a user or plugin chose
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import ascii_letters
+
+from llvmlite import binding
 
 from optfactory.core.program import Program
 from optfactory.core.slots import BLOCK, SlotSpec, working_dtype
@@ -31,8 +33,8 @@ _OPERATIONS = {
 
 _RUN, _LONG_CHUNK, _BYTES_AHEAD = BLOCK, 2**14, 4096
 
-UNIT_CHUNK = _LONG_CHUNK
-"""The longest chunk under adaptive clipping, which keeps a chunk's gradient on the stack."""
+_IS_ZEN = binding.get_host_cpu_name().startswith("znver")
+"""On AMD's Zen, prefetching makes a pass that writes up to a tenth slower."""
 
 # The cache goes by a kernel's source, so what the kernel imports is hashed in here.
 _PRIMITIVES = hashlib.sha256(Path(__file__).with_name("primitives.py").read_bytes()).hexdigest()
@@ -95,16 +97,8 @@ def kernel(_begin, _end, frame):
 """
 
 
-_CLIP_UNITS = [
-    f"clipped, first = scratch(work(0), {UNIT_CHUNK}), start",
-    "while first < stop:",
-    "    unit = first // units[2 * row]",
-    "    last = min((unit + 1) * units[2 * row], stop)",
-    "    factor = work(by_unit[2 * (units[2 * row + 1] + unit)])",
-    "    for i in range(first, last):",
-    "        clipped[i - start] = load_grad(grad, i) * factor",
-    "    first = last",
-]
+def nested(head: str, lines: Iterable[str]) -> list[str]:
+    return [head, *("    " + line for line in lines)]
 
 
 class Printer:
@@ -139,7 +133,6 @@ class Printer:
             f"param = own[{PARAM}]",
             *(f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(len(self.slots))),
             *(self.assign(symbol) for symbol in program.symbols if symbol.scalar),
-            *(_CLIP_UNITS if self.clips_units else ()),
             *(self.reading() if self.reads else [*self.updating(), *self._counting()]),
         ]
 
@@ -168,7 +161,7 @@ class Printer:
             "number": f"numbers[{value}]",
             "sum": f"sums[{value}]",
             "scale": "scales[row]",
-            "grad": "clipped[i - start]" if self.clips_units else "load_grad(grad, i)",
+            "grad": "load_grad(grad, i) * factor" if self.clips_units else "load_grad(grad, i)",
             "param": "load_param(param, i)",
             "slot": f"load_counter(slot{value}, 0)"
             if symbol.scalar
@@ -190,21 +183,48 @@ class Printer:
                 before.append(f"{total} = 0.0")
                 each.append(f"{total} += {terms.get(p, f'abs({x}) ** order[0]')}")
             after.append(f"partials[chunk * {len(self.program.reductions)} + {k}] = {total}")
-        loop = self._each_value([*map(self.assign, self.varying), *each]) if each else []
+        loop = (
+            self._each_value([*map(self.assign, self.varying), *each], self.varying) if each else []
+        )
         return [*before, *loop, *after]
 
     def updating(self) -> list[str]:
-        stores = [self.store(i) for i in self.program.slots if not self.slots[i].scalar]
-        return self._each_value([*map(self.assign, self.varying), *self.store_param(), *stores])
+        """Most updates leave some slots alone, such as Lookahead's, and need not even read them."""
+        written = [i for i in self.program.slots if not self.slots[i].scalar]
+        rare = {x.name for i in written for x in self._written_only_if(i)}
+        usual = self._update_loop([i for i in written if not self._written_only_if(i)], rare)
+        if not rare:
+            return usual
+        return [
+            *nested(f"if {' | '.join(sorted(rare))}:", self._update_loop(written, set())),
+            *nested("else:", usual),
+        ]
+
+    def _update_loop(self, written: list[int], false: set[str]) -> list[str]:
+        """The loop that stores the parameter and these slots, given that some tests are `false`."""
+        results = [self.program.param, *map(self.program.slots.get, written)]
+        needed, symbols, lines = {x.name for x in results if x is not None}, [], []
+        for symbol in (x for x in reversed(self.varying) if x.name in needed):
+            known = symbol.op == "where" and symbol.args[0].name in false
+            needed.update(x.name for x in (symbol.args[2:] if known else symbol.operands))
+            lines.append(f"{symbol.name} = {symbol.args[2].name}" if known else self.assign(symbol))
+            symbols.append(symbol)
+        body = [*reversed(lines), *self.store_param(), *map(self.store, written)]
+        return self._each_value(body, symbols[::-1])
+
+    def _written_only_if(self, index: int) -> list[Symbol]:
+        """The scalar tests of which one must hold for a slot to change, if there are such."""
+        new, tests = self.program.slots[index], []
+        while new.op == "where" and new.args[0].scalar:
+            tests.append(new.args[0])
+            new = new.args[2]
+        return tests if (new.op, new.args) == ("slot", (index,)) else []
 
     def store(self, index: int) -> str:
         """The statement that stores one value of a slot."""
-        new = self.program.slots[index]
-        if new.op == "where" and new.args[0].scalar:
-            condition, value, otherwise = new.args
-            if (otherwise.op, otherwise.args) == ("slot", (index,)):  # Most updates keep it.
-                return f"if {condition.name}: store_slot(slot{index}, i, {value.name})"
-        return f"store_slot(slot{index}, i, {new.name})"
+        store = f"store_slot(slot{index}, i, {self.program.slots[index].name})"
+        tests = " | ".join(test.name for test in self._written_only_if(index))
+        return f"if {tests}: {store}" if tests else store
 
     def store_param(self) -> list[str]:
         new = self.program.param
@@ -219,31 +239,41 @@ class Printer:
             *(f"    sums[{column}] = {new.name}" for column, new in self.program.shared.items()),
         ]
 
-    def _each_value(self, body: list[str]) -> list[str]:
-        """Run statements for each `i` of a chunk.
+    def _each_value(self, body: list[str], symbols: Sequence[Symbol]) -> list[str]:
+        """Run statements, which compute these symbols, for each `i` of a chunk.
 
         The processor's own prefetching stops at every page, so a long chunk goes in short runs that
         each ask for what lies ahead. That is a tenth faster from memory, and slower from the cache.
         """
+        if _IS_ZEN and not self.reads:
+            return self.in_runs(body)
+        short_run = _RUN if self.block_aligned else _LONG_CHUNK
+        fetches = nested(f"if run == {_RUN}:", self._fetches(symbols) or ["pass"])
+        return [
+            f"run = {_RUN} if stop - start >= {_LONG_CHUNK} else {short_run}",
+            *self.in_runs(body, "run", fetches),
+        ]
+
+    def _fetches(self, symbols: Sequence[Symbol]) -> list[str]:
         dtypes = {"grad": self.grad_dtype, "param": self.dtype}
-        streams = {symbol.op: dtypes[symbol.op] for symbol in self.varying if symbol.op in dtypes}
-        read = (symbol.args[0] for symbol in self.varying if symbol.op == "slot")
+        streams = {symbol.op: dtypes[symbol.op] for symbol in symbols if symbol.op in dtypes}
+        read = (symbol.args[0] for symbol in symbols if symbol.op == "slot")
         streams |= {f"slot{i}": self.slots[i].dtype for i in read if self.slots[i].scope != "block"}
         widths = {name: int(dtype.lstrip(ascii_letters)) // 8 for name, dtype in streams.items()}
         ahead = _BYTES_AHEAD // max(len(widths), 1)
-        fetches = [
+        return [
             f"prefetch({name} + first * {width} + {ahead}, {_RUN * width // 64})"
             for name, width in widths.items()
         ]
-        short_run = _RUN if self.block_aligned else _LONG_CHUNK
-        return [
-            f"run = {_RUN} if stop - start >= {_LONG_CHUNK} else {short_run}",
-            "first = start",
-            "while first < stop:",
-            f"    if run == {_RUN}:",
-            *("        " + line for line in fetches or ["pass"]),
-            "    last = select(first + run < stop, first + run, stop)",
-            "    for i in range(first, last):",
-            *("        " + line for line in body),
-            "    first = last",
-        ]
+
+    def in_runs(self, body: list[str], run: str = "", before: Sequence[str] = ()) -> list[str]:
+        """A loop over the chunk that pauses at each multiple of `run`, and at each unit's end."""
+        head = [*before, f"last = min((first | ({run} - 1)) + 1, stop)" if run else "last = stop"]
+        if self.clips_units:
+            head += [
+                "unit = first // units[2 * row]",
+                "last = min((unit + 1) * units[2 * row], last)",
+                "factor = work(by_unit[2 * (units[2 * row + 1] + unit)])",
+            ]
+        loop = [*head, *nested("for i in range(first, last):", body), "first = last"]
+        return ["first = start", *nested("while first < stop:", loop)]

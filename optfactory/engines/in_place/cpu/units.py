@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from optfactory.core.program import Program
 from optfactory.core.units import UnitClip, axes_in_unit
 from optfactory.engines.in_place.cpu.launch import KernelTables, Launch, native
-from optfactory.engines.in_place.cpu.source import UNIT_CHUNK, Printer
+from optfactory.engines.in_place.cpu.source import Printer
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import Member
 from optfactory.engines.in_place.table import PARAM
@@ -80,7 +80,7 @@ class Units:
         self._firsts = counts.cumsum() - counts
         part.units = np.column_stack([lengths, self._firsts]).astype(np.int64, order="C")
         part.by_unit = self._values = np.zeros((counts.sum(), 2))
-        steps = (np.maximum(UNIT_CHUNK // lengths, 1) * lengths).tolist()
+        steps = (np.maximum(part.chunk_size // lengths, 1) * lengths).tolist()
         chunks = [
             (row, start, min(start + step, size))
             for row, (size, step) in enumerate(zip(part.sizes, steps, strict=True))
