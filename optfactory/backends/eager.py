@@ -124,7 +124,7 @@ class EagerRun(Run):
 
     def scheduled(self) -> dict[str, float]:
         """The schedules' values for the next update."""
-        if self.recipe.schedules and self._last_scheduled[0] != self.progress:
+        if self.recipe.all_schedules and self._last_scheduled[0] != self.progress:
             values = scheduled(NUMBERS, self.recipe, self.progress)
             self._last_scheduled = dict(self.progress), {k: float(v) for k, v in values.items()}
         return self._last_scheduled[1]
@@ -132,9 +132,10 @@ class EagerRun(Run):
     def check_owner(self, name: str, found: float, expected: float) -> None:
         """Refuse a scheduled hyperparameter that something else has written to."""
         if found != expected and not math.isclose(found, expected, rel_tol=1e-12):
+            own = self.recipe.all_schedules[name]
             raise ArgumentError(
-                f"{name} has two owners. The recipe's schedule "
-                f"{self.recipe.schedules[name].name!r} set it to {expected:g}, and then a "
+                f"{own.name} has two owners. The recipe's schedule "
+                f"{own.spec.name!r} set it to {expected:g}, and then a "
                 f"trainer's scheduler, or your own code, set it to {found:g}. Remove one of them."
             )
 
@@ -174,7 +175,7 @@ class EagerRun(Run):
                 executor.release()
                 if self.window_overflowed and not progress["micro_batches"]:
                     self.window_overflowed = False
-                if self.recipe.schedules and progress["updates"] != index:
+                if self.recipe.all_schedules and progress["updates"] != index:
                     self.write_scheduled(self.scheduled())
             if not report.closed:
                 self._seconds += perf_counter() - started

@@ -138,8 +138,8 @@ class TracedRun(Run):
     def check_ranges(self, state: Any) -> None:
         """Raise if a hyperparameter of the next update is out of its range."""
         update, arrays, hyperparams = self.read(state)
-        for name, value in self._floats({**hyperparams, **update.scheduled(arrays)}).items():
-            base = self.recipe.optimizer.options[name] if name in self.recipe.schedules else 0.0
+        for name, value in self._floats({**hyperparams, **update.scheduled(arrays, True)}).items():
+            base = self.recipe.bases[name] if name in self.recipe.all_schedules else 0.0
             with at(name):
                 check_range(self.recipe.option(name), value, base, ", so no update is applied")
 
@@ -182,7 +182,7 @@ class TracedRun(Run):
 
     def snapshot(self, state: Any) -> Snapshot:
         update, arrays, hyperparams = self.read(state)
-        main = self._floats({**hyperparams, **update.scheduled(arrays)})
+        main = self._floats({**hyperparams, **update.scheduled(arrays, True)})
         return to_snapshot(update, {key: self.to_numpy(x) for key, x in arrays.items()}, main)
 
     def restore(self, snapshot: Snapshot, state: Any) -> Any:

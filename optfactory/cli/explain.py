@@ -112,23 +112,23 @@ def _last_step(recipe: "Recipe", total_steps: int | None) -> int:
     """The run's end, or else far enough to see what an open-ended schedule does."""
     ends = [
         max(_landmarks(spec), default=0) * (1 if "total_steps" in spec.options else 4)
-        for spec in recipe.schedules.values()
+        for spec, *_ in recipe.all_schedules.values()
     ]
     return total_steps or max(ends, default=0) or 1000
 
 
 def _telling_steps(recipe: "Recipe", total_steps: int | None) -> list[int]:
-    if not recipe.schedules:
+    if not recipe.all_schedules:
         return [0]
     last = _last_step(recipe, total_steps)
-    landmarks = [step for spec in recipe.schedules.values() for step in _landmarks(spec)]
+    landmarks = [step for spec, *_ in recipe.all_schedules.values() for step in _landmarks(spec)]
     return sorted({*spread(last, 5), *[step for step in landmarks if step < last][:10]})
 
 
 def _rates(recipe: "Recipe", steps: Iterable[int]) -> list[dict[str, Any]]:
     if recipe.optimizer.declared is None:
         return []
-    names = dict.fromkeys(["lr", *recipe.schedules])
+    names = dict.fromkeys(["lr", *recipe.all_schedules])
     return [{"update": t} | {name: recipe.value_at(name, t) for name in names} for t in steps]
 
 
@@ -154,7 +154,7 @@ def _plot(recipes: dict[str, "Recipe"], total: int | None, steps: list[int], pat
     for key, recipe in recipes.items():
         last = max([_last_step(recipe, total), *steps])
         points = sorted({*spread(last, _PLOTTED_POINTS), *_telling_steps(recipe, last)})
-        for name in dict.fromkeys(["lr", *recipe.schedules]):
+        for name in dict.fromkeys(["lr", *recipe.all_schedules]):
             label = f"{key}: {name}" if len(recipes) > 1 else name
             curves[label] = {t: recipe.value_at(name, t) for t in points}
     plot_curves(curves, path)

@@ -96,7 +96,7 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     """Counters are left out: their size is each backend's choice, and slight."""
     if (shape := info.canonical_shape) is None:
         return 0
-    bound = bind_rule(recipe, group.optimizer, scheduled=group.follows & recipe.schedules.keys())
+    bound = bind_rule(recipe, group.optimizer, scheduled=group.scheduled(recipe))
     outline(bound)
     slots = bound.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
     shapes = [(x.shape(shape, info.stack), x.dtype) for x in slots.values() if not x.scalar]

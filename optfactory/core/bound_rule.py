@@ -274,7 +274,8 @@ def bind_rule(
     rule is kept, as in a trace, even if a number is written that needs another.
     """
     rule, options = recipe.rule_of(spec), spec.options if options is None else options
-    scheduled = recipe.schedules if scheduled is None else scheduled
+    if scheduled is None:
+        scheduled = {own.name for own in recipe.all_schedules.values()}
     values = {**rule.constants, **options}
     switches = tuple((name, options[name]) for name in rule.options if name not in rule.numbers)
     present = tuple(

@@ -93,6 +93,7 @@ def restored(
     # The last word goes to a group that follows the rate, and among those to one that is unscaled.
     for group in sorted(groups, key=lambda group: ("lr" in group.follows, group.lr_scale == 1)):
         follows = group.follows | {"lr"} if base["lr"] else group.follows
+        follows -= {name for name, _, _ in group.own_schedules}
         for name in follows & current.keys() - fixed.keys():
             unit = group.options({name: 1.0}, base["lr"])[name]
             values = [saved[key][name] for key in groups[group] if name in saved.get(key, ())]
@@ -104,6 +105,8 @@ def restored(
     for group, keys in groups.items():
         options = group.options({**current, **fitted, **fixed}, base["lr"])
         first = group.options({}, base["lr"])
+        for name, _, _ in group.own_schedules:  # The schedule sets it, whatever was saved.
+            del options[name]
         for key in keys:
             for name, value in saved.get(key, {}).items():
                 # A traced backend evaluates a schedule in float32.

@@ -22,9 +22,9 @@ def initial_progress(recipe: Recipe, others: Iterable[OptimizerSpec] = ()) -> di
     Every run starts here, so this is where a schedule that leaves its option's range is refused.
     """
     progress: dict[str, float] = dict.fromkeys(COUNTERS, 0)
-    for name, schedule in recipe.schedules.items():
-        check_schedule(name, recipe.option(name), schedule, recipe.optimizer.options[name])
-        progress |= {f"{name}_{key}": x for key, x in schedule.schedule.state.items()}
+    for name, own in recipe.all_schedules.items():
+        check_schedule(name, own.option, own.spec, own.base)
+        progress |= {f"{name}_{key}": x for key, x in own.spec.schedule.state.items()}
     for spec in (*recipe.optimizers(), *others):
         if any(slot.shared for slot in recipe.rule_of(spec).state.values()):
             # A group may turn on a slot that the recipe's own values leave off.
@@ -36,11 +36,11 @@ def initial_progress(recipe: Recipe, others: Iterable[OptimizerSpec] = ()) -> di
 
 
 def scheduled(xp: Namespace, recipe: Recipe, progress: Progress) -> dict[str, Array]:
-    """The main optimizer's scheduled values for the next update."""
-    t, bases = progress["updates"] * 1.0, recipe.optimizer.options
+    """The values of `all_schedules` for the next update."""
+    t = progress["updates"] * 1.0
     return {
-        name: spec.at(xp, t, bases[name], _schedule_state(recipe, name, progress))
-        for name, spec in recipe.schedules.items()
+        name: own.spec.at(xp, t, own.base, _schedule_state(recipe, name, progress))
+        for name, own in recipe.all_schedules.items()
     }
 
 
@@ -49,7 +49,7 @@ def after_metric(
 ) -> dict[str, Array]:
     """The progress once the schedules that follow a metric have seen this value of it."""
     changed = {}
-    for name, spec in recipe.schedules.items():
+    for name, (spec, *_) in recipe.all_schedules.items():
         if spec.schedule.report:
             values = spec.values(_schedule_state(recipe, name, progress))
             values.t = xp.maximum(spec.step_at(xp, progress["updates"] * 1.0), 0.0)
@@ -61,4 +61,6 @@ def after_metric(
 
 
 def _schedule_state(recipe: Recipe, name: str, progress: Progress) -> dict[str, Array]:
-    return {key: progress[f"{name}_{key}"] for key in recipe.schedules[name].schedule.state}
+    return {
+        key: progress[f"{name}_{key}"] for key in recipe.all_schedules[name].spec.schedule.state
+    }

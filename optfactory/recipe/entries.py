@@ -18,6 +18,8 @@ from optfactory.options import (
     split_keys,
 )
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.schedules.sections import Scheduled, parse_schedules, written
+from optfactory.recipe.schedules.spec import RunLength
 
 LAYER_KINDS = ("linear", "conv", "recurrent", "embedding", "norm")
 # The last two are PyTorch models' marks: `param._no_weight_decay` or a `param._optim` whose
@@ -27,6 +29,7 @@ FINER_KINDS = (
     *("no_decay_attribute", "no_decay_method"),
 )
 MAX_PATTERN_LENGTH = 500
+_UNKNOWN = RunLength()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +105,7 @@ class GroupEntry:
     options: Frozen[Any]
     optimizer: OptimizerSpec | None = None
     stated: frozenset[str] = frozenset()
+    schedules: tuple[Scheduled, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         own = {**self.selectors, **self.effects, **self.options}
@@ -111,7 +115,12 @@ class GroupEntry:
             plain["optimizer"] = {
                 key: value for key, value in self.optimizer.to_dict().items() if key not in unstated
             }
-        return plain
+        return plain | written({own.name: own.spec for own in self.schedules})
+
+
+def group_key(index: int, name: str) -> str:
+    """What an option is called when the entry at `index` schedules it."""
+    return f"group{index}_{name}"
 
 
 def _with_lists(value: Any) -> Any:
@@ -119,7 +128,7 @@ def _with_lists(value: Any) -> Any:
 
 
 def parse_entries(
-    sections: Any, main: OptimizerSpec, allow_imports: bool
+    sections: Any, main: OptimizerSpec, allow_imports: bool, run: RunLength = _UNKNOWN
 ) -> tuple[GroupEntry, ...]:
     """Check the `groups` section."""
     if not isinstance(sections, list | tuple):
@@ -131,15 +140,18 @@ def parse_entries(
     entries = []
     for index, section in enumerate(sections):
         with at(index):
-            entries.append(_parse_entry(section, list(in_use.values()), allow_imports))
+            entries.append(_parse_entry(section, list(in_use.values()), allow_imports, run))
         if other := entries[-1].optimizer:
             in_use.setdefault(other.name, other)
     return tuple(entries)
 
 
-def _parse_entry(section: Any, in_use: Sequence[OptimizerSpec], allow_imports: bool) -> GroupEntry:
+def _parse_entry(
+    section: Any, in_use: Sequence[OptimizerSpec], allow_imports: bool, run: RunLength
+) -> GroupEntry:
     selectors, rest = split_keys(section, *SELECTORS)
     effects, rest = split_keys(rest, *EFFECTS)
+    timing, rest = split_keys(rest, "schedule", "schedules")
     head, given = split_keys(rest, "optimizer")
     other, stated = None, set[str]()
     if head:
@@ -152,14 +164,26 @@ def _parse_entry(section: Any, in_use: Sequence[OptimizerSpec], allow_imports: b
     for key, value in given.items():
         by_owner.setdefault(_owner(key, candidates), {})[key] = value
     options = {k: v for i, own in by_owner.items() for k, v in candidates[i].normalise(own).items()}
+    # As without a schedule, a rate that the entry does not state is the main optimizer's.
+    bases = ({} if "lr" in stated else {"lr": in_use[0].options["lr"]}) | options
+    timing = {key: section for key, section in timing.items() if section is not None}
+    found = parse_schedules(timing, lambda key: candidates[_owner(key, candidates)], run)
+    schedules = tuple(_starting_at(x, bases.get(name, x.base)) for name, x in sorted(found.items()))
     if "layers" in effects and "layer_decay" not in effects:
         raise ArgumentError("'layers' orders the layers for 'layer_decay', which is missing.")
-    if not (options or other or effects.keys() - {"optional"}):
+    if not (options or other or schedules or effects.keys() - {"optional"}):
         raise ArgumentError("This entry sets nothing. Add a hyperparameter, lr_scale or frozen.")
     selectors, effects = check_given(SELECTORS, selectors), check_given(EFFECTS, effects)
     if "stack" in effects:
         _check_stack(effects["stack"], selectors)
-    return GroupEntry(Frozen(selectors), Frozen(effects), Frozen(options), other, frozenset(stated))
+    return GroupEntry(
+        Frozen(selectors), Frozen(effects), Frozen(options), other, frozenset(stated), schedules
+    )
+
+
+def _starting_at(own: Scheduled, base: Any) -> Scheduled:
+    with at(own.name):
+        return own._replace(base=own.option.check(base))
 
 
 def _check_stack(counted: tuple[str, ...], selectors: dict[str, Any]) -> None:
@@ -176,4 +200,6 @@ def _owner(key: Any, candidates: Sequence[OptimizerSpec]) -> int:
             return position
     known = {name for spec in candidates for name in spec.rule.options}
     with at(str(key)):
-        raise unknown("key", key, {*SELECTORS, *EFFECTS, "optimizer", *known})
+        raise unknown(
+            "key", key, {*SELECTORS, *EFFECTS, "optimizer", "schedule", "schedules", *known}
+        )

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from optfactory.errors import ArgumentError, OptFactoryWarning, at
-from optfactory.recipe.entries import GroupEntry
+from optfactory.recipe.entries import GroupEntry, group_key
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.parameters import ParameterInfo
@@ -29,13 +29,15 @@ class Group:
     `optimizer` holds their starting values. The options in `follows` track the main optimizer's,
     as a schedule or the user changes them. A rate of the group's own moves in proportion.
     If the parameters are stacks of layers, `layer_scales` holds a further factor on the rate for
-    each index of their first axis.
+    each index of their first axis. `own_schedules` lists the options that follow an entry's
+    schedule, each with its key in the recipe's `all_schedules` and a factor on its values.
     """
 
     optimizer: OptimizerSpec
     follows: frozenset[str]
     lr_scale: float = 1.0
     layer_scales: tuple[float, ...] = ()
+    own_schedules: tuple[tuple[str, str, float], ...] = ()
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
         """Return every option's value, given the main optimizer's now and its first rate."""
@@ -43,9 +45,17 @@ class Group:
         values.update({name: main[name] for name in self.follows if name in main})
         if "lr" not in self.follows and base_lr:
             values["lr"] = values["lr"] * (main.get("lr", base_lr) / base_lr)
+        for name, key, factor in self.own_schedules:
+            values[name] = main[key] * factor if key in main else self.optimizer.options[name]
         if self.lr_scale != 1:
             values["lr"] = values["lr"] * self.lr_scale
         return values
+
+    def scheduled(self, recipe: Recipe) -> dict[str, str]:
+        """The options that a schedule drives, each with that schedule's key."""
+        follows = self.follows | ({"lr"} if recipe.optimizer.options["lr"] else set())
+        main = {name: name for name in follows & recipe.schedules.keys()}
+        return main | {name: key for name, key, _ in self.own_schedules}
 
 
 def assign_groups(
@@ -184,22 +194,37 @@ class _Resolver:
             values = spec.normalise({key: options[name] for key, name in sources.items()})
             follows = {name for name in follows if sources.get(name) == name}
         self._reached.update(indices)
+        keys: dict[str, str] = {}
         for index, entry in entries.items():
             if entry.optimizer is switch:  # What it states wins over earlier entries.
                 values.update({name: switch.options[name] for name in entry.stated & values.keys()})
+                keys = {k: key for k, key in keys.items() if k == "lr" or k not in entry.stated}
             for name in entry.options.keys() & spec.options.keys():
                 with at(index, name):
                     values[name] = spec.rule.options[name].check(entry.options[name])
                 follows = follows - {name}
                 self._applied.add((index, name))
+                if name != "lr":  # As under the main schedule, a rate moves in proportion.
+                    keys.pop(name, None)
+            for own in entry.schedules:
+                if own.name in spec.rule.numbers:
+                    keys[own.name], follows = group_key(index, own.name), follows - {own.name}
+                    values |= {} if own.name == "lr" else {own.name: own.base}
+                    self._applied.add((index, own.name))
+        spec, bases = spec.with_options(values), self._recipe.bases
+        own_schedules = tuple(
+            (name, key, spec.options[name] / bases[key] if bases[key] else 1.0)
+            for name, key in sorted(keys.items())
+        )
         factor, per_layer = (1.0, scale) if isinstance(scale, tuple) else (scale, ())
         lr_scale = effects.get("lr_scale", 1) * factor
-        group = Group(spec.with_options(values), frozenset(follows), lr_scale, per_layer)
+        group = Group(spec, frozenset(follows), lr_scale, per_layer, own_schedules)
         return self._distinct.setdefault(group, group)
 
     def check_every_option_applies(self) -> None:
         for index in sorted(self._reached):
-            for name in self._recipe.groups[index].options:
+            entry = self._recipe.groups[index]
+            for name in (*entry.options, *(own.name for own in entry.schedules)):
                 if (index, name) not in self._applied:
                     with at(index, name):
                         raise ArgumentError(

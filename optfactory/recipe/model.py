@@ -7,8 +7,9 @@ from typing import Any, cast
 
 from optfactory.errors import unknown
 from optfactory.options import Choice, Count, Frozen, Number, Option
-from optfactory.recipe.entries import GroupEntry
+from optfactory.recipe.entries import GroupEntry, group_key
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.schedules.sections import Scheduled, scheduled_option, written
 from optfactory.recipe.schedules.spec import ScheduleSpec
 from optfactory.recipe.wrappers import WrapperSpec, wrapped
 from optfactory.rules import Rule
@@ -101,8 +102,23 @@ class Recipe:
         """Whether an update must read all gradients before it changes anything."""
         return self.nonfinite != "allow" or (self.clip is not None and self.clip.kind != "value")
 
+    @cached_property
+    def all_schedules(self) -> dict[str, Scheduled]:
+        """The main optimizer's schedules by option, and the groups' by `group_key`."""
+        found = {k: scheduled_option(x, k, self.optimizer) for k, x in self.schedules.items()}
+        for index, entry in enumerate(self.groups):
+            found |= {group_key(index, own.name): own for own in entry.schedules}
+        return found
+
+    @property
+    def bases(self) -> dict[str, Any]:
+        """The main optimizer's first values, and those of the groups' schedules."""
+        return {**self.optimizer.options, **{k: x.base for k, x in self.all_schedules.items()}}
+
     def option(self, name: str) -> Number:
-        """The declaration of one of the main optimizer's numbers."""
+        """The declaration of one of the main optimizer's numbers, or of a scheduled one."""
+        if name in self.all_schedules:
+            return self.all_schedules[name].option
         return cast(Number, self.optimizer.rule.options[name])
 
     def rule_of(self, spec: OptimizerSpec) -> Rule:
@@ -117,10 +133,10 @@ class Recipe:
 
     def value_at(self, name: str, t: int) -> float:
         """A hyperparameter's value at 0-based update `t`, before any metric is reported."""
-        if name not in self.optimizer.rule.numbers:
-            raise unknown("hyperparameter", name, self.optimizer.rule.numbers)
-        base, t = self.optimizer.options[name], Count(0).check(t)
-        return float(self.schedules[name].at(NUMBERS, t, base) if name in self.schedules else base)
+        if name not in (known := {*self.optimizer.rule.numbers, *self.all_schedules}):
+            raise unknown("hyperparameter", name, known)
+        base, t, own = self.bases[name], Count(0).check(t), self.all_schedules.get(name)
+        return float(own.spec.at(NUMBERS, t, base) if own else base)
 
     def lr_at(self, t: int) -> float:
         """The base learning rate of 0-based update `t`."""
@@ -141,12 +157,10 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, with every default written out, that loads back equal."""
-        schedules = {name: spec.to_dict() for name, spec in self.schedules.items()}
         sections = {
             "optimizer": self.optimizer.to_dict()
             | ({"capturable": True} if self.capturable else {}),
-            "schedule": schedules.pop("lr", None),
-            "schedules": schedules,
+            **written(self.schedules),
             "groups": [entry.to_dict() for entry in self.groups],
             "wrap": [spec.to_dict() for spec in self.wrap],
             "clip": self.clip and self.clip.to_dict(),

@@ -6,7 +6,6 @@ from typing import Any
 from optfactory.errors import ArgumentError, at, unknown
 from optfactory.options import (
     Frozen,
-    as_mapping,
     check_given,
     spelled,
     split_keys,
@@ -15,7 +14,8 @@ from optfactory.options import (
 from optfactory.recipe.entries import parse_entries
 from optfactory.recipe.model import CLIP_KINDS, CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_main_optimizer
-from optfactory.recipe.schedules.spec import RunLength, ScheduleSpec, parse_schedule
+from optfactory.recipe.schedules.sections import parse_schedules
+from optfactory.recipe.schedules.spec import RunLength
 from optfactory.recipe.wrappers import parse_wrappers
 
 SECTIONS = ("optimizer", "schedule", "schedules", "groups", "wrap", "clip")
@@ -38,9 +38,9 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     if optimizer.declared is None:
         _refuse_portable_features(optimizer, sections)
         return Recipe(optimizer, source=source)
-    schedules = _parse_schedules(sections, optimizer, run)
+    schedules = parse_schedules(sections, lambda _: optimizer, run)
     with at("groups"):
-        groups = parse_entries(sections.get("groups", ()), optimizer, allow_imports)
+        groups = parse_entries(sections.get("groups", ()), optimizer, allow_imports, run)
     with at("wrap"):
         wrap = parse_wrappers(sections.get("wrap", ()), allow_imports)
     with at("clip"):
@@ -52,7 +52,7 @@ def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "
     policies = with_defaults(POLICY_OPTIONS, policies)
     return Recipe(
         optimizer,
-        Frozen(schedules),
+        Frozen({name: x.spec for name, x in schedules.items()}),
         groups,
         clip,
         source=source,
@@ -71,25 +71,6 @@ def _refuse_portable_features(optimizer: OptimizerSpec, sections: Mapping[str, A
                     f"{optimizer.name!r} is a native optimizer, which cannot honour this. "
                     "Remove it, or name a portable optimizer."
                 )
-
-
-def _parse_schedules(
-    sections: Mapping[str, Any], optimizer: OptimizerSpec, run: RunLength
-) -> dict[str, ScheduleSpec]:
-    schedules = {}
-    if "schedule" in sections:
-        with at("schedule"):
-            schedules["lr"] = parse_schedule(sections["schedule"], run)
-    with at("schedules"):
-        for key, section in as_mapping(sections.get("schedules", {})).items():
-            with at(str(key)):
-                name = optimizer.rule.spellings.get(spelled(key))
-                if name is None or name not in optimizer.rule.numbers:
-                    raise unknown("numeric hyperparameter", key, optimizer.rule.numbers)
-                if name in schedules:
-                    raise ArgumentError(f"{name} has two schedules. Keep one.")
-                schedules[name] = parse_schedule(section, run)
-    return schedules
 
 
 def _parse_clip(section: Any) -> Clip:

@@ -145,10 +145,9 @@ class InPlaceRun(EagerRun):
                 for position in states
             ]
             settings = Settings(self.recipe, bucket.group.optimizer)
-            follows = bucket.group.follows | ({"lr"} if self._first_lr else set())
             live = {
-                name: (None, bucket.group.options({name: 1.0}, self._first_lr)[name])
-                for name in follows & self.recipe.schedules.keys()
+                name: (key, bucket.group.options({key: 1.0}, self._first_lr)[name])
+                for name, key in bucket.group.scheduled(self.recipe).items()
             }
             infos = map(self._layout.infos.__getitem__, states)
             turned = {} if bucket.bound.rule.fusable else {"axes": None, "merged": None}

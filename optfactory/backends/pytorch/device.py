@@ -26,7 +26,7 @@ def needs_resident(run: EagerRun, groups: Sequence[GroupTensors]) -> bool:
         or run.recipe.checks_gradients
         or any(bound.shared or outline(bound).totals for bound in bounds)
         or (is_distributed() and any(outline(bound).reductions for bound in bounds))
-        or any(tensor is not None for group in groups for tensor, _ in group.live.values())
+        or any(torch.is_tensor(x) for group in groups for x, _ in group.live.values())
     )
 
 

@@ -151,12 +151,20 @@ def _make_group(
         extras["lr_scale"] = EFFECTS["lr_scale"].check(marks["lr_scale"])
     if factor is not None:
         follows |= {"lr"}
+    # A rate of the dict's own moves in proportion, and any other value of its own stays.
+    first = group.options({}, base_lr)["lr"]
+    ratio = scale * (options["lr"] / first if first and not earlier else 1.0)
+    own_schedules = {
+        name: (key, unit * ratio if name == "lr" else unit)
+        for name, key, unit in group.own_schedules
+        if name == "lr" or earlier or name not in own
+    }
     metadata = {
         "optimizer": group.optimizer.name,
         "convention": group.optimizer.convention,
-        "scheduled": sorted(follows & recipe.schedules.keys()),
+        "scheduled": sorted(follows & recipe.schedules.keys() - own_schedules.keys()),
         "lr_factor": factor or 0.0,
         "scale": scale,
         "from_defaults": sorted(group.follows - stated.keys()),
-    }
+    } | ({"own_schedules": own_schedules} if own_schedules else {})
     return {**extras, **native_values(group.optimizer.rule, options), METADATA: metadata}

@@ -70,6 +70,14 @@ def scheduled_value(
     return scheduled[name] * float(metadata["lr_factor"]) if name == "lr" else scheduled[name]
 
 
+def drivers(metadata: Mapping[str, Any]) -> dict[str, tuple[str, float]]:
+    """Each scheduled option of a group, with its schedule's key and the factor on those values."""
+    main = {
+        k: (k, float(metadata["lr_factor"]) if k == "lr" else 1.0) for k in metadata["scheduled"]
+    }
+    return main | metadata["own_schedules"] if "own_schedules" in metadata else main
+
+
 class GroupReader:
     """Reads one group's values. Schedulers and users write them, so this runs on every step."""
 
@@ -121,8 +129,8 @@ class GroupReader:
 
     def write_scheduled(self, group: dict[str, Any], scheduled: Mapping[str, float]) -> None:
         """Write the schedules' values into the group."""
-        for name in self.metadata["scheduled"]:
-            write(self.rule, group, name, scheduled_value(self.metadata, name, scheduled))
+        for name, (key, factor) in drivers(self.metadata).items():
+            write(self.rule, group, name, scheduled[key] * factor)
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):

@@ -15,8 +15,8 @@ from optfactory.backends.pytorch.graphs import States, check_capture, keep_in_pl
 from optfactory.backends.pytorch.groups import (
     METADATA,
     GroupReader,
+    drivers,
     params_of,
-    scheduled_value,
 )
 from optfactory.backends.pytorch.membership import Membership, needs_state
 from optfactory.backends.pytorch.scales import lost_scales, next_floor, pending_keys
@@ -121,10 +121,10 @@ class TorchRun(Membership):
         """Say which numbers the device computes, and have an executor there."""
         assert self._device is not None
         for index, group in enumerate(self.param_groups):
-            live: dict[str, Any] = dict.fromkeys(group[METADATA]["scheduled"], (None, 1.0))
+            live: dict[str, Any] = drivers(group[METADATA])
             if "lr" in live:
-                key = self._key_scales[index] if self.may_be_keyed and self._key_scales else 1.0
-                live["lr"] = None, key * float(group[METADATA]["lr_factor"])
+                scale = self._key_scales[index] if self.may_be_keyed and self._key_scales else 1.0
+                live["lr"] = live["lr"][0], scale * live["lr"][1]
             elif id(group) in rates:
                 live["lr"] = rates[id(group)][0].reshape(()), rates[id(group)][1]
             per_group[index] = per_group[index]._replace(live=live)
@@ -148,10 +148,8 @@ class TorchRun(Membership):
         settings = [*map(GroupReader.read, readers, groups)]
         if scheduled := self.scheduled():
             for index, own in enumerate(settings):
-                for name in (metadata := groups[index][METADATA])["scheduled"]:
-                    self.check_owner(
-                        name, own.options[name], scheduled_value(metadata, name, scheduled)
-                    )
+                for name, (key, factor) in drivers(groups[index][METADATA]).items():
+                    self.check_owner(key, own.options[name], scheduled[key] * factor)
         if not any(map(_IS_SCALED, readers)):
             self.may_be_keyed &= not stepping
             return settings
@@ -161,7 +159,8 @@ class TorchRun(Membership):
         rates = given = [own.options["lr"] for own in settings]
         if not keyed and given == self._plain_rates:
             return settings
-        if "lr" not in scheduled:
+        has_schedule = any(own.name == "lr" for own in self.recipe.all_schedules.values())
+        if not has_schedule:
             lost = lost_scales(groups, given, base, self.floor, self.stepped_groups)
             rates = [*map(mul, given, lost)]
             if stepping:
@@ -171,7 +170,7 @@ class TorchRun(Membership):
                     if new != old:
                         group["lr"] = new
         if keyed:
-            blind = self.has_torch_scheduler or "lr" in scheduled
+            blind = self.has_torch_scheduler or has_schedule
             keys = self._key_scales = pending_keys(groups, rates, base, blind)
             rates = [*map(mul, rates, keys)]
         return settings if rates == given else [*map(GroupReader.at_rate, readers, rates)]
@@ -290,5 +289,6 @@ def _same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
-def _distance_from_base(group: Mapping[str, Any]) -> tuple[float, float]:
-    return abs(group[METADATA]["lr_factor"] - 1), abs((group.get("lr_scale") or 1) - 1)
+def _distance_from_base(group: Mapping[str, Any]) -> tuple[float, ...]:
+    apart = "lr" in group[METADATA].get("own_schedules", ())
+    return apart, abs(group[METADATA]["lr_factor"] - 1), abs((group.get("lr_scale") or 1) - 1)

@@ -109,7 +109,8 @@ def loop_settings(recipe: Recipe) -> dict[str, Any]:
     plain = recipe.to_dict()
     bases = {name: recipe.optimizer.options[name] for name in recipe.schedules}
     sections = ("schedule", "schedules", "wrap", "clip", "accumulate")
-    return {"optimizer": bases} | {key: plain.get(key) for key in sections}
+    own = {k: x.spec.to_dict() for k, x in recipe.all_schedules.items() if k not in bases}
+    return {"optimizer": bases} | own | {key: plain.get(key) for key in sections}
 
 
 def muon_sample(saved: Mapping[str, Any]) -> str | None:

@@ -144,7 +144,7 @@ def saved_progress(run: TorchRun, saved: Mapping[str, Any], taken_over: bool) ->
     steps = [] if metadata.get("optimizer") in _UNCOUNTED else _steps(saved)
     groups = zip(run.readers(), run.param_groups, strict=True)
     stateless = not any(reader.read(group).bound.present for reader, group in groups)
-    if run.recipe.schedules and not steps and (of_parameters(saved) or stateless):
+    if run.recipe.all_schedules and not steps and (of_parameters(saved) or stateless):
         raise StateError(
             "This state counts no steps, so the recipe's schedule cannot tell where to go on. "
             "Build without the schedule, and keep the run's own scheduler."

@@ -47,7 +47,7 @@ def is_called_by(package: str) -> bool:
 def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
     """Raise if the trainer that is stepping this optimizer does a job of the recipe's."""
     in_recipe = {
-        "schedule": "lr" in recipe.schedules,
+        "schedule": any(own.name == "lr" for own in recipe.all_schedules.values()),
         "clip": recipe.clip is not None,
         "accumulate": recipe.accumulate > 1,
     }

@@ -139,7 +139,7 @@ class FunctionalExecutor(StateArrays):
 
         Holding the slots back as well would make XLA copy each of them, on every layout.
         """
-        recipe, bases = self._recipe, self._recipe.optimizer.options
+        recipe, bases = self._recipe, self._recipe.bases
         given = {k: self.trace.number(x, self.trace.wide) for k, x in self._hyperparams.items()}
         main = self.main = {**bases, **given, **scheduled(self.xp, recipe, self.progress)}
         names, tests = list(self.layout.guarded), [True]

@@ -201,8 +201,8 @@ class StateLayout:
         self.counts = [f"{b.key}:{n}" for b in self.buckets for n, s in b.slots.items() if s.scalar]
         self.guarded = [
             name
-            for name, spec in recipe.schedules.items()
-            if may_leave_range(recipe.option(name), spec)
+            for name, own in recipe.all_schedules.items()
+            if may_leave_range(own.option, own.spec)
         ]
         self.may_skip = recipe.nonfinite == "skip" or bool(self.guarded)
 
@@ -218,8 +218,7 @@ def _buckets(
     kind = recipe.clip and recipe.clip.kind
     buckets: list[Bucket] = []
     for group, everyone in members(groups).items():
-        scheduled = group.follows & recipe.schedules.keys()
-        bound = bind_rule(recipe, group.optimizer, scheduled=scheduled, fixed=True)
+        bound = bind_rule(recipe, group.optimizer, scheduled=group.scheduled(recipe), fixed=True)
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(buckets)}"
             positions = tuple(position for position in everyone if dtypes[position] == dtype)

@@ -76,11 +76,12 @@ class TracedUpdate(StateLayout):
                 shapes = f"shape {tuple(grad.shape)}, not {info.shape}"
                 raise TargetError(f"The gradient of {info.name!r} has {shapes}.")
 
-    def scheduled(self, state: Mapping[str, Array]) -> dict[str, Array]:
-        """The scheduled options' values for the next update."""
+    def scheduled(self, state: Mapping[str, Array], groups: bool = False) -> dict[str, Array]:
+        """The next update's values of the main optimizer's schedules, and if asked the groups'."""
         ex = FunctionalExecutor(self, state)
         values = progress.scheduled(ex.xp, self.recipe, ex.progress)
-        return {name: ex.trace.array(value, self.wide) for name, value in values.items()}
+        names = values if groups else self.recipe.schedules
+        return {name: ex.trace.array(values[name], self.wide) for name in names}
 
     def after_metric(self, state: Mapping[str, Array], metric: Array) -> dict[str, Array]:
         """The state once the schedules have seen a metric, which is a scalar array or a number."""

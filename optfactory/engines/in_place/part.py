@@ -26,7 +26,7 @@ class GroupTensors(NamedTuple):
     If `grads[i]` is None, parameter `i` and its state are left unchanged. `layouts` describes, by
     name, at least the parameters that are transposed or stacked. `whole_sizes` has, by name, the
     size of each parameter of which these tensors are one shard. `live` has the numbers that the
-    device knows better than `settings`: each is a factor on a tensor, or on None, its schedule.
+    device knows better than `settings`: each is a factor on a tensor, or on a schedule's key.
     """
 
     settings: Settings
@@ -36,7 +36,7 @@ class GroupTensors(NamedTuple):
     states: Sequence[dict[str, Array]]
     layouts: Mapping[str, ParameterInfo] = {}
     whole_sizes: Mapping[str, int] = {}
-    live: Mapping[str, tuple[Array | None, float]] = {}
+    live: Mapping[str, tuple[Array | str, float]] = {}
 
 
 class Member(NamedTuple):

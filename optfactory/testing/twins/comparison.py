@@ -64,7 +64,7 @@ class _Training:
 
     def step(self, index: int, gradients: Arrays) -> None:
         self.twin.step(gradients)
-        follows_metric = any(spec.schedule.report for spec in self.recipe.schedules.values())
+        follows_metric = any(x.spec.schedule.report for x in self.recipe.all_schedules.values())
         if follows_metric and (index + 1) % self.recipe.accumulate == 0:
             self.twin.report_metric(1.0)  # A metric that never improves brings on every drop.
 

@@ -131,8 +131,8 @@ class DeviceExecutor(InPlaceExecutor):
         def live(group: GroupTensors) -> Settings:
             settings = copy(group.settings)
             numbers = settings.named_numbers()
-            for name, (tensor, factor) in group.live.items():
-                value = values[name] if tensor is None else tensor
+            for name, (source, factor) in group.live.items():
+                value = values[source] if isinstance(source, str) else source
                 if (id(value), factor) not in products:
                     products[id(value), factor] = value if factor == 1 else value * factor
                 numbers[name] = products[id(value), factor]
@@ -142,9 +142,9 @@ class DeviceExecutor(InPlaceExecutor):
         self._settings = [live(group) if group.live else group.settings for group in self.groups]
         # The host checks the schedules' ranges, except while a graph replays without it.
         tests = [
-            in_range(recipe.option(name), values[name], recipe.optimizer.options[name])
-            for name, spec in recipe.schedules.items()
-            if recipe.capturable and may_leave_range(recipe.option(name), spec)
+            in_range(own.option, values[name], own.base)
+            for name, own in recipe.all_schedules.items()
+            if recipe.capturable and may_leave_range(own.option, own.spec)
         ]
         return reduce(both, tests, True)
 
