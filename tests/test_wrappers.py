@@ -267,3 +267,20 @@ def test_a_faulty_wrapper_is_named(wrap, message):
     of.register("faulty", Wrapper(wrap=wrap))
     with pytest.raises(ConformanceError, match=f"'faulty' {message}"):
         wrapper_checks("faulty", [])[0]()
+
+
+def test_a_group_cannot_set_a_wrappers_option():
+    with pytest.raises(of.OptFactoryError, match="'decay' is an option of the wrapper 'ema'"):
+        of.build(BOTH, [{"params": [torch.nn.Parameter(torch.ones(1))], "decay": 0.5}])
+
+
+@on(ENGINES, "numpy-array", "jax")
+def test_a_wrappers_slot_starts_from_each_groups_own_option(backend):
+    def wrap(rule, o):
+        return replace(rule, state={**rule.state, "first_lr": Slot("lr")})
+
+    of.register("first_lr", Wrapper(wrap=wrap))
+    groups = [{"match": "b", "lr": 3}, {"match": "c", "lr_scale": 5}]
+    recipe = {"optimizer": {"name": "sgd", "lr": 1}, "wrap": "first_lr", "groups": groups}
+    slots = slots_of(trained(backend, recipe, GRADS[:1]))
+    assert [slots[name]["first_lr"].max() for name in "abc"] == [1, 3, 5]

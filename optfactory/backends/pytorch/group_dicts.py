@@ -133,6 +133,12 @@ def _make_group(
         fallback.own_options if fallback and group.optimizer.name == fallback.optimizer else ()
     )
     stated, extras = _split_given(group.optimizer, split_keys(given, *ONLY_WHEN_ADDED, *applied)[1])
+    for wrapper in recipe.wrap:
+        if shared := wrapper.options.keys() & map(spelled, extras):
+            raise ArgumentError(
+                f"{min(shared)!r} is an option of the wrapper {wrapper.name!r}, which is the same "
+                "for all groups. Set it under `wrap` or, if it is a key of your own, rename it."
+            )
     own = {name: value for name, value in defaults.items() if name in group.follows} | stated
     base_lr = recipe.optimizer.options["lr"]
     options = group.options({}, base_lr) | own

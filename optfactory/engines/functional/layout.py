@@ -135,7 +135,7 @@ class Bucket:
     slots: dict[str, SlotSpec]
 
     def specs(self, infos: Sequence[ParameterInfo], wide: str) -> Iterator[tuple[str, StateSpec]]:
-        options = self.group.optimizer.options
+        options = self.group.options({}, 0.0)  # With the group's `lr_scale`.
         fillings = {name: self.bound.initial_value(x, options) for name, x in self.slots.items()}
         for name, slot in self.slots.items():
             if slot.dtype == "int8":
