@@ -164,6 +164,8 @@ CASES = {
         Case("lion", "Lion", {**RATE, "beta_1": 0.8, "beta_2": 0.95, **DECAY}),
         Case("lamb", "Lamb"),
         Case("lamb", "Lamb", KERAS_ADAM),
+        Case("adafactor", "Adafactor", {**RATE, "beta_2_decay": -0.5, **DECAY}),
+        Case("muon", "Muon", {**RATE, "momentum": 0.8, **DECAY}, **MIDDLE),
     ],
     "mlx": [
         Case("sgd", "SGD", RATE, **LARGE),
@@ -233,6 +235,7 @@ def test_every_declared_pair_has_cases():
         for name, rule in rules.items()
         if rule.update.__module__.startswith("optfactory.rules")
         for convention in rule.conventions
+        if convention not in ("timm", "transformers", "deepspeed")  # tests/dialects has those.
     }
     assert declared == {(case.rule, key) for key, cases in CASES.items() for case in cases}
 
@@ -276,7 +279,7 @@ def test_every_argument_of_the_framework_is_known_with_its_default(convention, r
         ("adam", "chainer", {"adabound": True}, "AdaBound"),
         ("adam", "keras", {"eps_root": 1e-8}, "convention='optax'"),
         ("radam", "optax", {}, "no convention 'optax'.*It has: torch"),
-        ("adafactor", "keras", {}, "no convention 'keras'"),
+        ("adafactor", "optax", {}, "no convention 'optax'"),
         ("adam", "tensorflow", {}, "no convention 'tensorflow'"),
     ],
 )

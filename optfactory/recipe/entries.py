@@ -87,7 +87,10 @@ EFFECTS: dict[str, Option] = {
     "lr_scale": Number(1.0, "Factor on the learning rate, after any schedule."),
     "frozen": Switch(False, "Never update these parameters, and keep no state for them."),
     "layer_decay": Number(1.0, "Factor on the rate per layer below the last.", high=1, above=True),
-    "layers": Levels(None, "Globs from the first layer to the last; # is a layer's number."),
+    "layers": Levels(
+        None,
+        "Globs from the first layer to the last; # is a layer's number. group_matcher asks timm.",
+    ),
     "stack": Texts(None, "What each leading axis counts.", choices=("layers", "experts", "none")),
     "optional": Switch(False, "Matching nothing is no error."),
 }
@@ -135,7 +138,7 @@ def parse_entries(
         raise ArgumentError(f"Expected a list of entries, got {shown(sections)}.")
     in_use = {main.name: main}
     if main.rule.fallback:
-        fallback, _ = parse_optimizer(main.rule.fallback.optimizer, allow_imports=True)
+        fallback, _ = parse_optimizer(main.rule.fallback.section, allow_imports=True)
         in_use[fallback.name] = fallback
     entries = []
     for index, section in enumerate(sections):

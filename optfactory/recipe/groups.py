@@ -15,6 +15,7 @@ from optfactory.recipe.selection import (
     Scale,
     Selector,
     added_layer_scales,
+    lacks_declared_layers,
     nothing_selected,
     select,
     unused_layers,
@@ -105,6 +106,10 @@ def assign_groups(
 
 def _cautions(entry: GroupEntry, selector: Selector, chosen: list[ParameterInfo]) -> list[str]:
     """What a user should know about the way that an entry was applied, each after its key."""
+    if lacks_declared_layers(entry, chosen):
+        return [
+            "layers: This target has no group_matcher(), so its numbered blocks are the layers."
+        ]
     if entry.effects.get("optional"):
         if "kind" not in entry.selectors or selector.shows_layers:
             return []
@@ -188,7 +193,7 @@ class _Resolver:
         values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
         if falls_back and (fallback := spec.rule.fallback):
             options = switch.options.copy() | values | self._fallback_options(indices)
-            spec, _ = parse_optimizer(fallback.optimizer, allow_imports=True)
+            spec, _ = parse_optimizer(fallback.section, allow_imports=True)
             sources = {k: k for k in fallback.options if k in options and k in spec.options}
             sources |= fallback.arguments
             values = spec.normalise({key: options[name] for key, name in sources.items()})

@@ -128,8 +128,8 @@ class Recipe:
     def optimizers(self) -> list[OptimizerSpec]:
         """The main optimizer, the groups' own, and the fallbacks of all those."""
         specs = [self.optimizer, *(entry.optimizer for entry in self.groups if entry.optimizer)]
-        names = [spec.rule.fallback.optimizer for spec in specs if spec.rule.fallback]
-        return specs + [parse_optimizer(name, allow_imports=True)[0] for name in names]
+        sections = [spec.rule.fallback.section for spec in specs if spec.rule.fallback]
+        return specs + [parse_optimizer(one, allow_imports=True)[0] for one in sections]
 
     def value_at(self, name: str, t: int) -> float:
         """A hyperparameter's value at 0-based update `t`, before any metric is reported."""

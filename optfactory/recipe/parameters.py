@@ -23,6 +23,7 @@ class ParameterInfo:
     The first `stack` axes, in either layout, count layers or experts. If it is `scanned`, the first
     counts layers. `role` is "embedding", "head" or "gain" for a tensor of several axes that is no
     hidden matrix. `ordered` says that the backend lists parameters as the model defines them.
+    `declared_layer` is its depth by a timm model's `group_matcher`.
     `former` is how the first release described the parameter, where that differs: its checkpoints
     are laid out so.
     """
@@ -39,6 +40,7 @@ class ParameterInfo:
     scanned: bool = False
     role: str | None = None
     ordered: bool = field(default=False, compare=False)
+    declared_layer: int | None = field(default=None, compare=False)
     former: "ParameterInfo | None" = field(default=None, compare=False, repr=False)
 
     @property

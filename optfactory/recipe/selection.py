@@ -18,6 +18,7 @@ from optfactory.recipe.roles import likely_kinds
 Scale: TypeAlias = float | tuple[float, ...]
 """A factor on a parameter's rate or, for a stack of layers, one for each layer."""
 
+DECLARED_LAYERS = ("group_matcher",)
 _NO_NAMES = "These parameters have no names. Pass the model, or its named parameters."
 _NO_LAYERS = "The layers that own these parameters are unknown. Pass the model, or select by name."
 
@@ -123,7 +124,10 @@ def layer_scales(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[Scal
         if not all(info.named for info in infos):
             raise ArgumentError(_NO_NAMES)
         levels: Sequence[Sequence[Any]]
-        if "layers" in entry.effects:
+        declared = entry.effects.get("layers") == DECLARED_LAYERS
+        if declared and _declare_layers(infos):
+            levels = [[info.declared_layer] for info in infos]
+        elif "layers" in entry.effects and not declared:
             levels = _stated_levels(entry, infos)
         else:
             levels = depths(infos)
@@ -156,7 +160,18 @@ def added_layer_scales(
 
 def unused_layers(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> list[str]:
     """The globs of an entry's `layers` that fit none of these parameters."""
+    if entry.effects.get("layers") == DECLARED_LAYERS:
+        return []
     return [glob for _, glob, fitting in _layer_globs(entry, infos) if not fitting]
+
+
+def lacks_declared_layers(entry: GroupEntry, infos: Sequence[ParameterInfo]) -> bool:
+    """Whether an entry asks for layers that the model does not declare."""
+    return entry.effects.get("layers") == DECLARED_LAYERS and not _declare_layers(infos)
+
+
+def _declare_layers(infos: Sequence[ParameterInfo]) -> bool:
+    return all(info.declared_layer is not None for info in infos)
 
 
 def _layer_globs(

@@ -77,7 +77,7 @@ class Convention:
 
     `defaults` replaces defaults. `constants` fixes formula switches, or options that the
     framework lacks. `options` adds what only that framework has. `unsupported` lists the
-    framework's arguments that the rule cannot honour.
+    framework's arguments that the rule cannot honour. `fallback` replaces the rule's.
     """
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -85,6 +85,7 @@ class Convention:
     options: Mapping[str, Option] = field(default_factory=dict)
     note: str = ""
     unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
+    fallback: "Fallback | None" = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Fallback:
 
     It takes over the rule's values of `options`. `arguments` maps more of its arguments to the
     rule's options that hold them. While the switch `unless` is on, it gets no parameter.
+    It follows its own `convention`.
     """
 
     optimizer: str
@@ -100,6 +102,12 @@ class Fallback:
     arguments: Mapping[str, str] = field(default_factory=dict)
     unless: str | None = None
     options: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+    convention: str | None = None
+
+    @property
+    def section(self) -> dict[str, str | None]:
+        """The optimizer, as a recipe names it."""
+        return {"name": self.optimizer, "convention": self.convention}
 
     @property
     def own_options(self) -> set[str]:
@@ -224,7 +232,10 @@ class Rule:
             options[name] = replace(options[name], default=default)
         constants = {**self.constants, **changes.constants}
         constants = {name: value for name, value in constants.items() if name not in options}
-        return replace(self, options=options, constants=constants, conventions={})
+        fallback = changes.fallback or self.fallback
+        return replace(
+            self, options=options, constants=constants, fallback=fallback, conventions={}
+        )
 
     def under(self, convention: str | None) -> "Rule":
         """Return the rule as the framework of that name defines it."""
@@ -259,6 +270,8 @@ class Rule:
     def _split_betas(self, betas: Any, given: Mapping[Any, Any]) -> dict[str, Any]:
         if sum(spelled(key) == "betas" for key in given) > 1:
             raise ArgumentError("'betas' is given twice. Keep one.")
+        if isinstance(betas, str) and len(words := re.findall(r"[^\s,()\[\]]+", betas)) > 1:
+            betas = words
         listed = hasattr(betas, "__len__") and not isinstance(betas, str | Mapping)
         if not listed or getattr(betas, "ndim", 1) != 1 or not 2 <= len(betas) <= len(self.betas):
             raise ArgumentError(f"Expected [{', '.join(self.betas)}], got {shown(betas)}.")

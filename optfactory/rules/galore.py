@@ -14,7 +14,7 @@ from optfactory.rules.common import (
     learning_rate,
     weight_decay,
 )
-from optfactory.rules.declaration import Fallback, Rule, Shape, Slot, Update
+from optfactory.rules.declaration import Convention, Fallback, Rule, Shape, Slot, Update
 from optfactory.rules.namespace import Array, Namespace, Values
 
 SIDES = "left", "right"
@@ -133,4 +133,10 @@ galore = Rule(
     },
     elementwise=False,
     fallback=Fallback("adamw", is_table, {name: name for name in ("beta1", "beta2", "eps")}),
+    conventions={
+        "transformers": Convention(
+            note="Embeddings and output heads are projected too, unless their group has rank 0.",
+            fallback=Fallback("adamw", lambda info: False),
+        )
+    },
 )

@@ -3,6 +3,7 @@
 from optfactory.options import Number, Switch
 from optfactory.rules.common import (
     before_decay,
+    decaying,
     epsilon,
     is_zero,
     learning_rate,
@@ -22,6 +23,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     b = momentum * b + lr * r * u
     w -= b                                                  (Nesterov: lr * r * u + momentum * b)
     """
+    if h.lr_outside_momentum:
+        return timm_update(xp, grad, param, state, h)
     if not is_zero(h.weight_decay):
         grad = grad + h.weight_decay * param
     ratio = trust_ratio(xp, xp.norm(param), xp.norm(grad), h.trust_coefficient, h.eps)
@@ -32,6 +35,20 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     buffer -= step
     step = step - h.momentum * buffer if h.nesterov else -buffer
     return before_decay(xp, step, grad, h), {"momentum_buffer": buffer}
+
+
+def timm_update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
+    size, slope = xp.norm(param), xp.norm(grad)
+    ratio = trust_ratio(xp, size, slope, h.trust_coefficient, h.weight_decay * size + h.eps)
+    if h.trust_clip:
+        ratio = xp.minimum(ratio / xp.maximum(h.lr, 1e-30), 1.0)
+    if not h.always_adapt:
+        ratio = xp.where(h.weight_decay == 0, 1.0, ratio)
+    direction, new = (grad + h.weight_decay * decaying(xp, param, h)) * ratio, {}
+    if state.momentum_buffer is not None:
+        buffer = new["momentum_buffer"] = h.momentum * state.momentum_buffer + direction
+        direction = direction + h.momentum * buffer if h.nesterov else buffer
+    return before_decay(xp, -h.lr * direction, grad, h), new
 
 
 lars = Rule(
@@ -50,5 +67,18 @@ lars = Rule(
     state={"momentum_buffer": Slot(when="momentum")},
     elementwise=False,
     norms_only=True,
-    conventions={"optax": Convention(unsupported=LARS_MASKS)},
+    constants={"lr_outside_momentum": False},
+    conventions={
+        "optax": Convention(unsupported=LARS_MASKS),
+        "timm": Convention(
+            {"momentum": 0.0, "eps": 1e-8},
+            {"lr_outside_momentum": True},
+            {
+                "trust_clip": Switch(False, "timm's LARC uses min(r / lr, 1) for r."),
+                "always_adapt": Switch(False, "timm can apply r to a tensor without decay too."),
+            },
+            note="r divides by norm(g) + weight_decay * norm(w), and is 1 without decay. lr is "
+            "outside the momentum buffer.",
+        ),
+    },
 )

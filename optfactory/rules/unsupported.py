@@ -52,3 +52,14 @@ LARS_MASKS = {
     "weight_decay_mask": Unsupported(True, _DECAY_MASK),
     "trust_ratio_mask": Unsupported(True, "Give those parameters sgd, with a recipe's groups."),
 }
+
+KERAS_MUON = {
+    **{
+        f"muon_{letter}": Unsupported(value, "Use ns_coefficients.")
+        for letter, value in zip("abc", (3.4445, -4.775, 2.0315), strict=True)
+    },
+    "rms_rate": Unsupported(0.2, "Use adjust_lr_fn."),
+    "adam_lr_ratio": Unsupported(1, "Use lr_scale in the recipe's groups."),
+    "exclude_layers": Unsupported(None, "Give those layers an optimizer in the recipe's groups."),
+    "exclude_embeddings": Unsupported(True, "Embeddings always get AdamW."),
+}

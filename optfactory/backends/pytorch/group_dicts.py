@@ -80,7 +80,7 @@ def _reassigned(
     own = split_keys(keys, *fallback.own_options)[0] if fallback else {}
     if fallback and (keys.get("use_fallback") or not keys.get("use_muon", True)):
         given = fallback.given({**recipe.optimizer.options, **own})
-        entry.setdefault("optimizer", {"name": fallback.optimizer, **given})
+        entry.setdefault("optimizer", fallback.section | given)
     elif "optimizer" not in entry:
         entry |= own
     if not entry:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from optfactory.backends.pytorch.group_matcher import declared_layers
 from optfactory.errors import TargetError, shown
 from optfactory.recipe.parameters import ParameterInfo, layer_kind, merge_tied, norm_trait, revised
 
@@ -96,6 +97,7 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
         model = model.module
     listed = getattr(model, "no_weight_decay", None)
     undecayed = list(listed()) if callable(listed) else []
+    layers = declared_layers(model, (_unwrapped(name) for name, _ in model.named_parameters()))
     modules = dict(model.named_modules(remove_duplicate=False))
     for prefix, module in modules.items():
         # A parametrization, such as weight_norm, moves a layer's weight into a module of its own.
@@ -103,7 +105,8 @@ def _from_module(model: nn.Module) -> Iterator[tuple[torch.Tensor, ParameterInfo
         kind = layer_kind(module, _KINDS)
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
             info = ParameterInfo(_unwrapped(name), _shape(param), kind, ordered=True)
-            info = replace(info, traits=_traits(info.name, param, module, undecayed))
+            traits = _traits(info.name, param, module, undecayed)
+            info = replace(info, traits=traits, declared_layer=layers.get(info.name))
             yield param, _in_layer(info, layer)
 
 

@@ -20,12 +20,16 @@ def wrap(rule: Rule, o: Values) -> Rule:
     """
     ema = decay * ema + (1 - decay) * w         (w after the update; ema starts as the first w)
     If the rule has its own weights to evaluate, those are averaged.
-    With warmup, the decay is at most (1 + t) / (10 + t).
+    With warmup, the decay is at most (1 + t) / (10 + t), and with warmup_power 1 - t^-power.
     """
 
     def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
         increment, new = rule.update(xp, grad, param, state, h)
         share = xp.maximum(1 - o.decay, 9 / (10 + h.t)) if o.warmup else 1 - o.decay
+        if o.warmup_power is not None:
+            share = xp.maximum(share, h.t**-o.warmup_power)
+        if o.copy_first:
+            share = xp.where(h.t > 1, share, 1.0)
         weights = moved(xp, param, increment, h)
         if rule.eval_weights:
             weights = rule.eval_weights(xp, weights, Values(**vars(state) | new), h)
@@ -45,5 +49,9 @@ ema = Wrapper(
     options={
         "decay": Number(0.999, "Share of the average that each update keeps.", high=1, below=True),
         "warmup": Switch(False, "Start with a low decay, which forgets the first weights sooner."),
+        "warmup_power": Number(None, "Warm up as timm does, whose power is 2/3.", above=True),
+        "copy_first": Switch(
+            False, "Start from the weights after the first update, as Keras does."
+        ),
     },
 )

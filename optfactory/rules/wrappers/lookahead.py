@@ -9,6 +9,7 @@ from optfactory.rules import (
     Number,
     Rule,
     Slot,
+    Switch,
     Update,
     Values,
     Wrapper,
@@ -26,8 +27,9 @@ def wrap(rule: Rule, o: Values) -> Rule:
     def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
         increment, new = rule.update(xp, grad, param, state, h)
         syncs, slow = state.fast_steps + 1 >= o.k, state.slow_weights
+        alpha = xp.where(h.t > o.k, o.alpha, 1.0) if o.copy_first else o.alpha
         back = finite(xp, slow - moved(xp, param, increment, h))
-        slow = xp.where(syncs, slow - o.alpha * back, slow)
+        slow = xp.where(syncs, slow - alpha * back, slow)
         return xp.where(syncs, finite(xp, slow - param), increment), {
             **new,
             "slow_weights": slow,
@@ -48,5 +50,6 @@ lookahead = Wrapper(
     options={
         "k": Count(5, "Updates between two steps of the slow weights.", low=1, high=2**24),
         "alpha": Number(0.5, "Share of the way that the slow weights go.", high=1),
+        "copy_first": Switch(False, "Start from the weights after k updates, as timm does."),
     },
 )

@@ -17,7 +17,6 @@ from optfactory.rules import (
 )
 
 
-@with_weight_decay
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
     """
     The first update only sets v = g^2. After that:
@@ -26,10 +25,18 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     w -= lr * m
     v = beta2 * v + (1 - beta2) * g^2
     """
+    if not h.decays_first:
+        moves = xp.where(h.t > 1, 1.0, 0.0)
+        h = Values(**vars(h) | {"lr": h.lr * moves})
+    return decayed_update(xp, grad, param, state, h)
+
+
+@with_weight_decay
+def decayed_update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
     beta1, beta2 = xp.where(h.t > 1, h.beta1, 1.0), xp.where(h.t > 1, h.beta2, 0.0)
     normalised = grad / xp.maximum(xp.sqrt(state.exp_avg_sq), h.eps)
     if h.use_clipping:
-        limit = xp.sqrt(xp.sqrt(h.t - 1))
+        limit = xp.sqrt(xp.sqrt(h.t - 1)) if h.clip_exp is None else (h.t - 1) ** h.clip_exp
         normalised = xp.clip(normalised, -limit, limit)
     m = beta1 * state.exp_avg + (1 - beta1) * normalised
     v = beta2 * state.exp_avg_sq + (1 - beta2) * grad**2
@@ -49,9 +56,14 @@ adopt = Rule(
         **decay_options(),
     },
     state={"exp_avg": Slot(decay="beta1"), "exp_avg_sq": Slot()},
-    constants={"nesterov": False},
+    constants={"nesterov": False, "clip_exp": None, "decays_first": True},
     conventions={
-        "optax": Convention(options={"nesterov": Switch(False, "Optax can look one step ahead.")})
+        "optax": Convention(options={"nesterov": Switch(False, "Optax can look one step ahead.")}),
+        "timm": Convention(
+            constants={"decays_first": False},
+            options={"clip_exp": Number(0.333, "timm limits u to (t - 1) to this power.")},
+            note="The first update does not decay the weights.",
+        ),
     },
     interface=1,
 )

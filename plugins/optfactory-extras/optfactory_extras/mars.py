@@ -6,6 +6,7 @@ from optfactory.errors import ArgumentError
 from optfactory.rules import (
     Array,
     Choice,
+    Convention,
     Fallback,
     Namespace,
     Number,
@@ -34,7 +35,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     w -= lr * (m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * w)
     Unless optimize_1d is on, vectors get AdamW with lr_1d, betas_1d and weight_decay_1d.
     """
-    corrected = grad + h.gamma * h.beta1 / (1 - h.beta1) * (grad - state.last_grad)
+    gamma = xp.where(h.t > 1, h.gamma, 0.0) if h.plain_first else h.gamma
+    corrected = grad + gamma * h.beta1 / (1 - h.beta1) * (grad - state.last_grad)
     corrected = corrected * (1 / xp.maximum(xp.norm(corrected), 1.0))
     m = h.beta1 * state.exp_avg + (1 - h.beta1) * corrected
     v = h.beta2 * state.exp_avg_sq + (1 - h.beta2) * corrected**2
@@ -93,5 +95,19 @@ mars = Rule(
         unless="optimize_1d",
         options=("eps", "amsgrad", "maximize"),
     ),
+    constants={"plain_first": False},
+    conventions={
+        "timm": Convention(
+            {"beta1": 0.9},
+            {"plain_first": True, "lr_1d": None, "betas_1d": None, "weight_decay_1d": None},
+            note="The first gradient is not corrected. Vectors share the matrices' settings.",
+            fallback=Fallback(
+                "adamw",
+                is_vector,
+                unless="optimize_1d",
+                options=("lr", "beta1", "beta2", "eps", "weight_decay", "amsgrad", "maximize"),
+            ),
+        )
+    },
     interface=1,
 )
