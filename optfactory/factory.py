@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 from optfactory import lookup, registry
 from optfactory.backends.declaration import Backend
 from optfactory.catalogs.declaration import Catalog
-from optfactory.errors import ArgumentError, PluginError, TargetError, as_text, at, shown
+from optfactory.errors import (
+    ArgumentError,
+    OptFactoryError,
+    PluginError,
+    TargetError,
+    as_text,
+    at,
+    shown,
+)
 from optfactory.interface import OptimizerFactoryInterface
 from optfactory.options import Choice
 from optfactory.recipe.loading import load_recipe
@@ -37,15 +45,15 @@ def build(
 ) -> "TorchOptimizer": ...
 @overload
 def build(
-    spec: Spec, target: Any, *, backend: Literal["jax", "optax", "flax"], **settings: Any
+    spec: Spec, target: Any = None, *, backend: Literal["jax", "optax", "flax"], **settings: Any
 ) -> "Transformation": ...
 @overload
 def build(
-    spec: Spec, target: Any, *, backend: Literal["keras"], **settings: Any
+    spec: Spec, target: Any = None, *, backend: Literal["keras"], **settings: Any
 ) -> "KerasOptimizer": ...
 @overload
 def build(
-    spec: Spec, target: Any, *, backend: Literal["chainer"], **settings: Any
+    spec: Spec, target: Any = None, *, backend: Literal["chainer"], **settings: Any
 ) -> "ChainerOptimizer": ...
 @overload
 def build(
@@ -79,15 +87,19 @@ def build(
 ) -> "TorchOptimizer": ...
 @overload
 def build(spec: Spec, target: Any, *, backend: str | None = None, **settings: Any) -> Any: ...
-def build(spec: Spec, target: Any, *, backend: str | None = None, **settings: Any) -> Any:
+@overload
+def build(spec: Spec, *, backend: str, **settings: Any) -> Any: ...
+def build(spec: Spec, target: Any = None, *, backend: str | None = None, **settings: Any) -> Any:
     """Build an optimizer for `target`, native to its framework.
 
     Args:
         spec: An optimizer's name, a recipe mapping or a `Recipe`.
         target: A model, or its parameters in any form that the framework's optimizers take.
+            On JAX, Keras, Chainer and MLX it may be left out, if `backend` is given.
         backend: The framework's name. By default it is inferred from the target.
         **settings: Hyperparameters, such as `lr`, which override the recipe's. Also `convention`,
-            `state_dtype` (float32, bfloat16 or int8) and `engine` (auto, fused or array).
+            `state_dtype` (float32, bfloat16 or int8) and `engine` (auto, fused or array). On JAX,
+            Keras and MLX, a number may be one of the framework's own schedules.
 
     Returns:
         A `torch.optim.Optimizer`, an Optax transformation, a Keras or Chainer optimizer or, for
@@ -104,14 +116,26 @@ def build(spec: Spec, target: Any, *, backend: str | None = None, **settings: An
         >>> isinstance(opt, torch.optim.Optimizer)
         True
     """
-    recipe, engine, given = resolve(spec, **settings)
-    target = _listed(target)
-    backend = infer_backend(target) if backend is None else registry.backend_name(backend)
+    target, own = _listed(target), {}
+    try:
+        recipe, engine, given = resolve(spec, **settings)
+    except ArgumentError:
+        spec, settings, own = _split_own_arguments(spec, settings, target, backend)
+        if not own:
+            raise
+    if own:
+        recipe, engine, given = resolve(spec, **settings)
+    backend = _backend_name(target, backend)
     if recipe.optimizer.declared is not None:
         adapter = registry.find("backends", backend, Backend)
         if recipe.capturable and not adapter.captures:
             raise ArgumentError(f"capturable=True is for PyTorch's CUDA graphs, not for {backend}.")
-        opt = adapter.build(recipe, target, engine)
+        if target is None and not adapter.binds_later:
+            raise TargetError(
+                f"On {backend}, an optimizer is built on its parameters. Pass the model or its "
+                "parameters as build's second argument."
+            )
+        opt = adapter.build(recipe, target, engine, **own)
         if given:
             opt.optfactory_run.follow(given)
         return opt
@@ -119,6 +143,35 @@ def build(spec: Spec, target: Any, *, backend: str | None = None, **settings: An
         raise ArgumentError(f"{recipe.optimizer.name!r} is native, so it has no choice of engine.")
     builder = find_native_builder(recipe.optimizer.name, backend)
     return builder.build(target, **recipe.optimizer.options)
+
+
+def _backend_name(target: Any, backend: str | None) -> str:
+    if backend is not None:
+        return registry.backend_name(backend)
+    if target is None:
+        raise TargetError(
+            "Cannot tell the backend without a target. Pass a model or its parameters, or "
+            "backend=, such as backend='jax'."
+        )
+    return infer_backend(target)
+
+
+def _split_own_arguments(
+    spec: Any, settings: dict[str, Any], target: Any, backend: str | None
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The spec and settings without the arguments that the backend translates, and those."""
+    try:
+        adapter = registry.find("backends", _backend_name(target, backend), Backend)
+    except OptFactoryError:  # The fault in the arguments is reported first.
+        return spec, settings, {}
+    section = spec.get("optimizer") if isinstance(spec, Mapping) else None
+    stated = section if isinstance(section, Mapping) else {}
+    given = {**{k: x for k, x in stated.items() if k != "name"}, **settings}
+    own = {k: x for k, x in given.items() if isinstance(k, str) and adapter.translates(k, x)}
+    if stated:
+        kept = {k: x for k, x in stated.items() if k == "name" or not adapter.translates(k, x)}
+        spec = {**spec, "optimizer": kept}
+    return spec, {k: x for k, x in settings.items() if k not in own}, own
 
 
 def resolve(

@@ -9,7 +9,6 @@ from optfactory.backends.evaluation import TRAINING, Evaluator
 from optfactory.backends.slots import Slots
 from optfactory.errors import ArgumentError, EngineError
 from optfactory.observing import Observer
-from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
 
 
@@ -21,16 +20,22 @@ class Backend:
     its attribute `optfactory_run`. `describe(target)` lists the target's parameters. `lacks` maps
     each feature that the backend refuses to the reason. Name the entry point after the
     framework's top-level package, and `build` infers the backend from a target. One that
-    `captures` honours `capturable=True`.
+    `captures` honours `capturable=True`. One that `binds_later` is given None for a target that
+    the user left out.
+
+    `translates(name, value)` picks, from arguments that a recipe refuses, those of the framework's
+    own optimizers. `build` gets them as keywords, and puts their meaning into the recipe.
     """
 
     plugin_kind: ClassVar[str] = "backends"
 
-    build: Callable[[Recipe, Any, str], Any]
+    build: Callable[..., Any]
     describe: Callable[[Any], list[ParameterInfo]]
     lacks: Mapping[str, str] = field(default_factory=dict)
     interface: int = 1
     captures: bool = False
+    binds_later: bool = False
+    translates: Callable[[str, Any], bool] = lambda name, value: False
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 from optfactory.errors import ArgumentError, at
 from optfactory.options import Number
-from optfactory.recipe.schedules.spec import ScheduleSpec
+from optfactory.recipe.schedules.spec import FUNCTION, ScheduleSpec
 from optfactory.rules.namespace import NUMBERS, Array
 
 SAMPLES = 32
@@ -30,7 +30,8 @@ def check_range(option: Number, value: float, base: float = 0.0, when: str = "")
 def may_leave_range(option: Number, spec: ScheduleSpec) -> bool:
     """Built-in schedules keep a value finite and not negative, which is all that a rate needs."""
     bounded = option.low != 0 or option.above or math.isfinite(option.high)
-    built_in = spec.schedule.value.__module__.startswith(f"{__package__}.")
+    module = spec.schedule.value.__module__
+    built_in = spec.name != FUNCTION and module.startswith(f"{__package__}.")
     return (
         bounded or not built_in or any(may_leave_range(option, p.schedule) for p in _phases(spec))
     )
@@ -38,7 +39,8 @@ def may_leave_range(option: Number, spec: ScheduleSpec) -> bool:
 
 def check_schedule(name: str, option: Number, spec: ScheduleSpec, base: float) -> None:
     """Refuse a schedule that is seen to leave the range within its stated length."""
-    if may_leave_range(option, spec):
+    # A function states no length, and may have values only inside a traced update.
+    if spec.name != FUNCTION and may_leave_range(option, spec):
         last = _length(spec)  # A checkpoint of the finished run holds this update's value.
         with at("schedules", name):
             for t in sorted({last * index // SAMPLES for index in range(SAMPLES + 1)}):

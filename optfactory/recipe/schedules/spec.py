@@ -34,6 +34,8 @@ from optfactory.rules.ieee import NEEDS_IEEE, ieee, plain
 from optfactory.rules.namespace import Array, Namespace
 
 MAX_PHASES = 100
+FUNCTION = "function"
+"""The name of a schedule that is a Python function."""
 _RELATIVE_LENGTH = re.compile(r"(\d{1,12}(?:\.\d{0,17})?|\.\d{1,17}) *(%|epochs?)", re.IGNORECASE)
 
 
@@ -142,6 +144,11 @@ def parse_schedule(section: Any, run: RunLength, span: int | None = None) -> Sch
     with at("name"):
         if "name" not in head:
             raise ArgumentError(f"Name the schedule: {', '.join(registry.names('schedules'))}.")
+        if head["name"] == FUNCTION and not registry.claims("schedules", FUNCTION):
+            raise ArgumentError(
+                "This schedule was a Python function, which plain data cannot hold. Remove it, "
+                "and give the function to build again."
+            )
         options = registry.find("schedules", head["name"], Schedule).options
     canonical = spellings(options)
     names = {key: canonical.get(spelled(key), "") for key in given}
