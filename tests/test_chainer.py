@@ -198,3 +198,105 @@ def test_a_loss_scale_may_be_a_numpy_number():
     F.sum(link(np.ones((1, 2), "float32"))).backward(loss_scale=np.float32(8))
     opt.update()
     assert link.b.array.tolist() == [-1, -1]
+
+
+def test_without_a_link_it_is_bound_at_setup():
+    recipe = {"optimizer": "adam", "groups": [{"kind": "linear", "match": "*.b", "lr_scale": 0.5}]}
+    late, early = model(), model()
+    opt = of.build(recipe, backend="chainer")
+    opt.alpha = 0.1
+    assert of.current_lr(opt) == opt.hyperparam.alpha == 0.1
+    opt = copy.deepcopy(opt)
+    assert opt.setup(late) is opt
+    for each in (opt, of.build(recipe, early, lr=0.1)):
+        each.update(each.target, X, Y)
+    assert_same(weights(late), weights(early))
+
+
+def test_what_needs_a_link_asks_for_setup(tmp_path):
+    opt = of.build("adam", backend="chainer")
+    for call in (
+        opt.update,
+        lambda: of.save_state(opt, tmp_path / "state.safetensors"),
+        lambda: chainer.serializers.save_npz(tmp_path / "state.npz", opt),
+    ):
+        with pytest.raises(of.OptFactoryError, match=r"setup\(link\)"):
+            call()
+
+
+GRAVES = {"lr": 1e-4, "rho": 0.95, "momentum": 0.9, "eps": 1e-4}
+NATIVE = {
+    "SGD": {"name": "sgd"},
+    "MomentumSGD": {"name": "sgd", "momentum": 0.9},
+    "CorrectedMomentumSGD": {"name": "sgd", "momentum": 0.9, "lr": 0.01, "convention": "torch"},
+    "NesterovAG": {"name": "sgd", "momentum": 0.9, "nesterov": True},
+    "Adam": {"name": "adam"},
+    "AdamW": {"name": "adamw"},
+    "AMSGrad": {"name": "adam", "amsgrad": True},
+    "AdaDelta": {"name": "adadelta"},
+    "AdaGrad": {"name": "adagrad"},
+    "RMSprop": {"name": "rmsprop"},
+    "RMSpropGraves": {"name": "rmsprop", "centered": True, "eps_inside_sqrt": True, **GRAVES},
+}
+
+
+def like(native, link, **keys):
+    return of.build({"optimizer": {"convention": "chainer"} | NATIVE[native], **keys}, link)
+
+
+def trained(opt, steps):
+    for _ in range(steps):
+        opt.update(opt.target, X, Y)
+    return opt
+
+
+def resumed(saved, opt, path):
+    for source, target in [(saved.target, opt.target), (saved, opt)]:
+        chainer.serializers.save_npz(path, source)
+        chainer.serializers.load_npz(path, target)
+    return opt
+
+
+@pytest.mark.parametrize("native", NATIVE)
+@pytest.mark.parametrize(("steps", "lazy"), [(0, False), (0, True), (3, False), (3, True)])
+def test_chainers_own_optimizer_goes_on_from_a_snapshot(native, steps, lazy, tmp_path):
+    ours = trained(like(native, model(lazy)), steps)
+    theirs = getattr(chainer.optimizers, native)().setup(model(lazy))
+    again = like(native, model(lazy))
+    for opt in (theirs, again):
+        resumed(ours, opt, tmp_path / "saved.npz")
+    for opt in (ours, theirs, again):
+        np.random.seed(1)
+        assert trained(opt, 3).t == steps + 3
+    assert_close(weights(theirs.target), weights(ours.target), rtol=0, atol=1e-6)
+    assert_same(weights(again.target), weights(ours.target))
+
+
+@pytest.mark.parametrize("native", ["Adam", "RMSpropGraves"])
+@pytest.mark.parametrize(
+    "keys", [{"wrap": "ema"}, {"state_dtype": "bfloat16"}, {"state_dtype": "int8"}]
+)
+def test_a_snapshot_of_more_than_chainer_keeps_serves_both(native, keys, tmp_path):
+    ours = trained(like(native, model(), **keys), 3)
+    theirs = trained(getattr(chainer.optimizers, native)().setup(model()), 1)
+    again = like(native, model(), **keys)
+    for opt in (theirs, again):
+        trained(resumed(ours, opt, tmp_path / "saved.npz"), 1)
+    assert_close(weights(theirs.target), weights(trained(ours, 1).target), rtol=0, atol=1e-6)
+    with of.eval_weights(trained(ours, 1)), of.eval_weights(trained(again, 1)):
+        assert_same(weights(again.target), weights(ours.target))
+
+
+def test_chainers_own_trainer_resumes_a_snapshot_with_a_frozen_layer(tmp_path):
+    whole, other = model(), model()
+    opt = like("Adam", whole, groups=[{"match": "predictor.0.*", "frozen": True}])
+    run = trainer(whole, opt, 6, tmp_path)
+    run.extend(chainer.training.extensions.snapshot(), trigger=(3, "iteration"))
+    run.run()
+    with np.load(tmp_path / "snapshot_iter_3") as saved:
+        assert not [key for key in saved if "exp_avg" in key]
+    run = trainer(other, chainer.optimizers.Adam().setup(other), 6, tmp_path)
+    chainer.serializers.load_npz(tmp_path / "snapshot_iter_3", run)
+    other.predictor[0].disable_update()
+    run.run()
+    assert_close(weights(other), weights(whole), rtol=0, atol=1e-6)

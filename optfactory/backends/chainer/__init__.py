@@ -11,5 +11,5 @@ from optfactory.backends.chainer.targets import describe  # noqa: E402
 
 __all__ = ["OPTIMIZER_FACTORY_DICT", "Optimizer", "backend"]
 
-backend = Backend(build=Optimizer, describe=describe)
+backend = Backend(build=Optimizer, describe=describe, binds_later=True)
 OPTIMIZER_FACTORY_DICT = PortableBuilders("chainer")

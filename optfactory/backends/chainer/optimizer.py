@@ -13,7 +13,7 @@ import numpy as np
 
 from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.chainer.run import ChainerRun
-from optfactory.backends.chainer.update_rule import Hyperparameter
+from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
 from optfactory.backends.evaluation import SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
@@ -32,13 +32,17 @@ class _MainHyperparameter(Hyperparameter):
 
 
 class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
-    """Runs a recipe on a link. Each hyperparameter is an attribute, under any of its spellings."""
+    """Runs a recipe on a link, which is given here or to `setup`.
 
-    def __init__(self, recipe: Recipe, link: Any, engine: str = "auto") -> None:
+    Each hyperparameter is an attribute, under any of its spellings.
+    """
+
+    def __init__(self, recipe: Recipe, link: Any = None, engine: str = "auto") -> None:
         super().__init__()
         self.optfactory_run = ChainerRun(recipe, engine)
         self.hyperparam = _MainHyperparameter(self.optfactory_run)
-        self.setup(link)
+        if link is not None:
+            self.setup(link)
 
     def __getattr__(self, spelling: str) -> Any:
         return read_attribute(self, spelling, lambda name: self.optfactory_run.options[name])
@@ -77,6 +81,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         """Update the whole link. Given `lossfun`, first compute the gradients from it."""
         run = self.optfactory_run
+        run.check_set_up()
         if run.evaluating:
             run.check_training("step")
         if lossfun is not None:
@@ -138,6 +143,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
     def serialize(self, serializer: Any) -> None:
         """Save to, or load from, a snapshot. One of Chainer's matching optimizer loads too."""
         run = self.optfactory_run
+        run.check_set_up()
         if not isinstance(serializer, chainer.Deserializer):
             self._serialize_rules(serializer)
             for name, arrays in run.kept_on_host().items():
@@ -158,7 +164,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             run.check_snapshot(
                 {
                     rule.name: rule.read(serializer[path])
-                    for path, rule in self._rules_by_path()
+                    for path, rule, _ in self._rules_by_path()
                     if getattr(rule, "run", None) is run
                 }
             )
@@ -181,18 +187,21 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
                     found[info.name] = {key: np.array(x) for key, x in own.items()}
         return found
 
-    def _rules_by_path(self) -> list[tuple[str, Any]]:
+    def _rules_by_path(self) -> list[tuple[str, Any, Any]]:
         """A frozen parameter may carry another optimizer's rule, whose state is not this one's."""
         run = self.optfactory_run
         own = {id(run.params[position]): run.rules[position] for position in run.frozen}
-        rules = ((path, own.get(id(p), p.update_rule)) for path, p in self.target.namedparams())
-        return [(path, rule) for path, rule in rules if rule is not None]
+        rules = ((path, own.get(id(p), p.update_rule), p) for path, p in self.target.namedparams())
+        return [(path, rule, param) for path, rule, param in rules if rule is not None]
 
     def _serialize_rules(self, serializer: Any) -> None:
         self.t = serializer("t", self.t)
         self.epoch: int = serializer("epoch", self.epoch)
-        for path, rule in self._rules_by_path():
-            rule.serialize(serializer[path])
+        for path, rule, param in self._rules_by_path():
+            if isinstance(rule, UpdateRule) and not isinstance(serializer, chainer.Deserializer):
+                rule.write(serializer[path], param.array)
+            else:
+                rule.serialize(serializer[path])
 
 
 def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:

@@ -34,6 +34,7 @@ class ChainerRun(GroupedRun):
     transient = (*GroupedRun.transient, "_last_settings")
     _last_settings: Sequence[Settings] = ()
     _lazy: Sequence[Any] = ()
+    _shown: Sequence[dict[str, Any]] = ()
     calls = 0
     """The optimizer's `t`, which counts micro-batches."""
 
@@ -44,7 +45,7 @@ class ChainerRun(GroupedRun):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "params" in state:
+        if state.get("params"):
             self._copied = vars(self).pop("params")
 
     @cached_property
@@ -94,6 +95,10 @@ class ChainerRun(GroupedRun):
             if position not in self.frozen or param.update_rule is None:
                 param.update_rule = rule
 
+    def check_set_up(self) -> None:
+        if not self.rules:
+            raise TargetError("This optimizer has no link yet. Call optimizer.setup(link) first.")
+
     @property
     def frozen(self) -> set[int]:
         """The positions of the parameters that the recipe freezes."""
@@ -136,6 +141,7 @@ class ChainerRun(GroupedRun):
 
     def notice_new_arrays(self) -> None:
         """Group the parameters again if a lazy one now has a shape."""
+        self.check_set_up()
         if self.params and self._lazy and any(param.array is not None for param in self._lazy):
             params, infos = find_parameters(self.link)
             described = dict(zip(map(id, params), infos, strict=True))

@@ -7,18 +7,11 @@ from typing import Any
 import chainer
 import numpy as np
 
+from optfactory.backends.chainer.native_state import VELOCITY, native_names
 from optfactory.core.slots import slot_names
+from optfactory.engines.in_place.compact_state import as_floats
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.optimizer import OptimizerSpec
-
-# How Chainer's own optimizers name the same state in their snapshots.
-_NATIVE_SLOTS = {
-    "exp_avg": "m",
-    "exp_avg_sq": "v",
-    "max_exp_avg_sq": "vhat",
-    "sum": "h",
-    "acc_delta": "msdx",
-}
 
 
 class Hyperparameter(chainer.optimizer.Hyperparameter):  # type: ignore[misc]
@@ -74,11 +67,41 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
     def serialize(self, serializer: Callable[[str, Any], Any]) -> None:
         if isinstance(serializer, chainer.Deserializer):
             self._state = self.read(serializer)
-            return
-        serializer("t", self.t)
-        for key, array in self._state.items():
-            if key != "step":
-                serializer(key, array)
+        else:
+            self.write(serializer, None)
+
+    def write(self, serializer: Callable[[str, Any], Any], weights: Any) -> None:
+        """Save the state. If Chainer has this formula, its own optimizer can load that too."""
+        spec, state = self.hyperparam._spec, self._state
+        own = {key: array for key, array in state.items() if key != "step"}
+        names, native = self._names_to_write(), {}
+        for key, name in names.items():
+            if key in state:
+                values = as_floats(self.run.library, self.name, weights, state, key)
+                native[name] = -values if key == VELOCITY else values
+            else:  # Chainer asks for the state of a lazy or frozen parameter too.
+                native[name] = None if weights is None else np.zeros(weights.shape, weights.dtype)
+        # One copy is enough, where `read` gets the same bits back from it.
+        is_exact = all(own[key].dtype.kind == "f" for key in names.keys() & own.keys())
+        if self.t and is_exact and spec.convention == "chainer":
+            own = {key: array for key, array in own.items() if key not in names}
+        for key, value in {"t": self.t, **native, **own}.items():
+            serializer(key, value)
+
+    def _names_to_write(self) -> dict[str, str]:
+        spec, values = self.hyperparam._spec, self._values()
+        # PyTorch's SGD is CorrectedMomentumSGD.
+        if spec.convention != "chainer" and (spec.name, spec.convention) != ("sgd", "torch"):
+            return {}
+        return {
+            key: name
+            for key, name in native_names(spec.rule, values.get("centered", False)).items()
+            if key in self._state or not (when := spec.rule.state[key].when) or values[when]
+        }
+
+    def _values(self) -> dict[str, Any]:
+        own = self.hyperparam
+        return {**own._spec.rule.constants, **own._inherited, **own.overrides}
 
     def read(self, serializer: Callable[[str, Any], Any]) -> dict[str, Any]:
         """Return the state in a snapshot, ours or that of Chainer's matching optimizer."""
@@ -94,12 +117,12 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         keys = {*slot_names(rule), *self._state}
         state = {key: value for key in keys if (value := stored(key)) is not None}
         count = serializer("t", 0)
-        native = count and not state.keys() & rule.state.keys()
+        native = count and not state.keys() & self.hyperparam._spec.rule.state.keys()
         if native:
             state |= self._read_native(stored, count)
         if not state and self.run.is_lazy(self):  # Chainer counts its updates all the same.
             return {}
-        values = {**rule.constants, **self.hyperparam._inherited, **self.hyperparam.overrides}
+        values = {**rule.constants, **self._values()}
         for key, slot in rule.state.items() if count else ():
             # Which slots a shape calls for is checked later. Chainer's own rules have none such.
             needed = native and values[slot.when] if slot.when else native or not slot.shape
@@ -110,16 +133,13 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         return state | {"step": np.array(float(count))} if count or state else {}
 
     def _read_native(self, stored: Callable[[str], Any], count: int) -> dict[str, Any]:
-        rule = self.hyperparam._spec.rule
-        names = _NATIVE_SLOTS | {"square_avg": "msg" if "acc_delta" in rule.state else "ms"}
-        state = {key: stored(names[key]) for key in rule.state if key in names}
-        if "grad_avg" in rule.state and stored("n") is not None:  # RMSpropGraves
-            state |= {"square_avg": stored("n"), "grad_avg": stored("g")}
-        velocity = stored("delta" if "grad_avg" in rule.state else "v")
+        names = native_names(self.hyperparam._spec.rule, centered=stored("n") is not None)
+        state = {key: value for key, name in names.items() if (value := stored(name)) is not None}
+        velocity = state.pop(VELOCITY, None)
         # Beside an `m`, `v` is Adam's second moment.
-        if "momentum_buffer" in rule.state and velocity is not None and stored("m") is None:
-            state["momentum_buffer"] = -velocity / self._rate_in_velocity(count)
-        return {key: value for key, value in state.items() if value is not None}
+        if velocity is not None and stored("m") is None:
+            state[VELOCITY] = -velocity / self._rate_in_velocity(count)
+        return state
 
     def _rate_in_velocity(self, count: int) -> float:
         """The factor that Chainer's velocity holds, and our momentum buffer does not."""
