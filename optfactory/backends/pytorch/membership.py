@@ -65,6 +65,8 @@ class Membership(EagerRun):
     floor = -1.0
     stepped_groups = 0
     """This and `floor` are as `scales.lost_scales` takes them."""
+    rate_yielded = False
+    """Whether the recipe's schedules have left `lr` to another owner, such as `SWALR`."""
     _target: _Target | None = None
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
