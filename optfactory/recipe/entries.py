@@ -75,6 +75,19 @@ class Levels(Texts):
         return {"anyOf": [{"type": "string"}, {"type": "array", "items": level, "minItems": 1}]}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Label(Option):
+    """One piece of text."""
+
+    def check(self, value: Any) -> Any:
+        if not isinstance(value, str) or not value:
+            raise ArgumentError(f"Expected some text, got {shown(value)}.")
+        return value
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "string", "minLength": 1}
+
+
 SELECTORS: dict[str, Option] = {
     "match": Texts(None, "Globs on the whole dotted name."),
     "regex": Texts(None, "Regular expressions, searched for in the name.", regex=True),
@@ -93,6 +106,7 @@ EFFECTS: dict[str, Option] = {
     ),
     "stack": Texts(None, "What each leading axis counts.", choices=("layers", "experts", "none")),
     "optional": Switch(False, "Matching nothing is no error."),
+    "name": Label(None, "What logs call these parameters' group, on PyTorch."),
 }
 
 

@@ -36,6 +36,7 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
         "hinted": "differentiable" in saved["param_groups"][0],
     }
     notes |= {"evaluating": True} if kept else {}
+    notes |= {"rate_yielded": True} if run.rate_yielded else {}
     notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
     noted = json.dumps(notes)
     for group in saved["param_groups"]:

@@ -23,6 +23,7 @@ def completed(run: Membership, snapshot: Snapshot) -> Snapshot:
         metadata = {key: reader.metadata[key] for key in ("scheduled", "lr_factor")}
         # The parameters' own rate holds any scale that the group's does not yet.
         saved = {"keys": keys, "ours": metadata, "lr": float(group["lr"]), "floor": run.floor}
+        saved |= {"rate_yielded": True} if run.rate_yielded else {}
         snapshot.groups.append((list(names), packed(run.library, saved)))
     snapshot.shared_extras = packed(run.library, _others(run))
     return snapshot
@@ -38,7 +39,7 @@ def staged_groups(
     """As `EagerRun.staged_options`."""
     run.follow_names()
     by_name = {name: saved for names, saved in snapshot.groups for name in names}
-    staged, floor = [], None
+    staged, floor, yielded = [], None, False
     for reader, group, names in zip(run.readers(), run.param_groups, run.names, strict=True):
         new, options = dict(group), {name: snapshot.options.get(name, {}) for name in names}
         rates = [own["lr"] for own in options.values() if "lr" in own]
@@ -47,12 +48,14 @@ def staged_groups(
             outdated = {key for key, value in reader.others(group).items() if is_plain(value)}
             new = {key: x for key, x in group.items() if key not in outdated} | saved["keys"]
             new[METADATA], floor = reader.metadata | saved["ours"], saved["floor"]
+            yielded = saved.get("rate_yielded", False)
             scale = rates[0] / saved["lr"] if rates and saved["lr"] else 1.0
         else:  # Release 0.1.0 saved the rate without the key.
             scale = 1.0 if snapshot.framework == run.framework else group.get("lr_scale", 1.0)
         fixed = {"lr": saved["lr"]} if found else {}
         own = new[METADATA]
-        fixed |= {option: scheduled_value(own, option, scheduled) for option in own["scheduled"]}
+        driven = [option for option in own["scheduled"] if not (yielded and option == "lr")]
+        fixed |= {option: scheduled_value(own, option, scheduled) for option in driven}
         current = {option: float(read(reader.rule, new, option)) for option in reader.rule.numbers}
         # Each group here has values of its own to follow.
         alone = {Group(reader.spec, frozenset(current), scale): names}
@@ -72,6 +75,7 @@ def staged_groups(
             group.update(new)
         rates = [float(group["lr"]) for group in run.param_groups]
         run.floor = next_floor(run.param_groups, rates) if floor is None else floor
+        run.rate_yielded = yielded
         for key in _others(run):
             del run.state[key]
         run.state.update(others)
