@@ -15,6 +15,8 @@ from optfactory.errors import ArgumentError, OptFactoryError
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 MAX_DEPTH = 32
+_NUMBER = r"[-+]?(?:[0-9]{1,40}+\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
+_TUPLE = re.compile(rf"\s*+\((?:\s*+{_NUMBER}\s*+,)++\s*+(?:{_NUMBER}\s*+)?\)\s*+")
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}")
 
@@ -69,14 +71,17 @@ def _parse(parser: Any, content: bytes | str) -> Any:
 
 
 def plain(data: Any) -> Any:
-    """Copy any mappings and sequences to dicts and lists."""
+    """Copy any mappings and sequences to dicts and lists. `(0.9, 0.999)` is a list too."""
     return _copy(data, 0, count())
 
 
 def _copy(data: Any, depth: int, seen: Iterator[int]) -> Any:
     _check_size(depth, seen)
     if isinstance(data, Mapping):
-        return {_scalar(key): _copy(_child(data, key), depth + 1, seen) for key in data}
+        return {
+            key if isinstance(key, str) else _scalar(key): _copy(_child(data, key), depth + 1, seen)
+            for key in data
+        }
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         return [_copy(_child(data, index), depth + 1, seen) for index in range(len(data))]
     return _scalar(data)
@@ -85,6 +90,8 @@ def _copy(data: Any, depth: int, seen: Iterator[int]) -> Any:
 def _scalar(value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > 2048:  # Python may refuse to print it.
         raise ArgumentError("A number here has more than 600 digits.")
+    if isinstance(value, str) and _TUPLE.fullmatch(value):
+        return [int(n) if n.isdigit() else float(n) for n in re.findall(_NUMBER, value)]
     return value
 
 
@@ -117,6 +124,7 @@ def _parse_yaml(content: bytes | str) -> Any:
             for child in node.value:
                 measure(child, depth + 1, seen)
         elif isinstance(node, MappingNode):
+            node.value = _with_tuples_joined(node.value) if node.flow_style else node.value
             _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
             for pair in node.value:
                 for child in pair:
@@ -127,6 +135,19 @@ def _parse_yaml(content: bytes | str) -> Any:
     root = yaml.compose(content)
     measure(root, 0, count())
     return None if root is None else yaml.constructor.construct_document(root)
+
+
+def _with_tuples_joined(pairs: list[Any]) -> list[Any]:
+    """In `{betas: (0.9, 0.999)}`, YAML ends the value at the comma, and `0.999)` is a key."""
+    joined: list[Any] = []
+    for key, value in pairs:
+        text = joined[-1][1].value if joined else None
+        is_open = isinstance(text, str) and text[:1] == "(" and text[-1] != ")" and len(text) < 200
+        if is_open and value.value == "" and isinstance(key.value, str):
+            joined[-1][1].value += f", {key.value}"
+        else:
+            joined.append((key, value))
+    return joined
 
 
 def _parse_toml(content: bytes) -> Any:

@@ -40,8 +40,12 @@ def import_config(
         return Imported(apply_overrides(data, overrides), NATIVE)
     from optfactory.recipe.dialects import Config
     from optfactory.recipe.dialects.includes import refuse_includes
+    from optfactory.recipe.dialects.lookalikes import relative_of
     from optfactory.recipe.dialects.verdict import check_reading
+    from optfactory.recipe.strangers import advice, unknown_tool
 
+    if dialect is None and relative_of(data, name):
+        raise unknown_tool(data, name)
     pairs = override_pairs(overrides)
     stated = {spelled(key) for key in data}
     early = {path: value for path, value in pairs if _head(path) not in _OWN_KEYS - stated}
@@ -66,7 +70,11 @@ def import_config(
     recognised = dialect is None
     with suppress(Exception):  # Naming a dialect is the way past a plugin's broken test.
         recognised = recognised or _load(name).recognises(data)
-    check_reading(config, name, guessed=dialect is None, recognised=recognised)
+    try:
+        check_reading(config, name, guessed=dialect is None, recognised=recognised)
+    except ArgumentError as error:
+        error.args = (error.args[0] + advice(config.data),)
+        raise
     return Imported(recipe, name, tuple(config.notes.values()))
 
 
@@ -97,6 +105,8 @@ def _recognise(data: Mapping[Any, Any]) -> str:
     keys = {spelled(key) for key in data}
     if keys <= _OWN_KEYS and not _has_foreign_mark(data, 3):
         return NATIVE
+    from optfactory.recipe import strangers
+
     entries = registry.entries("dialects")
     fitting = []
     for entry in entries:
@@ -114,18 +124,18 @@ def _recognise(data: Mapping[Any, Any]) -> str:
             f"These keys fit {' and '.join(fitting)}. Say which, with "
             f"{' or '.join(f'dialect={name!r}' for name in fitting)} (--dialect in a command)."
         )
-    if not fitting and not keys & _OWN_KEYS:
-        from optfactory.recipe.dialects import Config
-        from optfactory.recipe.dialects.includes import refuse_includes
+    if fitting or not keys:
+        return fitting[0] if fitting else NATIVE
+    from optfactory.recipe.dialects import Config
+    from optfactory.recipe.dialects.includes import refuse_includes
 
+    if strangers.is_meant_as_recipe(data):
+        return NATIVE
+    if isinstance(data.get("name"), str) and registry.claims("optimizers", data["name"]):
+        raise ArgumentError("This is an optimizer's section. Put it under the key 'optimizer'.")
+    if not strangers.states_rate(data):
         refuse_includes(Config(data))
-        if isinstance(data.get("name"), str) and registry.claims("optimizers", data["name"]):
-            raise ArgumentError("This is an optimizer's section. Put it under the key 'optimizer'.")
-        raise ArgumentError(
-            "This has no 'optimizer' key, as a recipe needs, and its keys fit no other tool's. If "
-            f"it is a tool's config, pass dialect= one of {', '.join(registry.names('dialects'))}."
-        )
-    return fitting[0] if fitting else NATIVE
+    raise strangers.unknown_tool(data)
 
 
 def _has_foreign_mark(node: Any, depth: int) -> bool:

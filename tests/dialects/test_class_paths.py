@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib import import_module
+from operator import attrgetter
 
 import lightning
 import pytest
@@ -127,6 +128,51 @@ def test_hydra_trains_as_the_named_classes_do(target, arguments, interval):
             scheduler.step()
     assert_same(train(load(data)), trace.to_dict())
     assert load(config) == load(data)
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments"),
+    [
+        ("torch.optim.ASGD", {"weight_decay": 0.1}),
+        ("torch.optim.Rprop", {"etas": [0.4, 1.1]}),
+        ("prodigyopt.Prodigy", {"d0": 1e-3, "weight_decay": 0.1}),
+        ("schedulefree.AdamWScheduleFree", {"lr": 0.02, "warmup_steps": 3}),
+        ("transformers.optimization.Adafactor", {"weight_decay": 0.1, "beta1": 0.9}),
+        ("transformers.Adafactor", {"lr": 0.3, "relative_step": False, "decay_rate": -0.5}),
+        ("timm.optim.Lars", {"weight_decay": 0.1, "trust_coeff": 0.02}),
+        ("timm.optim.adan.Adan", {"betas": [0.9, 0.8, 0.9]}),
+        ("timm.optim.Mars", {}),
+    ],
+)
+def test_an_optimizer_trains_as_its_class_does(target, arguments, timm):
+    node, model = OmegaConf.create({"_target_": target, **arguments}), Toy()
+    if target.startswith("timm"):
+        optimizer = attrgetter(target.removeprefix("timm."))(timm)(model.parameters(), **arguments)
+    else:
+        optimizer = call(node, model.parameters())
+    trace = Trace(model)
+    getattr(optimizer, "train", list)()
+    for update in range(UPDATES):
+        optimizer.zero_grad()
+        model(update).backward()
+        optimizer.step()
+        trace.add(0)
+    ours = train(load({"optimizer": node}))
+    assert ours["weights"] == pytest.approx(trace.weights, abs=1e-5)  # ASGD's eta is float32.
+    assert abs(trace.weights[-1] - trace.weights[0]) > 1e-2
+
+
+def test_lightnings_average_is_kept():
+    callback = {"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.8}}
+    recipe = load({"trainer": {"callbacks": [callback]}, "optimizer": {"class_path": "Adam"}})
+    theirs, ours, built = Module(), Toy(), []
+    theirs.configure_optimizers = lambda: torch.optim.Adam(theirs.parameters())
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    average = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
+    lightning.Trainer(max_epochs=EPOCHS, callbacks=[average], **quiet).fit(theirs)
+    train(recipe, ours, built.append)
+    with of.eval_weights(built[0]):
+        torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
 
 
 def test_each_of_several_optimizers_gets_its_own_scheduler():

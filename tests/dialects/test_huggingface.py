@@ -1,9 +1,16 @@
 """Recipes read from TrainingArguments, against the real Trainer."""
 
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+
 import pytest
 import torch
 from dialects.toy import EPOCHS, STEPS_PER_EPOCH, Toy, Trace, assert_same, load, train
 from transformers import Trainer, TrainingArguments
+
+from optfactory.recipe.dialects import RunLength
+from optfactory.recipe.loading import read_source
 
 RUN = {"num_train_epochs": EPOCHS, "per_device_train_batch_size": 1, "learning_rate": 0.02}
 
@@ -20,6 +27,15 @@ CONFIGS = {
     "sgd": {"optim": "sgd", "optim_args": "momentum=0.9, nesterov=True", "weight_decay": 0.1},
     "rmsprop": {"optim": "rmsprop", "optim_args": "alpha=0.9", "adam_epsilon": 0.1},
     "adagrad": {"optim": "adagrad"},
+    "adafactor": {"optim": "adafactor", "weight_decay": 0.1, "learning_rate": 0.5},
+    "schedule_free": {"optim": "schedule_free_adamw", "weight_decay": 0.1, "warmup_steps": 4},
+    "schedule_free_alone": {"optim": "schedule_free_adamw", "optim_args": "r=0.5"}
+    | scheduler("constant"),
+    **{
+        f"galore_{index}": {"optim": "galore_adamw", "optim_target_modules": targets}
+        | {"optim_args": "rank=1, scale=0.5", "weight_decay": 0.1}
+        for index, targets in enumerate([["head"], "enc.*r", "all-linear"])
+    },
     "constant": scheduler("constant"),
     "constant_with_warmup": scheduler("constant_with_warmup"),
     "cosine": scheduler("cosine"),
@@ -70,10 +86,16 @@ def run_trainer(config, folder):
 
 @pytest.mark.filterwarnings("ignore:Both num_training_steps")
 @pytest.mark.parametrize("name", CONFIGS)
-def test_trains_as_the_trainer_does(name, tmp_path):
+def test_trains_as_the_trainer_does(name, tmp_path, monkeypatch):
+    if "galore" in name:  # The package's `__init__` needs bitsandbytes.
+        package = sys.modules.get("galore_torch") or module_from_spec(find_spec("galore_torch"))
+        monkeypatch.setitem(sys.modules, "galore_torch", package)
+        adamw = import_module("galore_torch.adamw").AdamW
+        vars(package).update(GaLoreAdamW=adamw, GaLoreAdamW8bit=None, GaLoreAdafactor=None)
     config = RUN | CONFIGS[name]
     theirs, args = run_trainer(config, tmp_path)
-    assert_same(train(load(config)), theirs)
+    # GaLore takes its singular vectors in float32.
+    assert_same(train(load(config)), theirs, atol=1e-5 if "galore" in name else 1e-9)
     saved = tmp_path / "training_args.json"
     saved.write_text(args.to_json_string())
     assert load(saved) == load(config)
@@ -83,3 +105,26 @@ def test_warmup_ratio_of_older_releases_rounds_up_and_yields_to_warmup_steps():
     config = {"max_steps": 24, "learning_rate": 0.02, "warmup_ratio": 0.1}
     assert load(config) == load({"max_steps": 24, "learning_rate": 0.02, "warmup_steps": 3})
     assert load(config | {"warmup_steps": 7}).lr_at(7) == 0.02
+
+
+def test_the_adafactor_flag_of_older_releases_wins_over_optim():
+    config = {"max_steps": 24, "learning_rate": 0.02, "optim": "adamw_torch"}
+    assert load(config | {"adafactor": True}) == load(config | {"optim": "adafactor"})
+    assert load(config | {"adafactor": False}) == load(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "full"),
+    [
+        *((name, "adamw_torch") for name in ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_4bit")),
+        ("paged_adamw_8bit", "paged_adamw_32bit"),
+        ("lion_8bit", "lion_32bit"),
+        ("paged_ademamix_8bit", "ademamix"),
+        ("rmsprop_bnb_8bit", "rmsprop"),
+    ],
+)
+def test_low_bit_state_is_int8_and_the_report_says_so(name, full):
+    config = {"max_steps": 24, "learning_rate": 0.02, "weight_decay": 0.1}
+    recipes, imported = read_source(config | {"optim": name}, None, RunLength(), (), False)
+    assert recipes["default"] == load(config | {"optim": full}, overrides=["state_dtype=int8"])
+    assert [note.key for note in imported.notes if "other rounding" in note.reason] == ["optim"]

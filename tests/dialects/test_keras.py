@@ -34,6 +34,8 @@ CASES = [
     ("SGD", {"momentum": 0.9, "nesterov": True, "global_clipnorm": 1.0}),
     ("RMSprop", {"momentum": 0.5, "centered": True, "clipvalue": 0.5}),
     *(("SGD", {"learning_rate": schedule}) for schedule in SCHEDULES),
+    ("Adafactor", {"learning_rate": 0.5, "weight_decay": 0.1, "epsilon_1": 0.01}),
+    ("ScheduleFreeAdamW", {"learning_rate": 0.05, "warmup_steps": 4}),
     ("Adam", {"gradient_accumulation_steps": 2}),
     ("SGD", {"learning_rate": SCHEDULES[1], "gradient_accumulation_steps": 3}),
 ]
@@ -67,3 +69,35 @@ def test_reads_the_optimizer_of_a_saved_model():
     recipe = load(keras.saving.serialize_keras_object(model))
     assert recipe.optimizer == load(inner.get_config()).optimizer
     assert recipe.nonfinite == "skip"
+
+
+def layers():
+    stack = [keras.layers.Embedding(5, 4), keras.layers.Conv1D(6, 2), keras.layers.Dense(3)]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack])
+    random = np.random.default_rng(0)
+    model.set_weights([random.normal(size=array.shape) for array in model.get_weights()])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Adafactor", {"learning_rate": 0.1}),
+        ("Muon", {"learning_rate": 0.02, "adam_weight_decay": 0.1, "epsilon": 0.01}),
+        ("SGD", {"use_ema": True, "ema_momentum": 0.8}),
+        ("SGD", {"use_ema": True, "ema_momentum": 0.8, "gradient_accumulation_steps": 2}),
+    ],
+)
+def test_a_model_ends_on_the_weights_that_keras_gives_it(name, arguments):
+    theirs, (first, second) = getattr(optimizers, name)(**arguments), (layers(), layers())
+    ours = of.build(load(optimizers.serialize(theirs)), second)
+    for optimizer, model in ((theirs, first), (ours, second)):
+        random = np.random.default_rng(1)
+        for _ in range(7):
+            grads = [keras.ops.array(random.normal(size=v.shape), "float32") for v in model.weights]
+            with jax.disable_jit(optimizer is theirs):
+                optimizer.apply(grads, model.trainable_variables)
+    theirs.finalize_variable_values(first.trainable_variables)
+    with of.eval_weights(ours):
+        for found, expected in zip(second.get_weights(), first.get_weights(), strict=True):
+            np.testing.assert_allclose(found, expected, atol=2e-5)

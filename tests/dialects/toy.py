@@ -61,11 +61,11 @@ class Trace:
         self.model, self.rates, self.weights, self.decays = model, [], [], {}
 
     def watch(self, optimizer):
-        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_step_post_hook(self.after_step)
         return self
 
-    def _after_step(self, optimizer, *_):
-        decays = {p: g["weight_decay"] for g in optimizer.param_groups for p in g["params"]}
+    def after_step(self, optimizer, *_):
+        decays = {p: g.get("weight_decay") for g in optimizer.param_groups for p in g["params"]}
         named = self.model.named_parameters()
         self.decays = {name: decays[p] for name, p in named if p.requires_grad}
         self.add(optimizer.param_groups[0]["lr"])
@@ -85,7 +85,7 @@ def load(config, **arguments):
         return of.load_recipe(config, **{"steps_per_epoch": STEPS_PER_EPOCH, **arguments})
 
 
-def train(recipe, model=None):
+def train(recipe, model=None, finish=lambda optimizer: None):
     """Run a recipe, reporting a metric after each epoch if it follows one."""
     from optfactory.backends.pytorch.targets import describe
     from optfactory.recipe.groups import assign_groups
@@ -94,7 +94,7 @@ def train(recipe, model=None):
     optimizer, trace = of.build(recipe, model, engine="array"), Trace(model)
     infos = describe(model)
     for info, group in zip(infos, assign_groups(recipe, infos), strict=True):
-        trace.decays[info.name] = group and group.optimizer.options["weight_decay"]
+        trace.decays[info.name] = group and group.optimizer.options.get("weight_decay")
     follows_metric = any(spec.schedule.report for spec in recipe.schedules.values())
     for update in range(UPDATES):
         rate = of.current_lr(optimizer)
@@ -106,6 +106,7 @@ def train(recipe, model=None):
         epoch, done = divmod(update, STEPS_PER_EPOCH)
         if follows_metric and done == STEPS_PER_EPOCH - 1:
             of.report_metric(optimizer, METRICS[epoch])
+    finish(optimizer)
     return trace.to_dict()
 
 

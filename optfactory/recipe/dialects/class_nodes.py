@@ -37,7 +37,7 @@ class Node(NamedTuple):
             return "scheduler"
         if _SCHEDULER.fullmatch(key) or _RATE_KEY.search(key):
             return "scheduler"
-        if _OPTIMIZER.search(key) or self.path in OPTIMIZERS or ".optim." in self.path:
+        if _OPTIMIZER.search(key) or self.path.lower() in OPTIMIZERS or ".optim." in self.path:
             return "optimizer"
         if _SCHEDULER.fullmatch(outer):
             return "scheduler"

@@ -7,23 +7,23 @@ from functools import partial
 from typing import Any
 
 from optfactory.options import Choice, Count
+from optfactory.recipe.dialects import Dialect, RunLength
 from optfactory.recipe.dialects.class_nodes import Node, nodes, undotted
-from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS, look_up
+from optfactory.recipe.dialects.class_table import OPTIMIZERS, SCHEDULERS, known_path
 from optfactory.recipe.dialects.common import (
     Section,
     clip_by_norm,
     epoch_length,
-    optimizer_from,
+    recipe_of,
     sequence,
 )
 from optfactory.recipe.dialects.config import Config, keys_of, mappings, open_at
-from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.includes import refuse_files
 from optfactory.recipe.dialects.lightning_trainer import read_trainer
+from optfactory.recipe.dialects.optimizers import optimizer_from, pick_kind
 from optfactory.recipe.dialects.settings import OTHER_QUANTITY, setting_of
 from optfactory.recipe.dialects.strays import account_for_strays, loop_sections
 from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, read_scheduler
-from optfactory.recipe.schedules.spec import RunLength
 
 _SCHEDULER_SETTINGS = ("extras", "lr_scheduler_config", "scheduler_config")
 _MOST_EPOCHS = 1000
@@ -58,7 +58,7 @@ def _convert(marker: str, config: Config, run: RunLength) -> Section:
         own = [one for one in schedulers if len(optimizers) == 1 or one.owner == node.owner]
         schedulers = [one for one in schedulers if one not in own[:1]]
         optimizer = _optimizer(open_at(config, node.keys), marker)
-        recipe = recipes[".".join(node.keys)] = {"optimizer": optimizer, **shared}
+        recipe = recipes[".".join(node.keys)] = recipe_of(optimizer, **shared)
         if own:
             recipe["schedules"] = _schedules(config, own[0], marker, optimizer, run)
         else:
@@ -115,11 +115,12 @@ def _flag_the_programs_keys(config: Config, optimizers: list[Node], marker: str)
 
 
 def _optimizer(section: Config, marker: str) -> Section:
-    kind, args = look_up(section, marker, OPTIMIZERS), _arguments(section, marker)
+    chosen = pick_kind(section, marker, OPTIMIZERS, None, known_path(section, marker, OPTIMIZERS))
+    args = _arguments(section, marker)
     if isinstance(args.peek("params"), list | Mapping):
         raise args.refusal("params", "Write parameter groups as the recipe's groups.")
     args.ignore("params", why="the model is given when building")
-    return optimizer_from(args, **kind)
+    return optimizer_from(args, chosen)
 
 
 def _arguments(node: Config, marker: str) -> Config:
@@ -156,7 +157,7 @@ def _schedules(
 def _scheduler(section: Config, marker: str) -> tuple[Reader, Config]:
     chain = partial(_sequential, marker)
     table = SCHEDULERS | {"sequentiallr": chain, "torch.optim.lr_scheduler.sequentiallr": chain}
-    reader, args = look_up(section, marker, table), _arguments(section, marker)
+    reader, args = table[known_path(section, marker, table)], _arguments(section, marker)
     args.ignore("optimizer", why="the scheduler gets the recipe's optimizer")
     return reader, args
 
@@ -218,11 +219,8 @@ def _may_count_updates(config: Config, args: Config, run: RunLength) -> bool:
 def _torchtune_loop(config: Config) -> Section:
     config.ignore("optimizer_in_bwd", why="only saves memory")
     limit = config.number("clip_grad_norm", None, infinite=True)
-    return {
-        "clip": clip_by_norm(limit),
-        "accumulate": config.count("gradient_accumulation_steps", 1, low=1),
-        "nonfinite": "allow",
-    }
+    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
+    return {"clip": clip_by_norm(limit), "accumulate": accumulate, "skips": False}
 
 
 def _convert_torchtune(config: Config, run: RunLength) -> Section:
@@ -235,11 +233,8 @@ def _convert_torchtune(config: Config, run: RunLength) -> Section:
 
 
 def _declare(summary: str, marker: str, convert: Any = None) -> Dialect:
-    return Dialect(
-        summary=summary,
-        recognises=partial(_recognises, marker),
-        convert=convert or partial(_convert, marker),
-    )
+    convert = convert or partial(_convert, marker)
+    return Dialect(summary=summary, recognises=partial(_recognises, marker), convert=convert)
 
 
 hydra = _declare("Hydra configs, which name a class in _target_.", "_target_")

@@ -1,30 +1,43 @@
 """What the class paths in a config stand for. They are looked up here, and never imported."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from optfactory import registry
 from optfactory.errors import shown
+from optfactory.recipe.dialects import Config, RunLength, optimizers
 from optfactory.recipe.dialects.common import Section, run_total
-from optfactory.recipe.dialects.config import Config
 from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
+from optfactory.recipe.dialects.optimizers import kind
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Reader, Schedules
-from optfactory.recipe.schedules.spec import RunLength
 
-_TORCH_OPTIMIZERS = (
-    "SGD ASGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta Adafactor".split()
-)
 
+def _paths(modules: str, names: Mapping[str, Any]) -> dict[str, Any]:
+    """Each name under each module, in lower case. `{}` stands for the name, and `.` for none."""
+    pairs = [(module.format(name), name) for module in modules.split() for name in names]
+    return {f"{module}.{name}".lstrip("."): names[name] for module, name in pairs}
+
+
+_TORCH = optimizers.TORCH | {"muon": kind("muon")}
+_OWN = {name.replace("_", ""): kind(name, None) for name in registry.names("optimizers")}
+_TIMM = {name: kind(name, "timm") for name in ("adopt", "lars", "mars")}
+_ADAFACTOR = kind("adafactor", "transformers", only={"warmup_init": False})
 OPTIMIZERS: dict[str, Section] = {
-    **{
-        f"{module}{name}": {"name": name.lower()}
-        for name in _TORCH_OPTIMIZERS
-        for module in ("", "torch.optim.", f"torch.optim.{name.lower()}.", "optfactory.optim.")
-    },
-    # Paging moves the state between devices, and leaves the formula alone.
-    **{
-        f"bitsandbytes.optim.{name}": {"name": "adamw"}
-        for name in ("AdamW", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit")
-    },
-    "lion_pytorch.Lion": {"name": "lion", "convention": None},
+    **_paths(". torch.optim torch.optim.{}", _TORCH),
+    **_paths("optfactory.optim", _OWN | _TORCH),
+    **_paths("bitsandbytes.optim", optimizers.BITSANDBYTES),
+    **_paths("torchao.optim torchao.prototype.low_bit_optim", optimizers.TORCHAO),
+    **_paths(
+        "timm.optim timm.optim.{}", _TIMM | {name: kind(name, None) for name in ("adan", "lion")}
+    ),
+    **_paths("transformers transformers.optimization", {"adafactor": _ADAFACTOR}),
+    **_paths("apex.optimizers deepspeed.ops.adam", {"fusedadam": optimizers.FUSED_ADAM}),
+    **_paths("prodigyopt prodigyopt.{}", {"prodigy": kind("prodigy", None, only={"slice_p": 1})}),
+    "deepspeed.ops.adam.deepspeedcpuadam": optimizers.FUSED_ADAM,
+    "deepspeed.ops.lamb.fusedlamb": optimizers.FUSED_LAMB,
+    "lion_pytorch.lion": kind("lion", None),
+    "schedulefree.adamwschedulefree": kind("schedule_free_adamw", None),
+    "soap.soap": kind("soap", None),
 }
 
 
@@ -42,44 +55,28 @@ def _warmed(name: str) -> Reader:
     return read
 
 
-_TRANSFORMERS_FUNCTIONS = {
-    "get_linear_schedule_with_warmup": "linear",
-    "get_cosine_schedule_with_warmup": "cosine",
-    "get_cosine_with_hard_restarts_schedule_with_warmup": "cosine_with_restarts",
-    "get_polynomial_decay_schedule_with_warmup": "polynomial",
-    "get_constant_schedule_with_warmup": "constant_with_warmup",
-    "get_inverse_sqrt_schedule": "inverse_sqrt",
-    "get_wsd_schedule": "warmup_stable_decay",
+_WARMED = {
+    **{f"get_{name}_schedule_with_warmup": _warmed(name) for name in ("linear", "cosine")},
+    "get_cosine_with_hard_restarts_schedule_with_warmup": _warmed("cosine_with_restarts"),
+    "get_polynomial_decay_schedule_with_warmup": _warmed("polynomial"),
+    "get_constant_schedule_with_warmup": _warmed("constant_with_warmup"),
+    "get_inverse_sqrt_schedule": _warmed("inverse_sqrt"),
+    "get_wsd_schedule": _warmed("warmup_stable_decay"),
 }
-_TORCHTUNE_MODULES = ("modules", "modules.lr_schedulers", "training", "training.lr_schedulers")
-
+_CLI = "lightning.pytorch.cli pytorch_lightning.cli pytorch_lightning.utilities.cli"
+_TORCHTUNE = " ".join(f"torchtune.{m} torchtune.{m}.lr_schedulers" for m in ("modules", "training"))
 SCHEDULERS: dict[str, Reader] = {
-    **{
-        f"{module}{name}": reader
-        for name, reader in TORCH_SCHEDULERS.items()
-        for module in ("", "torch.optim.lr_scheduler.", "optfactory.optim.lr_scheduler.")
-    },
-    **{
-        f"{module}.cli.reducelronplateau": TORCH_SCHEDULERS["reducelronplateau"]
-        for module in ("lightning.pytorch", "pytorch_lightning", "pytorch_lightning.utilities")
-    },
-    **{
-        f"{module}.{function}": _warmed(name)
-        for function, name in _TRANSFORMERS_FUNCTIONS.items()
-        for module in ("transformers", "transformers.optimization")
-    },
-    **{
-        f"torchtune.{module}.get_cosine_schedule_with_warmup": _warmed("cosine")
-        for module in _TORCHTUNE_MODULES
-    },
+    **_paths(". torch.optim.lr_scheduler", TORCH_SCHEDULERS),
+    **_paths(_CLI, {"reducelronplateau": TORCH_SCHEDULERS["reducelronplateau"]}),
+    **_paths("transformers transformers.optimization", _WARMED),
+    **_paths(_TORCHTUNE, {"get_cosine_schedule_with_warmup": _warmed("cosine")}),
 }
 
 
-def look_up(node: Config, key: str, table: dict[str, Any]) -> Any:
-    """Return the table's entry for the path under `key`."""
+def known_path(node: Config, key: str, table: Mapping[str, Any]) -> str:
+    """Return the path under `key` as the table spells it."""
     path = str(node.value(key)).strip()
-    for known, entry in table.items():
-        if known.lower() == path.lower():
-            return entry
-    names = ", ".join(sorted({known.split(".")[-1].lower() for known in table}))
-    raise node.refusal(key, f"{shown(path)} cannot be honoured. The known classes are {names}.")
+    if path.lower() not in table:
+        known = ", ".join(sorted({one.rpartition(".")[0].split(".")[0] for one in table} - {""}))
+        raise node.refusal(key, f"{shown(path)} cannot be honoured. Some classes of {known} can.")
+    return path.lower()

@@ -4,43 +4,28 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from optfactory import registry
-from optfactory.errors import at
-from optfactory.options import REQUIRED
-from optfactory.recipe.dialects.config import Config
-from optfactory.recipe.schedules.spec import RunLength
-from optfactory.rules import Rule
+from optfactory.options import REQUIRED, Count, Number, Option
+from optfactory.recipe.dialects import Config, RunLength
 
 Section: TypeAlias = dict[str, Any]
+SHAPES = {"linear": "linear", "cosine": "cosine", "1_sqrt": "sqrt"}
+STEPS = Count(REQUIRED, low=1)
 
 
-def optimizer_from(
-    arguments: Config,
-    name: str,
-    convention: str | None = "torch",
-    stated: Section | None = None,
-    **defaults: Any,
-) -> Section:
-    """Return the optimizer section for a mapping whose unread keys all go to the constructor.
-
-    `stated` holds values read from elsewhere, and `defaults` the tool's departures from the rule's.
-    """
-    rule: Rule = registry.find("optimizers", name, Rule)
-    arguments.ignore("foreach", "fused", why="only chooses an implementation")
-    given = {key: arguments.value(key) for key in list(arguments.unread()) if key in arguments}
-    with at(*arguments.path):
-        values = (stated or {}) | rule.normalise(given, convention)
-    arguments.ignore(*arguments.unread())
-    filled = {key: option.default for key, option in rule.under(convention).options.items()}
-    for key, value in (filled | defaults).items():
-        if key not in values:
-            arguments.defaulted(key, value)
-    return {"name": name, "convention": convention, **filled, **defaults, **values}
+def recipe_of(optimizer: Section, accumulate: int, skips: bool, **sections: Any) -> Section:
+    """Return a recipe, which `skips` an update that is not finite or else allows it."""
+    storage = {"state_dtype": optimizer.pop("state_dtype", None)}
+    policies = {"accumulate": accumulate, "nonfinite": "skip" if skips else "allow"}
+    return {"optimizer": optimizer, **storage, **policies, **sections}
 
 
-def optimizer_of(name: str, convention: str | None = "torch", **values: Any) -> Section:
-    """Return the optimizer section for values that are already read."""
-    return {"name": name, "convention": convention, **values}
+def section_from(arguments: Config, name: str, **options: Any) -> Section:
+    """Return a schedule. An option is a value, an `Option` to read, or the tool's key and that."""
+    section = {"name": name}
+    for ours, source in options.items():
+        key, option = source if isinstance(source, tuple) else (ours, source)
+        section[ours] = arguments.get(key, option) if isinstance(option, Option) else option
+    return section
 
 
 def without_decay(optimizer: Section, selectors: Iterable[Section]) -> list[Section]:
@@ -90,9 +75,9 @@ def run_total(config: Config, key: str, run: RunLength, epochs: float | None = N
     )
 
 
-def factor(config: Config, key: str, default: float = REQUIRED) -> float:
-    """Read a factor in (0, 1]."""
-    return float(config.number(key, default, above=True, high=1))
+def factor(default: float = REQUIRED) -> Number:
+    """The option for a factor in (0, 1]."""
+    return Number(default, above=True, high=1)
 
 
 def words(data: Mapping[Any, Any], key: str) -> str:

@@ -151,6 +151,10 @@ class Config:
         """Record the value that the tool gives to a key that is absent."""
         self._note(key, "defaulted", value)
 
+    def remark(self, key: str, why: str) -> None:
+        """Add to the report on a key that was read. Loading does not warn."""
+        self.notes[self.name(key)] = self.notes[self.name(key)]._replace(reason=why)
+
     def caution(self, key: str, why: str) -> None:
         """Record a difference from the tool that only the user can make up for. Loading warns."""
         self._opened.add(self.name(key))
@@ -169,7 +173,7 @@ class Config:
 
     def refuse_if_on(self, *keys: str, why: str) -> None:
         """Raise if any of these features is switched on."""
-        for key in filter(self.is_on, keys):
+        if key := next(filter(self.is_on, keys), None):
             raise self.refusal(key, why)
         self.ignore(*keys, why="switched off")
 

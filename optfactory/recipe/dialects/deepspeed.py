@@ -4,16 +4,29 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory.recipe.dialects.common import Section, clip_by_norm, optimizer_from
+from optfactory.options import REQUIRED
+from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects.common import Section, clip_by_norm, recipe_of
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.deepspeed_schedulers import SCHEDULERS
+from optfactory.recipe.dialects.optimizers import (
+    FUSED_LAMB,
+    TORCH,
+    Table,
+    kind,
+    optimizer_from,
+    pick_kind,
+)
 from optfactory.recipe.dialects.settings import setting_of
 from optfactory.recipe.dialects.torch_schedulers import Schedules, read_scheduler
-from optfactory.recipe.schedules.spec import RunLength
 
 _OWN_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu", "gradient_clipping"}
-_OPTIMIZERS = "adam adamw lion adagrad sgd rmsprop adadelta adamax nadam radam".split()
+_OPTIMIZERS: Table = TORCH | {
+    "lamb": FUSED_LAMB,
+    "lion": kind("lion", None, lr=1e-3, beta2=0.999),
+    "muon": "ZeRO scales a kernel's step by its window, and picks the hidden matrices by name",
+    **dict.fromkeys(("onebitadam", "zerooneadam", "onebitlamb"), "it compresses the momentum"),
+}
 
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
@@ -33,19 +46,17 @@ def _convert(config: Config, run: RunLength) -> Section:
         )
     optimizer = read_optimizer(config)
     schedules = read_schedules(config, optimizer, run) if config.is_on("scheduler") else {}
-    return {"optimizer": optimizer, "schedules": schedules, **read_loop(config)}
+    return in_loop(config, optimizer, schedules=schedules)
 
 
-def read_loop(config: Config) -> Section:
-    """Return the recipe's clipping, accumulation and handling of overflow."""
+def in_loop(config: Config, optimizer: Section, **sections: Any) -> Section:
+    """Return the recipe, with DeepSpeed's clipping, accumulation and handling of overflow."""
     zero = config.section("zero_optimization")
     if "zenflow" in zero:
         raise zero.refusal("zenflow", "Selective updates cannot be honoured.")
-    return {
-        "clip": clip_by_norm(config.number("gradient_clipping", 1.0, low=-math.inf)),
-        "accumulate": _accumulation(config),
-        "nonfinite": "skip" if _skips_overflow(config, zero.count("stage", 0)) else "allow",
-    }
+    clip = clip_by_norm(config.number("gradient_clipping", 1.0, low=-math.inf))
+    skips = _skips_overflow(config, zero.count("stage", 0))
+    return recipe_of(optimizer, _accumulation(config), skips, clip=clip, **sections)
 
 
 def _skips_overflow(config: Config, stage: int) -> bool:
@@ -76,30 +87,23 @@ def _params(section: Config) -> Config:
 def read_optimizer(config: Config) -> Section:
     """Return the optimizer of the `optimizer` section."""
     section = config.section("optimizer")
-    name, params = section.pick("type", {name: name for name in _OPTIMIZERS}), _params(section)
-    if name == "lion":
-        return optimizer_from(params, name, None, lr=1e-3, beta2=0.999)
-    if name not in ("adam", "adamw"):
-        return optimizer_from(params, name)
-    decoupled = params.flag("adam_w_mode", True) or name == "adamw"
-    params.require("bias_correction", True)
-    params.ignore("set_grad_none", "fp32_optimizer_states", why="only changes the storage")
-    # PyTorch's own AdamW decays by default, and DeepSpeed's does not.
-    decay = 0.01 if params.flag("torch_adam") and decoupled else 0.0
-    return optimizer_from(params, "adamw" if decoupled else "adam", weight_decay=decay)
+    chosen, params = pick_kind(section, "type", _OPTIMIZERS, REQUIRED), _params(section)
+    if chosen["name"] in ("adam", "adamw"):
+        decoupled = params.flag("adam_w_mode", True) or chosen["name"] == "adamw"
+        params.require("bias_correction", True)
+        # PyTorch's own AdamW decays by default, and DeepSpeed's does not.
+        decay = 0.01 if params.flag("torch_adam") and decoupled else 0.0
+        chosen = kind("adamw" if decoupled else "adam", weight_decay=decay)
+    return optimizer_from(params, chosen)
 
 
 def _accumulation(config: Config) -> int:
-    key, whole, micro = (
-        "gradient_accumulation_steps",
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-    )
+    key = "gradient_accumulation_steps"
+    whole, micro = "train_batch_size", "train_micro_batch_size_per_gpu"
     if key in config or whole not in config or micro not in config:
         config.ignore(whole, micro, why="batches are the training loop's")
         return int(config.count(key, 1, low=1))
-    ratio = config.count(whole, low=1) / config.count(micro, low=1)
-    if ratio != 1:
+    if (ratio := config.count(whole, low=1) / config.count(micro, low=1)) != 1:
         raise config.refusal(
             key,
             f"DeepSpeed sets this to {ratio:g} divided by the number of devices, which the file "

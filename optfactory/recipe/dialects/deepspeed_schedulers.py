@@ -1,10 +1,9 @@
 """The schedules of `deepspeed.runtime.lr_schedules`, which step once per update."""
 
-from optfactory.options import Choice
+from optfactory.options import REQUIRED, Choice
+from optfactory.recipe.dialects import Config, RunLength
 from optfactory.recipe.dialects.common import Section, held, sequence
-from optfactory.recipe.dialects.config import Config
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Reader, Schedules
-from optfactory.recipe.schedules.spec import RunLength
 
 
 def _ramp(params: Config, start: float) -> Section:
@@ -27,10 +26,8 @@ def _warmup(params: Config, optimizer: Section, run: RunLength) -> Schedules:
 
 
 def _total(params: Config, run: RunLength, ramp: Section) -> int:
-    if run.total_steps and "total_num_steps" not in params:
-        params.defaulted("total_num_steps", run.total_steps)
-        return max(run.total_steps, int(ramp["warmup_steps"]))
-    return int(max(params.count("total_num_steps", low=1), ramp["warmup_steps"]))
+    total = params.count("total_num_steps", run.total_steps or REQUIRED, low=1)
+    return int(max(total, ramp["warmup_steps"]))
 
 
 def _warmup_decay(params: Config, optimizer: Section, run: RunLength) -> Schedules:

@@ -7,22 +7,17 @@ import glob
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory.options import Choice, spelled
-from optfactory.recipe.dialects.common import Section, optimizer_of, sequence, words
+from optfactory.options import REQUIRED, Choice, spelled
+from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects.common import Section, factor, recipe_of, sequence, words
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.optimizers import kind
 from optfactory.recipe.dialects.signatures import ESPNET2, TIMM, marks_espnet1, names_classes
-from optfactory.recipe.schedules.spec import RunLength
 
 _LM_KEYS = {"gradclip", "batchsize", "schedulers", "maxlen", "epoch", "layer", "unit"}
-_TRANSLATION_KEYS = {
-    "lr_decay",
-    "asr_weight",
-    "mt_weight",
-    "multilingual",
-    "replace_sos",
-    "tie_classifier",
-}
+_TRANSLATION_KEYS = frozenset(
+    "lr_decay asr_weight mt_weight multilingual replace_sos tie_classifier".split()
+)
 # A config for Tacotron 2, the default TTS model, need not name it.
 _TTS_KEYS = frozenset(
     "batch_sort_key bce_pos_weight cumulate_att_w econv_layers embed_dim postnet_layers "
@@ -109,15 +104,15 @@ def _speech_optimizer(config: Config, name: str, task: str, chainer: bool) -> Se
         values["eps"] = config.number("eps", 1e-6)
     if not chainer:
         values["weight_decay"] = config.number("weight-decay", 1e-6 if task == "tts" else 0.0)
-    return optimizer_of(name, _convention(chainer), **values)
+    return kind(name, _convention(chainer), **values)
 
 
 def _decay_when_worse(config: Config, name: str, task: str) -> Section:
     """After a validation that is worse than the best, `eps` or `lr` shrinks."""
     if name == "adadelta":
-        target, drop = "eps", config.number("eps-decay", 0.01, above=True, high=1)
+        target, drop = "eps", config.get("eps-decay", factor(0.01))
     elif task == "translation":
-        target, drop = "lr", config.number("lr-decay", 1.0, above=True, high=1)
+        target, drop = "lr", config.get("lr-decay", factor(1.0))
     else:
         return {}
     choices = ("acc", "loss", "loss_eps_decay_only")
@@ -145,13 +140,11 @@ def _noam(config: Config, task: str, module: str, chainer: bool) -> Section:
         length = _last_of(config, "optimizer-warmup-steps", length)
     lr = config.number(rate, 1.0 if task == "tts" else 10.0)
     warmup = config.count(length, 4000 if task == "tts" else 25000, low=1)
-    if transducer:
-        size = config.count("noam-adim", low=1)
-    else:
-        size = config.count("adim", 384 if task == "tts" else 320, low=1)
+    width = ("noam-adim", REQUIRED) if transducer else ("adim", 384 if task == "tts" else 320)
+    size = config.count(*width, low=1)
     schedule = {"name": "noam", "model_size": size, "warmup_steps": warmup}
     return {
-        "optimizer": optimizer_of("adam", _convention(chainer), lr=lr, beta2=0.98, eps=1e-9),
+        "optimizer": kind("adam", _convention(chainer), lr=lr, beta2=0.98, eps=1e-9),
         # Chainer's extension sets the first rate twice.
         "schedule": sequence(schedule | {"steps": 1}, schedule) if chainer else schedule,
     }
@@ -180,13 +173,10 @@ def _language_model(config: Config, chainer: bool) -> Section:
     schedules = dict(_lm_schedule(config, pair, values) for pair in _scheduler_pairs(config))
     inert = [key for key in config.unread() if spelled(key).startswith(("lr_noam", "lr_cosine"))]
     config.ignore("lr", "eps", "rho", "beta1", "beta2", *inert, why="nothing reads it")
-    return {
-        "optimizer": optimizer_of(name, _convention(chainer), **values),
-        "schedules": {key: schedule for key, schedule in schedules.items() if schedule},
-        "clip": _clip(config, "gradclip", 5.0, chainer),
-        "accumulate": config.count("accum-grad", 1, low=1),
-        "nonfinite": "allow",
-    }
+    optimizer = kind(name, _convention(chainer), **values)
+    recipe = recipe_of(optimizer, config.count("accum-grad", 1, low=1), skips=False)
+    schedules = {key: schedule for key, schedule in schedules.items() if schedule}
+    return recipe | {"schedules": schedules, "clip": _clip(config, "gradclip", 5.0, chainer)}
 
 
 def _scheduler_pairs(config: Config) -> list[list[str]]:
@@ -197,20 +187,16 @@ def _scheduler_pairs(config: Config) -> list[list[str]]:
 
 def _lm_schedule(config: Config, pair: list[str], values: Section) -> tuple[str, Section | None]:
     """The scheduler runs after each update, so the first one has the unscaled value."""
-    if (
-        len(pair) != 2
-        or pair[0] not in ("lr", *values)
-        or pair[1] not in ("none", "noam", "cosine")
-    ):
+    if pair[1:] not in (["none"], ["noam"], ["cosine"]) or pair[0] not in ("lr", *values):
         raise config.refusal(
             "schedulers",
             f"Expected KEY=noam, KEY=cosine or KEY=none, with a KEY of {', '.join(values)}.",
         )
-    key, kind = pair
-    if kind == "none":
+    key, shape = pair
+    if shape == "none":
         return key, None
-    warmup = config.count(f"{key}-{kind}-warmup", 1000, low=int(kind == "noam"))
-    if kind == "noam":
+    warmup = config.count(f"{key}-{shape}-warmup", 1000, low=int(shape == "noam"))
+    if shape == "noam":
         return key, {"name": "inverse_sqrt", "warmup_steps": warmup, "offset": -1}
     total = config.count(f"{key}-cosine-total", 100_000, low=1)
     # There is no ramp: the wave is only shifted, so that it peaks after the warm-up.
@@ -226,8 +212,4 @@ def _convention(chainer: bool) -> str:
     return "chainer" if chainer else "torch"
 
 
-espnet1 = Dialect(
-    summary="ESPnet 1's ASR, LM, TTS and translation configs.",
-    recognises=_recognises,
-    convert=_convert,
-)
+espnet1 = Dialect(summary="ESPnet 1's training configs.", recognises=_recognises, convert=_convert)

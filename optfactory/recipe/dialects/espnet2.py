@@ -5,26 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import Option, spelled
+from optfactory.recipe.dialects import Dialect, RunLength
 from optfactory.recipe.dialects.common import (
     Section,
     clip_by_norm,
     epoch_length,
-    optimizer_from,
     without_decay,
     words,
 )
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.espnet2_schedulers import PER_EPOCH, SCALING, SCHEDULERS
+from optfactory.recipe.dialects.optimizers import FUSED_ADAM, TORCH, kind, optimizer_from
 from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, marks_espnet1, names_classes
 from optfactory.recipe.dialects.torch_schedulers import read_scheduler
-from optfactory.recipe.schedules.spec import RunLength
 
-_OPTIMIZERS: dict[str, Section] = {
-    **{name: {"name": name} for name in "adadelta adagrad adam adamax adamw radam rmsprop".split()},
-    "sgd": {"name": "sgd", "lr": 0.1},
-    "fusedadam": {"name": "adamw", "weight_decay": 0.0},
-}
+_OPTIMIZERS = {name: TORCH[name] for name in TORCH.keys() - {"nadam", "adafactor"}}
+_OPTIMIZERS |= {"sgd": kind("sgd", lr=0.1), "fusedadam": FUSED_ADAM}
 _S4_KERNEL = r"\.kernel\.kernel\.(log_dt|A|B|P|inv_[Aw]_real|[Aw]_imag)$"
 _NORMS = ["batch_norm", "group_norm", "instance_norm", "layer_norm"]
 
@@ -33,11 +29,8 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if keys & ESPNET2:
         return True
-    if (
-        keys & {"opt", "optimizer", "learning_rate", *HUGGINGFACE}
-        or marks_espnet1(data)
-        or names_classes(data)
-    ):
+    others = keys & {"opt", "optimizer", "learning_rate", *HUGGINGFACE}
+    if others or marks_espnet1(data) or names_classes(data):
         return False
     named = words(data, "optim") in _OPTIMIZERS or words(data, "scheduler") in SCHEDULERS
     return named or not {"max_epoch", "accum_grad", "grad_clip"}.isdisjoint(data)
@@ -79,8 +72,8 @@ def _convert(config: Config, run: RunLength) -> Section:
 
 
 def _optimizer_and_schedules(config: Config, suffix: str, run: RunLength) -> Section:
-    kind = config.pick(f"optim{suffix}", _OPTIMIZERS, "adadelta")
-    optimizer = optimizer_from(config.section(f"optim{suffix}_conf"), **kind)
+    chosen = config.pick(f"optim{suffix}", _OPTIMIZERS, "adadelta")
+    optimizer = optimizer_from(config.section(f"optim{suffix}_conf"), chosen)
     key = f"scheduler{suffix}"
     if not config.is_on(key):
         config.value(key, None)

@@ -3,27 +3,14 @@
 from itertools import pairwise
 
 from optfactory.options import Count, Number
+from optfactory.recipe.dialects import Config, RunLength
 from optfactory.recipe.dialects.common import Section, factor, held, sequence
-from optfactory.recipe.dialects.config import Config
-from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, plateau
-from optfactory.recipe.schedules.spec import RunLength
+from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, direct, plateau
 
 PER_EPOCH = ("steplr", "multisteplr", "exponentiallr", "cosineannealinglr")
 # These multiply each group's rate by the same factor.
 SCALING = ("warmuplr", "noamlr", "warmupsteplr", "steplr", "multisteplr", "exponentiallr")
-
-
-def _warmup(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    return {"lr": {"name": "inverse_sqrt", "warmup_steps": _warmup_steps(args)}}
-
-
-def _warmup_steps(args: Config) -> int:
-    return int(args.count("warmup_steps", 25000, low=1))
-
-
-def _noam(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    size = args.count("model_size", 320, low=1)
-    return {"lr": {"name": "noam", "model_size": size, "warmup_steps": _warmup_steps(args)}}
+_WARMUP = Count(25000, low=1)
 
 
 def _piecewise(args: Config, optimizer: Section, run: RunLength) -> Schedules:
@@ -43,11 +30,11 @@ def _piecewise(args: Config, optimizer: Section, run: RunLength) -> Schedules:
 
 
 def _warmup_step(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    warmup, epoch = _warmup_steps(args), args.count("steps_per_epoch", 10000, low=1)
+    warmup, epoch = args.get("warmup_steps", _WARMUP), args.count("steps_per_epoch", 10000, low=1)
     drops = {
         "name": "step",
         "step_size": args.count("step_size", 1, low=1) * epoch,
-        "gamma": factor(args, "gamma", 0.1),
+        "gamma": args.get("gamma", factor(0.1)),
         # Drops count from the start of the epoch in which the warm-up ends.
         "offset": warmup % epoch + 1,
     }
@@ -56,7 +43,7 @@ def _warmup_step(args: Config, optimizer: Section, run: RunLength) -> Schedules:
 
 def _warmup_plateau(args: Config, optimizer: Section, run: RunLength) -> Schedules:
     # The constructor sets no rate, so the first update has the full one.
-    warmup = _warmup_steps(args)
+    warmup = args.get("warmup_steps", _WARMUP)
     # Each later step of the warm-up overwrites a drop.
     ramp = {"warmup_steps": warmup, "offset": -1, "hold_steps": warmup - 1}
     return {"lr": plateau(args, optimizer, run)["lr"] | ramp}
@@ -70,7 +57,7 @@ def _warmup_restarts(args: Config, optimizer: Section, run: RunLength) -> Schedu
         "warmup_steps": warmup,
         "decay_steps": args.count("first_cycle_steps", low=warmup + 1) - warmup,
         "cycle_growth": args.number("cycle_mult", 1.0, low=1),
-        "cycle_decay": factor(args, "gamma", 1.0),
+        "cycle_decay": args.get("gamma", factor(1.0)),
         "min_lr": args.number("min_lr", 0.001),
     }
     if warmup:
@@ -79,16 +66,11 @@ def _warmup_restarts(args: Config, optimizer: Section, run: RunLength) -> Schedu
     return {"lr": sequence(held(cycles["min_lr"], 1), cycles | {"offset": 1})}
 
 
+_PER_UPDATE = ("cycliclr", "onecyclelr", "cosineannealingwarmrestarts")
 SCHEDULERS = {
-    **{
-        name: TORCH_SCHEDULERS[name]
-        for name in (
-            *PER_EPOCH,
-            *("reducelronplateau", "cycliclr", "onecyclelr", "cosineannealingwarmrestarts"),
-        )
-    },
-    "warmuplr": _warmup,
-    "noamlr": _noam,
+    **{name: TORCH_SCHEDULERS[name] for name in (*PER_EPOCH, *_PER_UPDATE, "reducelronplateau")},
+    "warmuplr": direct("inverse_sqrt", warmup_steps=_WARMUP),
+    "noamlr": direct("noam", model_size=Count(320, low=1), warmup_steps=_WARMUP),
     "piecewiselinearwarmuplr": _piecewise,
     "warmupsteplr": _warmup_step,
     "warmupreducelronplateau": _warmup_plateau,

@@ -7,43 +7,16 @@ from typing import Any
 
 from optfactory.errors import shown
 from optfactory.options import as_mapping
-from optfactory.recipe.dialects import deepspeed
-from optfactory.recipe.dialects.common import (
-    Section,
-    clip_by_norm,
-    optimizer_from,
-    optimizer_of,
-    run_total,
-    without_decay,
-)
+from optfactory.recipe.dialects import Dialect, RunLength, deepspeed
+from optfactory.recipe.dialects.common import Section, clip_by_norm, recipe_of, run_total
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
 from optfactory.recipe.dialects.huggingface_deepspeed import completed
+from optfactory.recipe.dialects.huggingface_optimizers import read_betas, read_optimizer
 from optfactory.recipe.dialects.huggingface_schedulers import WARMED_SCHEDULERS, Timing
 from optfactory.recipe.dialects.signatures import ESPNET2, HUGGINGFACE, names_classes
 from optfactory.recipe.dialects.torch_schedulers import plateau, read_scheduler
 from optfactory.recipe.files import read_file, read_value
-from optfactory.recipe.schedules.spec import RunLength
 
-# The 8-bit and low-rank optimizers follow other formulas, so they are not here.
-_OPTIMIZERS = {
-    **dict.fromkeys(
-        "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_apex_fused "
-        "paged_adamw_32bit".split(),
-        "adamw",
-    ),
-    **dict.fromkeys(("lion_32bit", "paged_lion_32bit"), "lion"),
-    **{name: name for name in ("sgd", "adagrad", "rmsprop")},
-}
-_OPTIM_ARGS = {
-    "sgd": ("momentum", "dampening", "nesterov"),
-    "adagrad": ("lr_decay", "eps"),
-    "rmsprop": ("momentum", "alpha", "eps", "centered"),
-}
-_UNDECAYED = [
-    {"regex": r"(?i)bias|layernorm|rmsnorm|(^|[._])norm($|\.)"},
-    {"kind": "layer_norm"},
-]
 # Programs built on the Trainer put these beside its keys, and change the optimizer with them.
 _OTHER_TRAINERS = (
     *("optimizer", "lr_scheduler", "loraplus_lr_ratio", "embedding_learning_rate"),
@@ -73,7 +46,6 @@ def _convert(config: Config, run: RunLength) -> Section:
         also = "".join(f", nor can {key}" for key in others[1:])
         raise config.refusal(others[0], f"This key of another trainer cannot be honoured{also}.")
     config.ignore(*_OTHER_TRAINERS, why="switched off")
-    config.refuse_if_on("adafactor", why="Hugging Face's Adafactor cannot be honoured.")
     engine = config.peek("deepspeed")
     if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{") or _is_json_file(engine):
         return _on_deepspeed(config, run)
@@ -85,21 +57,16 @@ def _convert(config: Config, run: RunLength) -> Section:
             "To train without it, pass the override deepspeed=null.",
         )
     config.ignore("deepspeed", why="switched off")
-    optimizer = _optimizer(config)
-    return {
-        "optimizer": optimizer,
-        "schedules": _schedules(config, optimizer, run),
-        "groups": without_decay(optimizer, _UNDECAYED),
-        "clip": clip_by_norm(_max_grad_norm(config)),
-        "accumulate": config.count("gradient_accumulation_steps", 1, low=1),
-        "nonfinite": "skip" if config.flag("fp16") else "allow",
-    }
+    optimizer, groups = read_optimizer(config)
+    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
+    recipe = recipe_of(optimizer, accumulate, config.flag("fp16"), groups=groups)
+    schedules = _schedules(config, optimizer, run)
+    return recipe | {"schedules": schedules, "clip": clip_by_norm(_max_grad_norm(config))}
 
 
-def _max_grad_norm(config: Config) -> float | None:
+def _max_grad_norm(config: Config) -> Any:
     default = None if config.states("max_grad_norm") else 1.0
-    limit: float | None = config.number("max_grad_norm", default, low=-math.inf, infinite=True)
-    return limit
+    return config.number("max_grad_norm", default, low=-math.inf, infinite=True)
 
 
 def _on_deepspeed(config: Config, run: RunLength) -> Section:
@@ -109,7 +76,7 @@ def _on_deepspeed(config: Config, run: RunLength) -> Section:
         "gradient_accumulation_steps": lambda: accumulate,
         "gradient_clipping": lambda: _max_grad_norm(config) or 0.0,
         "optimizer.params.lr": lambda: config.number("learning_rate", 5e-5),
-        "optimizer.params.betas": lambda: _betas(config),
+        "optimizer.params.betas": lambda: read_betas(config),
         "optimizer.params.eps": lambda: config.number("adam_epsilon", 1e-8),
         "optimizer.params.weight_decay": lambda: config.number("weight_decay", 0.0),
         "scheduler.params.warmup_max_lr": lambda: config.number("learning_rate", 5e-5),
@@ -131,44 +98,13 @@ def _on_deepspeed(config: Config, run: RunLength) -> Section:
                 "max_grad_norm", "DeepSpeed clips at 1 instead, unless gradient_clipping is 'auto'."
             )
     own = "optimizer" in engine
-    optimizer = deepspeed.read_optimizer(engine) if own else _optimizer(config)
+    optimizer, groups = (deepspeed.read_optimizer(engine), []) if own else read_optimizer(config)
     if "scheduler" in engine:
         schedules = deepspeed.read_schedules(engine, optimizer, run)
     else:
         schedules = _schedules(config, optimizer, run)
     config.ignore(*_REPLACEABLE, why="the deepspeed section replaces it")
-    groups = [] if own else without_decay(optimizer, _UNDECAYED)
-    recipe = {"optimizer": optimizer, "schedules": schedules, "groups": groups}
-    return recipe | deepspeed.read_loop(engine)
-
-
-def _betas(config: Config) -> tuple[float, float]:
-    return (
-        config.number("adam_beta1", 0.9, high=1, below=True),
-        config.number("adam_beta2", 0.999, high=1, below=True),
-    )
-
-
-def _optimizer(config: Config) -> Section:
-    name = config.pick("optim", _OPTIMIZERS, "adamw_torch")
-    values = {
-        "lr": config.number("learning_rate", 5e-5),
-        "weight_decay": config.number("weight_decay", 0.0),
-    }
-    if name in _OPTIM_ARGS:
-        pairs = [pair.partition("=") for pair in str(config.value("optim_args", "")).split(",")]
-        given = {key.strip(): value for key, _, value in pairs if key.strip() in _OPTIM_ARGS[name]}
-        optimizer = optimizer_from(Config(given, ("optim_args",), config.root), name, stated=values)
-    else:
-        values["beta1"], values["beta2"] = _betas(config)
-        if name == "adamw":
-            values["eps"] = config.number("adam_epsilon", 1e-8)
-        optimizer = optimizer_of(name, "torch" if name == "adamw" else None, **values)
-    config.ignore(
-        *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
-        why=f"{name} does not read it",
-    )
-    return optimizer
+    return deepspeed.in_loop(engine, optimizer, schedules=schedules, groups=groups)
 
 
 def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:

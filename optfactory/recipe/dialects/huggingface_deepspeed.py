@@ -6,7 +6,7 @@ from typing import Any
 
 from optfactory.errors import shown
 from optfactory.options import Number, Numbers, Option, Switch
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects import Config
 from optfactory.recipe.overrides import apply_overrides
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from optfactory.recipe.dialects.common import Section, held, sequence
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects import Config
+from optfactory.recipe.dialects.common import SHAPES, Section, held, sequence
 
 
 class Timing(NamedTuple):
@@ -26,10 +26,6 @@ class Timing(NamedTuple):
         return max(self.total(), self.warmup + 1)
 
 
-def _linear(args: Config, timing: Timing) -> Section:
-    return timing.decay("linear") | {"total_steps": max(timing.total(), timing.warmup)}
-
-
 def _cosine(args: Config, timing: Timing) -> Section:
     return timing.decay("cosine", cycles=args.number("num_cycles", 0.5))
 
@@ -37,13 +33,8 @@ def _cosine(args: Config, timing: Timing) -> Section:
 def _min_lr(args: Config, timing: Timing) -> float:
     if ("min_lr" in args) == ("min_lr_rate" in args):
         raise args.refusal("min_lr", "This scheduler needs exactly one of min_lr and min_lr_rate.")
-    return float(
-        args.number("min_lr") if "min_lr" in args else timing.lr * args.number("min_lr_rate")
-    )
-
-
-def _cosine_with_min_lr(args: Config, timing: Timing) -> Section:
-    return _cosine(args, timing) | {"min_lr": _min_lr(args, timing)}
+    key, unit = ("min_lr", 1.0) if "min_lr" in args else ("min_lr_rate", timing.lr)
+    return float(unit * args.number(key))
 
 
 def _cosine_warmup_with_min_lr(args: Config, timing: Timing) -> Section:
@@ -51,13 +42,8 @@ def _cosine_warmup_with_min_lr(args: Config, timing: Timing) -> Section:
     rise: Section = {"name": "constant", "warmup_steps": timing.warmup, "steps": timing.warmup}
     if (start := args.number("warmup_lr_rate", None)) is not None:
         rise |= {"warmup_steps": max(timing.warmup - 1, 1), "warmup_from": start * timing.lr}
-    fall = {
-        "name": "cosine",
-        "total_steps": timing.decay_end() - timing.warmup,
-        "cycles": args.number("num_cycles", 0.5),
-        "min_lr": _min_lr(args, timing),
-        "offset": 1,
-    }
+    fall = {"name": "cosine", "total_steps": timing.decay_end() - timing.warmup, "offset": 1}
+    fall |= {"cycles": args.number("num_cycles", 0.5), "min_lr": _min_lr(args, timing)}
     return sequence(rise, fall)
 
 
@@ -74,10 +60,6 @@ def _polynomial(args: Config, timing: Timing) -> Section:
     return timing.decay("polynomial", min_lr=args.number("lr_end", 1e-7), power=power)
 
 
-def _constant_with_warmup(args: Config, timing: Timing) -> Section:
-    return {"name": "constant", **timing.ramp}
-
-
 def _inverse_sqrt(args: Config, timing: Timing) -> Section:
     timescale = args.count("timescale", timing.warmup or 10_000, low=1)
     rise = {"name": "constant", **timing.ramp, "steps": timing.warmup}
@@ -89,7 +71,6 @@ def _warmup_stable_decay(args: Config, timing: Timing) -> Section:
     floor = timing.lr * args.number("min_lr_ratio", 0.0)
     args.require("num_cycles", 0.5)
     ramps = {"linear": None, "cosine": "cosine"}
-    shapes = {"linear": "linear", "cosine": "cosine", "1_sqrt": "sqrt"}
     return {
         "name": "warmup_stable_decay",
         "warmup_steps": timing.warmup,
@@ -97,19 +78,19 @@ def _warmup_stable_decay(args: Config, timing: Timing) -> Section:
         "warmup_shape": args.pick("warmup_type", ramps, "linear"),
         "total_steps": timing.total() if stable is None else timing.warmup + stable + decay,
         "decay_steps": decay,
-        "shape": args.pick("decay_type", shapes, "cosine"),
+        "shape": args.pick("decay_type", SHAPES, "cosine"),
         "min_lr": floor,
     }
 
 
 WARMED_SCHEDULERS: dict[str, Callable[[Config, Timing], Section]] = {
-    "linear": _linear,
+    "linear": lambda args, t: t.decay("linear") | {"total_steps": max(t.total(), t.warmup)},
     "cosine": _cosine,
     "cosine_with_restarts": _cosine_with_restarts,
-    "cosine_with_min_lr": _cosine_with_min_lr,
+    "cosine_with_min_lr": lambda args, t: _cosine(args, t) | {"min_lr": _min_lr(args, t)},
     "cosine_warmup_with_min_lr": _cosine_warmup_with_min_lr,
     "polynomial": _polynomial,
-    "constant_with_warmup": _constant_with_warmup,
+    "constant_with_warmup": lambda args, t: {"name": "constant", **t.ramp},
     "inverse_sqrt": _inverse_sqrt,
     "warmup_stable_decay": _warmup_stable_decay,
 }

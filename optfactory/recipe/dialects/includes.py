@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.errors import shown
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects import Config
 from optfactory.recipe.dialects.settings import setting_of
 
 _INCLUDES = ("_base_", "__base__", "base_config", "extends", "include", "includes", "__include__")

@@ -2,25 +2,37 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from optfactory.options import Count, Number
-from optfactory.recipe.dialects.common import Section, factor, held, optimizer_from, sequence
+from optfactory.options import REQUIRED, Count, Number
+from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects.common import (
+    STEPS,
+    Section,
+    factor,
+    held,
+    recipe_of,
+    section_from,
+    sequence,
+)
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.optimizers import kind, optimizer_from
 from optfactory.recipe.dialects.settings import setting_of
-from optfactory.recipe.schedules.spec import RunLength
 
-_OPTIMIZERS = {
-    name: name for name in "sgd adam adamw adamax nadam rmsprop adagrad adadelta lion lamb".split()
-}
+_NAMES = "sgd adam adamw adamax nadam rmsprop adagrad adadelta adafactor lion lamb muon"
+_OPTIMIZERS = {name: kind(name, "keras") for name in _NAMES.split()}
+# Keras's average weights all updates alike, and its decay passes z by.
+_OPTIMIZERS["schedulefreeadamw"] = kind(
+    "schedule_free_adamw", None, weight_lr_power=0.0, only={"weight_decay": 0}
+)
 _MODEL_KEYS = ("compile_config", "training_config")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_config")
 _BARE_KEYS = {"clipnorm", "global_clipnorm", "use_ema", "beta_1"}
 _ENVELOPE_KEYS = ("registered_name", "shared_object_id", "build_config")
 _CLIPS = {"clipnorm": "tensor_norm", "global_clipnorm": "norm", "clipvalue": "value"}
-_EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor")
+_EXECUTION_KEYS = ("jit_compile", "is_legacy_optimizer", "loss_scale_factor", "relative_step")
 
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
@@ -42,19 +54,28 @@ def _convert(config: Config, run: RunLength) -> Section:
     if scaled:
         config = config.section("config").section("inner_optimizer")
     if "class_name" in config:
-        name, args = config.pick("class_name", _OPTIMIZERS), _arguments(config)
+        chosen, args = config.pick("class_name", _OPTIMIZERS), _arguments(config)
     else:
-        name, args = _from_label(config), config
-    _refuse_older_formulas(name, args)
+        chosen, args = _OPTIMIZERS[_from_label(config)], config
+    _refuse_older_formulas(chosen["name"], args)
     args.ignore("name", why="only a label")
     args.ignore(*_EXECUTION_KEYS, why="does not change the update")
-    args.refuse_if_on("use_ema", why="Keras overwrites the weights with their average.")
-    args.ignore("ema_momentum", "ema_overwrite_frequency", why="use_ema is off")
+    args.refuse_if_on("exclude_layers", why="Give these layers AdamW in the recipe's groups.")
     accumulate = args.count("gradient_accumulation_steps", 1, low=1)
     rate, schedule = _rate(args, accumulate)
-    recipe = {"clip": _clip(args), "accumulate": accumulate, "schedule": schedule}
-    optimizer = optimizer_from(args, name, "keras", stated=rate)
-    return recipe | {"optimizer": optimizer, "nonfinite": "skip" if scaled else "allow"}
+    sections = {"clip": _clip(args), "schedule": schedule, "wrap": _average(args, accumulate)}
+    return recipe_of(optimizer_from(args, chosen, **rate), accumulate, scaled, **sections)
+
+
+def _average(args: Config, accumulate: int) -> Section | None:
+    if not args.flag("use_ema"):
+        args.ignore("ema_momentum", "ema_overwrite_frequency", why="use_ema is off")
+        return None
+    args.refuse_if_on("ema_overwrite_frequency", why="Training cannot go on from the average.")
+    args.caution("use_ema", "Keras's fit ends on the average. Save it inside of.eval_weights.")
+    # Keras averages after each micro-batch.
+    decay = args.number("ema_momentum", 0.99, high=1, below=True) ** accumulate
+    return {"name": "ema", "decay": decay, "copy_first": True}
 
 
 def _arguments(envelope: Config) -> Config:
@@ -123,18 +144,9 @@ def _rate(args: Config, accumulate: int) -> tuple[Section, Section | None]:
     return {"lr": lr}, schedule
 
 
-def _periods(options: Config) -> Section:
-    steps = options.count("decay_steps", low=1)
-    return {"step_length" if options.flag("staircase") else "decay_steps": steps}
-
-
-def _exponential(options: Config) -> tuple[float, Section]:
-    schedule = {"name": "exponential", "gamma": factor(options, "decay_rate"), **_periods(options)}
-    return options.number("initial_learning_rate"), schedule
-
-
-def _inverse_time(options: Config) -> tuple[float, Section]:
-    schedule = {"name": "inverse_time", "rate": options.number("decay_rate"), **_periods(options)}
+def _periodic(name: str, options: Config, **rate: Any) -> tuple[float, Section]:
+    length = "step_length" if options.flag("staircase") else "decay_steps"
+    schedule = section_from(options, name, **rate, **{length: ("decay_steps", STEPS)})
     return options.number("initial_learning_rate"), schedule
 
 
@@ -148,12 +160,9 @@ def _piecewise(options: Config) -> tuple[float, Section]:
 
 def _polynomial(options: Config) -> tuple[float, Section]:
     options.refuse_if_on("cycle", why="A decay that starts again cannot be honoured.")
-    return options.number("initial_learning_rate"), {
-        "name": "polynomial",
-        "total_steps": options.count("decay_steps", low=1),
-        "min_lr": options.number("end_learning_rate", 1e-4),
-        "power": options.number("power", 1.0, above=True),
-    }
+    span = {"total_steps": ("decay_steps", STEPS), "min_lr": ("end_learning_rate", Number(1e-4))}
+    schedule = section_from(options, "polynomial", **span, power=Number(1.0, above=True))
+    return options.number("initial_learning_rate"), schedule
 
 
 def _cosine(options: Config) -> tuple[float, Section]:
@@ -170,7 +179,7 @@ def _cosine(options: Config) -> tuple[float, Section]:
 
 
 def _cosine_restarts(options: Config) -> tuple[float, Section]:
-    lr, decay = options.number("initial_learning_rate"), factor(options, "m_mul", 1.0)
+    lr, decay = options.number("initial_learning_rate"), options.get("m_mul", factor(1.0))
     return lr, {
         "name": "cosine_restarts",
         "cycle_steps": options.count("first_decay_steps", low=1),
@@ -182,8 +191,8 @@ def _cosine_restarts(options: Config) -> tuple[float, Section]:
 
 
 _SCHEDULES: dict[str, Callable[[Config], tuple[float, Section]]] = {
-    "exponentialdecay": _exponential,
-    "inversetimedecay": _inverse_time,
+    "exponentialdecay": partial(_periodic, "exponential", gamma=("decay_rate", factor())),
+    "inversetimedecay": partial(_periodic, "inverse_time", rate=("decay_rate", Number(REQUIRED))),
     "piecewiseconstantdecay": _piecewise,
     "polynomialdecay": _polynomial,
     "cosinedecay": _cosine,

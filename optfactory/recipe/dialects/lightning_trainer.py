@@ -18,7 +18,7 @@ _CALLBACKS = re.compile(
 
 
 def read_trainer(config: Config, marker: str) -> Section:
-    """Return the recipe's clipping, accumulation and handling of overflow."""
+    """Return the recipe's clipping, accumulation, handling of overflow and average."""
     trainers = _trainers(config, marker)
     _refuse_callbacks(config, trainers, marker)
 
@@ -36,8 +36,22 @@ def read_trainer(config: Config, marker: str) -> Section:
     return {
         "clip": {kind: limit} if limit else None,
         "accumulate": agreed("accumulate_grad_batches", Count(1, low=1)),
-        "nonfinite": "skip" if scaled else "allow",
+        "skips": scaled,
+        "wrap": _average(config, marker),
     }
+
+
+def _average(config: Config, marker: str) -> Section | None:
+    for keys, data in mappings(config.data):
+        if str(data.get(marker)).endswith("EMAWeightAveraging"):
+            node = open_at(config, keys)
+            args = node.section("init_args") if marker == "class_path" else node
+            args.require("update_every_n_steps", 1)
+            late = "update_starting_at_step", "update_starting_at_epoch"
+            args.refuse_if_on(*late, why="An average that starts late cannot be honoured.")
+            node.caution(marker, "The recipe keeps this average. Evaluate in of.eval_weights.")
+            return {"name": "ema", "decay": args.number("decay", 0.999), "copy_first": True}
+    return None
 
 
 def _trainers(config: Config, marker: str) -> list[Config]:

@@ -73,10 +73,13 @@ _KEYS = {
         r"torchcompile|device",
     ),
 }
+_PLUGIN = "which the plugin optfactory-dialects reads"
+_AXOLOTL = _Relative(f"Axolotl, {_PLUGIN}", "base_model+datasets base_model+sequence_len")
 _RELATIVES = {
+    None: (_AXOLOTL, _Relative(f"MMEngine, {_PLUGIN}", "optim_wrapper param_scheduler")),
     "huggingface": (
         _Relative("LLaMA-Factory v1", "dist_config batching_strategy model+cutoff_len"),
-        _Relative("Axolotl", "base_model+datasets base_model+sequence_len"),
+        _AXOLOTL,
         _Relative("an Accelerate script", "with_tracking checkpointing_steps max_train_steps"),
         _Relative("a Diffusers script", "pretrained_model_name_or_path+train_batch_size"),
         _Relative("Simple Transformers", "manual_seed reprocess_input_data"),
@@ -108,19 +111,23 @@ def _has_own_key(data: Mapping[Any, Any], own: str) -> bool:
     return any(map(re.compile(own).fullmatch, [*keys, *pairs]))
 
 
+def relative_of(data: Mapping[Any, Any], dialect: str | None, unstated: Any = ()) -> str | None:
+    """Name the relative of a dialect, or of none, that the keys give away."""
+    for relative in _RELATIVES.get(dialect, ()):
+        marks = [mark for mark in relative.marks.split() if keys_of(data) >= set(mark.split("+"))]
+        differing = [key for key in relative.defaults.split() if key in unstated]
+        if marks and (differing or not relative.defaults):
+            named = ", ".join(dict.fromkeys("+".join(marks).split("+")))
+            how = f", whose default for {', '.join(differing)} differs" if differing else ""
+            return f"Going by {named}, this is for {relative.name}{how}."
+    return None
+
+
 def doubt(config: Config, dialect: str) -> str | None:
     """Say why a file that has been read may be another program's, if anything suggests so."""
-    keys = keys_of(config.data)
     defaulted = {note.key for note in config.notes.values() if note.status == "defaulted"}
-    for relative in _RELATIVES.get(dialect, ()):
-        marks = [mark for mark in relative.marks.split() if keys.issuperset(mark.split("+"))]
-        differing = [key for key in relative.defaults.split() if key in defaulted]
-        if marks and (differing or not relative.defaults):
-            what = f"default for {', '.join(differing)}" if differing else "training"
-            named = ", ".join(dict.fromkeys("+".join(marks).split("+")))
-            return (
-                f"Going by {named}, this is for {relative.name}, whose {what} is not {dialect}'s."
-            )
+    if named := relative_of(config.data, dialect, defaulted):
+        return named
     if dialect not in _KEYS or _has_own_key(config.data, _KEYS[dialect].own):
         return None
     shared = re.compile(f"{_KEYS[dialect].shared}|{_ANY_TOOLS}")

@@ -3,10 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory.options import Choice, Number, spelled
-from optfactory.recipe.dialects.common import Section, optimizer_from, without_decay, words
+from optfactory import registry
+from optfactory.options import Number, spelled
+from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects.common import Section, factor, recipe_of, without_decay, words
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.declaration import Dialect
+from optfactory.recipe.dialects.optimizers import (
+    BITSANDBYTES,
+    ROUNDED,
+    TORCH,
+    Table,
+    kind,
+    optimizer_from,
+    pick_kind,
+)
 from optfactory.recipe.dialects.signatures import (
     ESPNET1_BESIDE_OPT,
     TIMM,
@@ -14,26 +24,45 @@ from optfactory.recipe.dialects.signatures import (
     names_classes,
 )
 from optfactory.recipe.dialects.timm_schedulers import read_schedule
-from optfactory.recipe.schedules.spec import RunLength
 
-_OPTIMIZERS: dict[str, Section] = {
-    **{name: {"name": name} for name in "adam adamw adamax adadelta nadam radam".split()},
-    "sgd": {"name": "sgd", "nesterov": True},
-    "fusedsgd": {"name": "sgd", "nesterov": True},
-    "nesterov": {"name": "sgd", "nesterov": True},
-    "momentum": {"name": "sgd"},
-    "sgdw": {"name": "sgd", "nesterov": True, "decoupled_weight_decay": True},
-    "fusedadam": {"name": "adam"},
-    "fusedadamw": {"name": "adamw"},
-    "adamwlegacy": {"name": "adamw"},
-    "radamw": {"name": "radam", "decoupled_weight_decay": True},
-    "adagrad": {"name": "adagrad", "eps": 1e-8},
-    "rmsprop": {"name": "rmsprop", "rho": 0.9},
-    "rmsproptf": {"name": "rmsprop", "convention": "optax", "eps": 1e-10, "initial_scale": 1.0},
-    "lion": {"name": "lion", "convention": None},
-    "lamb": {"name": "lamb", "convention": None},
+_DECOUPLED = {"decoupled_weight_decay": True}
+_RMSPROP_TF = kind("rmsprop", "optax", eps=1e-10, initial_scale=1.0)
+_KINDS: dict[str, Section] = {
+    **{name: TORCH[name] for name in "adam adamw adamax adadelta nadam radam".split()},
+    **{name: kind(name, "timm") for name in "adafactor adopt lars mars".split()},
+    **{name: kind(name, None) for name in "adabelief adan lamb lion".split()},
+    **{f"bnb{name}": one for name, one in BITSANDBYTES.items() if not name.startswith("p")},
+    **dict.fromkeys(("sgd", "fusedsgd", "nesterov"), kind("sgd", nesterov=True)),
+    **dict.fromkeys(("sgdw", "nesterovw"), kind("sgd", nesterov=True, **_DECOUPLED)),
+    **dict.fromkeys(("fusedadamw", "adamwlegacy"), TORCH["adamw"]),
+    "momentum": TORCH["sgd"],
+    "fusedadam": TORCH["adam"],
+    "radamw": kind("radam", **_DECOUPLED),
+    "adagrad": kind("adagrad", eps=1e-8),
+    "adanw": kind("adan", None, no_prox=True),
+    "adoptw": kind("adopt", "timm", **_DECOUPLED),
+    "rmsprop": kind("rmsprop", rho=0.9),
+    "rmsproptf": _RMSPROP_TF,
+    "rmsproptfw": _RMSPROP_TF | _DECOUPLED,
+    "lambc": kind("lamb", "timm", trust_clip=True),
+    "lambw": kind("lamb", "timm", decay_first=True),
+    "lambcw": kind("lamb", "timm", trust_clip=True, decay_first=True),
+    "larc": kind("lars", "timm", trust_clip=True),
+    "nlars": kind("lars", "timm", nesterov=True),
+    "nlarc": kind("lars", "timm", nesterov=True, trust_clip=True),
+    "muon": kind("muon", "timm", only={"nesterov": False}, note=f"{ROUNDED}: see ns_dtype"),
 }
-_WITHOUT_BETAS = ("sgd", "rmsprop", "adagrad", "adadelta")
+_CAUTIOUS = {
+    f"c{n}" for n in "adafactor adamw adopt adoptw lamb lambw lion mars rmsproptf sgdw".split()
+}
+_OPTIMIZERS: Table = {
+    **_KINDS,
+    **{name: _KINDS[name[1:]] for name in _CAUTIOUS},
+    "cadafactor": kind("adafactor", "timm", beta1=0.9),
+    **dict.fromkeys(("cadan", "cadanw"), "timm masks only a part of Adan's step"),
+    **dict.fromkeys(("nadamw", "cnadamw", "nmuon"), "timm's NAdamW corrects its bias otherwise"),
+    **dict.fromkeys(("adamc", "sgdc", "lionc", "adoptc"), "its decay follows the rate squared"),
+}
 _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_decay_method"}]
 
 
@@ -47,46 +76,65 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
 
 
 def _convert(config: Config, run: RunLength) -> Section:
-    if config.number("layer_decay", None) not in (None, 1):
-        raise config.refusal(
-            "layer_decay",
-            "timm asks the model for its layers. Set this to null, and add a group with "
-            "layer_decay and layers to the converted recipe.",
-        )
-    config.refuse_if_on(
-        "start_epoch",
-        why="This skips a part of the schedule. Resume from a saved state.",
-    )
-    config.ignore("model_ema", "model_ema_decay", why="the average is a separate model")
+    config.refuse_if_on("start_epoch", why="This skips some of the schedule. Load a saved state.")
     accumulate = config.count("grad_accum_steps", 1, low=1)
-    optimizer = _optimizer(config, accumulate)
+    words = str(config.value("opt", "sgd")).lower().split("_")
+    optimizer = _optimizer(config, words[-1], accumulate)
     scaled = config.flag("amp") and config.value("amp_dtype", "float16") == "float16"
-    recipe = {
-        "optimizer": optimizer,
-        "schedule": read_schedule(config, optimizer["lr"], run),
-        "groups": without_decay(optimizer, _UNDECAYED),
-        "clip": _clip(config),
-        "accumulate": accumulate,
-        "nonfinite": "skip" if scaled else "allow",
-    }
-    return recipe | _as_timms_lamb(config, recipe) if optimizer["name"] == "lamb" else recipe
+    schedule = read_schedule(config, optimizer["lr"], run)
+    groups = without_decay(optimizer, _UNDECAYED)
+    recipe = recipe_of(optimizer, accumulate, scaled, groups=groups, clip=_clip(config))
+    recipe |= {"schedule": schedule, "wrap": _wrappers(config, words, optimizer)}
+    recipe |= _as_timms_lamb(config, recipe) if optimizer["name"] == "lamb" else {}
+    return recipe | {"groups": recipe["groups"] + _layer_decay(config, schedule)}
 
 
-def _optimizer(config: Config, accumulate: int) -> Section:
-    kind = dict(config.pick("opt", _OPTIMIZERS, "sgd"))
-    name = kind["name"]
+def _optimizer(config: Config, word: str, accumulate: int) -> Section:
+    table = dict(_OPTIMIZERS)
+    if word not in table and registry.claims("optimizers", word):
+        table[word] = kind(word, None)
+        config.caution("opt", f"This is the installed rule {word}, not checked against timm's.")
+    chosen = pick_kind(config, "opt", table, "sgd", word)
+    name, rule = chosen["name"], registry.find("optimizers", chosen["name"])
     values = {"lr": _lr(config, accumulate), "weight_decay": config.number("weight_decay", 2e-5)}
-    if name in ("sgd", "rmsprop"):
+    if "momentum" in rule.options:
         values["momentum"] = config.number("momentum", 0.9)
-    if name not in ("sgd", "lion") and "opt_eps" in config:
+    if "eps" in rule.options and "opt_eps" in config:
         values["eps"] = config.number("opt_eps")
-    if name not in _WITHOUT_BETAS and "opt_betas" in config:
+    if (rule.betas or name in ("muon", "adafactor")) and "opt_betas" in config:
         betas = config.values("opt_betas", Number(0.0, high=1, below=True))
-        if len(betas) != 2:
-            raise config.refusal("opt_betas", "Expected two numbers.")
-        values["beta1"], values["beta2"] = betas
+        if len(betas) != (len(rule.betas) or 2):
+            raise config.refusal("opt_betas", f"Expected {len(rule.betas) or 2} numbers.")
+        values |= {"beta1": betas[0]} if name == "adafactor" else {"betas": betas}
     config.ignore("momentum", "opt_eps", "opt_betas", why=f"not passed to {name}")
-    return optimizer_from(config.section("opt_kwargs"), **kind, stated=values)
+    optimizer = optimizer_from(config.section("opt_kwargs"), chosen, **values)
+    return optimizer | ({"eps_root": optimizer["eps"]} if name == "adabelief" else {})
+
+
+def _wrappers(config: Config, words: list[str], optimizer: Section) -> list[Section]:
+    wrap: list[Section] = []
+    if words[-1] in _CAUTIOUS and optimizer.get("momentum") != 0:  # timm masks the momentum.
+        wrap.append({"name": "cautious"})
+    if words[0] == "lookahead":
+        wrap.append({"name": "lookahead", "k": 6, "copy_first": True})
+        config.caution("opt", "timm's train.py also syncs Lookahead after each epoch.")
+    if config.flag("model_ema"):
+        power = 2 / 3 if config.flag("model_ema_warmup") else None
+        decay = config.number("model_ema_decay", 0.9998, high=1, below=True)
+        wrap.append({"name": "ema", "decay": decay, "warmup_power": power, "copy_first": True})
+        config.remark("model_ema", "evaluate in of.eval_weights; buffers are not averaged")
+    config.ignore("model_ema_decay", "model_ema_warmup", why="model_ema is off")
+    return wrap
+
+
+def _layer_decay(config: Config, schedule: Section | None) -> list[Section]:
+    if schedule is None or config.peek("layer_decay") in (None, 1):
+        keys = "layer_decay", "layer_decay_min_scale", "layer_decay_no_opt_scale"
+        config.ignore(*keys, why="needs a layer_decay below 1, and a scheduler to apply it")
+        return []
+    limits = "layer_decay_min_scale", "layer_decay_no_opt_scale"
+    config.refuse_if_on(*limits, why="A limit on the layers' factors cannot be honoured.")
+    return [{"layer_decay": config.get("layer_decay", factor()), "layers": "group_matcher"}]
 
 
 def _lr(config: Config, accumulate: int) -> float:
@@ -111,7 +159,10 @@ def _clip(config: Config) -> Section | None:
     if limit is None:
         config.ignore("clip_mode", why="clip_grad is not set")
         return None
-    return {config.get("clip_mode", Choice("norm", choices=("norm", "value"))): limit}
+    mode = config.pick("clip_mode", {"norm": "norm", "value": "value", "agc": "adaptive"}, "norm")
+    if mode == "adaptive":
+        config.caution("clip_mode", "timm spares the last two parameters. A recipe clips them too.")
+    return {mode: limit}
 
 
 def _as_timms_lamb(config: Config, recipe: Section) -> Section:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from optfactory.options import Count
-from optfactory.recipe.dialects.common import Section, epoch_length, factor, held, sequence
-from optfactory.recipe.dialects.config import Config
+from optfactory.recipe.dialects import Config
+from optfactory.recipe.dialects.common import SHAPES, Section, epoch_length, factor, held, sequence
 from optfactory.recipe.dialects.torch_schedulers import lowest_plateau, stretched
 from optfactory.recipe.schedules.spec import RunLength, parse_schedule
 from optfactory.rules.namespace import NUMBERS
@@ -76,13 +76,8 @@ def _cosine(config: Config, clock: _Clock, lr: float) -> Section:
     if cycles == 1:
         return _after_warmup(config, clock, {"name": "cosine", **span})
     first, growth = span["total_steps"], config.number("lr_cycle_mul", 1.0, low=1, high=100)
-    curve = {
-        "name": "cosine_restarts",
-        "cycle_steps": first,
-        "cycle_growth": growth,
-        "cycle_decay": factor(config, "lr_cycle_decay", 0.5),
-        "min_lr": span["min_lr"],
-    }
+    curve = {"name": "cosine_restarts", "cycle_steps": first, "cycle_growth": growth}
+    curve |= {"cycle_decay": config.get("lr_cycle_decay", factor(0.5)), "min_lr": span["min_lr"]}
     end = 0.0
     for _ in range(cycles):
         end = min(end * growth + first, 2**50)
@@ -114,7 +109,7 @@ def _step(config: Config, clock: _Clock, lr: float) -> Section:
     stride = 1 if period % 1 == 0 else 100
     if abs(period * stride - round(period * stride)) > 1e-6:
         raise config.refusal("decay_epochs", "Only two decimal places can be honoured.")
-    drops = {"step_size": round(period * stride), "gamma": factor(config, "decay_rate", 0.1)}
+    drops = {"step_size": round(period * stride), "gamma": config.get("decay_rate", factor(0.1))}
     schedule = _after_warmup(config, clock, {"name": "step", **drops, "stride": stride})
     schedule["phases"][1]["offset"] *= stride
     return schedule
@@ -124,12 +119,8 @@ def _multistep(config: Config, clock: _Clock, lr: float) -> Section:
     epochs = config.values("decay_milestones", Count(0), [90, 180, 270])
     # timm drops the rate one step before each milestone.
     milestones = [max(epoch * clock.epoch - 1, 0) for epoch in epochs]
-    drops = {"milestones": milestones, "gamma": factor(config, "decay_rate", 0.1)}
+    drops = {"milestones": milestones, "gamma": config.get("decay_rate", factor(0.1))}
     return _after_warmup(config, clock, {"name": "multi_step", **drops})
-
-
-def _constant(config: Config, clock: _Clock, lr: float) -> Section:
-    return {"name": "constant", **clock.ramp}
 
 
 def _warmup_stable_decay(config: Config, clock: _Clock, lr: float) -> Section:
@@ -137,10 +128,9 @@ def _warmup_stable_decay(config: Config, clock: _Clock, lr: float) -> Section:
     span["total_steps"] += clock.warmup if config.flag("warmup_prefix") else 0
     length = config.number("decay_epochs", 0.2, above=True)
     unit = span["total_steps"] - clock.warmup if length < 1 else clock.epoch
-    shapes = {"linear": "linear", "cosine": "cosine", "1_sqrt": "sqrt"}
     decay = {
         "decay_steps": round(length * unit),
-        "shape": config.pick("lr_decay_fn", shapes, "1-sqrt"),
+        "shape": config.pick("lr_decay_fn", SHAPES, "1-sqrt"),
     }
     return {"name": "warmup_stable_decay", **clock.ramp, **span, **decay}
 
@@ -165,7 +155,7 @@ _SCHEDULERS: dict[str, Callable[[Config, _Clock, float], Section] | None] = {
     "tanh": _tanh,
     "step": _step,
     "multistep": _multistep,
-    "constant": _constant,
+    "constant": lambda config, clock, lr: {"name": "constant", **clock.ramp},
     "wsd": _warmup_stable_decay,
     "plateau": _plateau,
     "none": None,

@@ -5,15 +5,32 @@ as the class does. It returns a schedule for each hyperparameter, counted in cal
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from optfactory.options import Choice, Count
-from optfactory.recipe.dialects.common import Section, factor, held, run_total, sequence
-from optfactory.recipe.dialects.config import Config
-from optfactory.recipe.schedules.spec import RunLength
+from optfactory.options import Choice, Count, Number
+from optfactory.recipe.dialects import Config, RunLength
+from optfactory.recipe.dialects.common import (
+    STEPS,
+    Section,
+    factor,
+    held,
+    run_total,
+    section_from,
+    sequence,
+)
 
 Schedules: TypeAlias = dict[str, Section]
 Reader: TypeAlias = Callable[[Config, Section, RunLength], Schedules]
+
+_ITERATIONS, _FLOOR = ("total_iters", Count(5, low=1)), ("eta_min", Number(0.0))
+_PLATEAU = {
+    "mode": Choice("min", choices=("min", "max")),
+    "factor": Number(0.1, above=True, high=1, below=True),
+    "patience": Count(10),
+    "threshold": Number(1e-4, high=1, below=True),
+    "threshold_mode": Choice("rel", choices=("rel", "abs")),
+    "cooldown": Count(0),
+}
 
 
 def read_scheduler(
@@ -29,82 +46,36 @@ def read_scheduler(
 
 def stretched(schedule: Section, period: int) -> Section:
     """Return a schedule whose every step lasts for `period` updates."""
-    if period == 1:
-        return schedule
-    return schedule | {"step_length": period}
+    return schedule if period == 1 else schedule | {"step_length": period}
 
 
-def _step(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    size = args.count("step_size", low=1)
-    return {"lr": {"name": "step", "step_size": size, "gamma": factor(args, "gamma", 0.1)}}
+def direct(name: str, **options: Any) -> Reader:
+    """Return the reader of a scheduler whose arguments are the options of one schedule."""
+    return lambda args, optimizer, run: {"lr": section_from(args, name, **options)}
 
 
 def _multi_step(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    drops = {"milestones": args.values("milestones", Count(0)), "gamma": factor(args, "gamma", 0.1)}
-    return {"lr": {"name": "multi_step", **drops}}
-
-
-def _exponential(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    return {"lr": {"name": "exponential", "gamma": factor(args, "gamma")}}
-
-
-def _cosine(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    span = {"total_steps": args.count("T_max", low=1), "min_lr": args.number("eta_min", 0.0)}
-    return {"lr": {"name": "cosine", **span, "cycles": 0.5}}
-
-
-def _cosine_restarts(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    return {
-        "lr": {
-            "name": "cosine_restarts",
-            "cycle_steps": args.count("T_0", low=1),
-            "cycle_growth": args.count("T_mult", 1, low=1),
-            "min_lr": args.number("eta_min", 0.0),
-        }
-    }
+    milestones = args.values("milestones", Count(0))
+    return {"lr": section_from(args, "multi_step", milestones=milestones, gamma=factor(0.1))}
 
 
 def _linear(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    return {
-        "lr": sequence(
-            {
-                "name": "linear",
-                "start_value": optimizer["lr"] * factor(args, "start_factor", 1 / 3),
-                "min_lr": optimizer["lr"] * args.number("end_factor", 1.0, high=1),
-                "total_steps": args.count("total_iters", 5, low=1),
-            }
-        )
-    }
+    first = optimizer["lr"] * args.get("start_factor", factor(1 / 3))
+    last = optimizer["lr"] * args.number("end_factor", 1.0, high=1)
+    line = section_from(args, "linear", total_steps=_ITERATIONS, start_value=first, min_lr=last)
+    return {"lr": sequence(line)}
 
 
 def _constant(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    first = held(optimizer["lr"] * factor(args, "factor", 1 / 3), args.count("total_iters", 5))
+    first = held(optimizer["lr"] * args.get("factor", factor(1 / 3)), args.count("total_iters", 5))
     return {"lr": sequence(first, {"name": "constant"})}
-
-
-def _polynomial(args: Config, optimizer: Section, run: RunLength) -> Schedules:
-    total, power = args.count("total_iters", 5, low=1), args.number("power", 1.0, above=True)
-    return {"lr": {"name": "polynomial", "total_steps": total, "power": power}}
 
 
 def plateau(args: Config, optimizer: Section, run: RunLength) -> Schedules:
     """`ReduceLROnPlateau`."""
-    drop = args.number("factor", 0.1, above=True, high=1, below=True)
-    floor = lowest_plateau(
-        optimizer["lr"], drop, args.number("min_lr", 0.0), args.number("eps", 1e-8)
-    )
-    return {
-        "lr": {
-            "name": "plateau",
-            "mode": args.get("mode", Choice("min", choices=("min", "max"))),
-            "factor": drop,
-            "patience": args.count("patience", 10),
-            "threshold": args.number("threshold", 1e-4, high=1, below=True),
-            "threshold_mode": args.get("threshold_mode", Choice("rel", choices=("rel", "abs"))),
-            "cooldown": args.count("cooldown", 0),
-            "min_lr": floor,
-        }
-    }
+    rule = section_from(args, "plateau", **_PLATEAU)
+    limits = args.number("min_lr", 0.0), args.number("eps", 1e-8)
+    return {"lr": rule | {"min_lr": lowest_plateau(optimizer["lr"], rule["factor"], *limits)}}
 
 
 def lowest_plateau(lr: float, drop: float, min_lr: float, eps: float = 1e-8) -> float:
@@ -137,21 +108,14 @@ def _one_cycle(args: Config, optimizer: Section, run: RunLength) -> Schedules:
     else:
         total = run_total(args, "total_steps", run)
     args.ignore("total_steps", "epochs", "steps_per_epoch")
-    cycle = {
-        "name": "one_cycle",
-        "total_steps": total,
-        "pct_start": args.number("pct_start", 0.3, high=1),
-        "shape": args.pick("anneal_strategy", {"cos": "cosine", "linear": "linear"}, "cos"),
-    }
-    optimizer["lr"] = args.number("max_lr")
-    divisors = {
-        "div_factor": args.number("div_factor", 25.0, above=True),
-        "final_div_factor": args.number("final_div_factor", 1e4, above=True),
-    }
-    schedules = {"lr": cycle | divisors}
+    shape = args.pick("anneal_strategy", {"cos": "cosine", "linear": "linear"}, "cos")
+    cycle = section_from(args, "one_cycle", total_steps=total, pct_start=Number(0.3, high=1))
+    cycle["shape"], optimizer["lr"] = shape, args.number("max_lr")
+    divisors = {"div_factor": 25.0, "final_div_factor": 1e4}
+    schedules = {"lr": cycle | {k: args.number(k, v, above=True) for k, v in divisors.items()}}
     if name := _momentum_name(args, optimizer):
-        optimizer[name] = factor(args, "base_momentum", 0.85)
-        ratio = optimizer[name] / factor(args, "max_momentum", 0.95)
+        optimizer[name] = args.get("base_momentum", factor(0.85))
+        ratio = optimizer[name] / args.get("max_momentum", factor(0.95))
         schedules[name] = cycle | {"div_factor": ratio, "final_div_factor": 1.0}
     return schedules
 
@@ -164,27 +128,32 @@ def _cyclic(args: Config, optimizer: Section, run: RunLength) -> Schedules:
         "up_steps": args.count("step_size_up", 2000, low=1),
         "down_steps": args.count("step_size_down", None, low=1),
         "cycle_decay": 0.5 if mode == "triangular2" else 1.0,
-        "gamma": factor(args, "gamma", 1.0) if mode == "exp_range" else 1.0,
+        "gamma": args.get("gamma", factor(1.0)) if mode == "exp_range" else 1.0,
     }
     args.ignore("gamma", "scale_mode", why="the mode does not read it")
     optimizer["lr"] = args.number("base_lr")
     schedules = {"lr": cycle | {"peak": args.number("max_lr")}}
     if name := _momentum_name(args, optimizer):
-        optimizer[name] = factor(args, "max_momentum", 0.9)
+        optimizer[name] = args.get("max_momentum", factor(0.9))
         schedules[name] = cycle | {"peak": args.number("base_momentum", 0.8)}
     return schedules
 
 
 TORCH_SCHEDULERS: dict[str, Reader] = {
     "constantlr": _constant,
-    "cosineannealinglr": _cosine,
-    "cosineannealingwarmrestarts": _cosine_restarts,
+    "cosineannealinglr": direct("cosine", total_steps=("T_max", STEPS), min_lr=_FLOOR, cycles=0.5),
+    "cosineannealingwarmrestarts": direct(
+        "cosine_restarts",
+        cycle_steps=("T_0", STEPS),
+        cycle_growth=("T_mult", Count(1, low=1)),
+        min_lr=_FLOOR,
+    ),
     "cycliclr": _cyclic,
-    "exponentiallr": _exponential,
+    "exponentiallr": direct("exponential", gamma=factor()),
     "linearlr": _linear,
     "multisteplr": _multi_step,
     "onecyclelr": _one_cycle,
-    "polynomiallr": _polynomial,
+    "polynomiallr": direct("polynomial", total_steps=_ITERATIONS, power=Number(1.0, above=True)),
     "reducelronplateau": plateau,
-    "steplr": _step,
+    "steplr": direct("step", step_size=STEPS, gamma=factor(0.1)),
 }
