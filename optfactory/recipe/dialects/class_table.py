@@ -66,7 +66,7 @@ _WARMED = {
 _CLI = "lightning.pytorch.cli pytorch_lightning.cli pytorch_lightning.utilities.cli"
 _TORCHTUNE = " ".join(f"torchtune.{m} torchtune.{m}.lr_schedulers" for m in ("modules", "training"))
 SCHEDULERS: dict[str, Reader] = {
-    **_paths(". torch.optim.lr_scheduler", TORCH_SCHEDULERS),
+    **_paths(". torch.optim.lr_scheduler optfactory.optim.lr_scheduler", TORCH_SCHEDULERS),
     **_paths(_CLI, {"reducelronplateau": TORCH_SCHEDULERS["reducelronplateau"]}),
     **_paths("transformers transformers.optimization", _WARMED),
     **_paths(_TORCHTUNE, {"get_cosine_schedule_with_warmup": _warmed("cosine")}),

@@ -26,9 +26,7 @@ def kind(name: str, convention: str | None = "torch", **more: Any) -> Section:
 _TORCH = "sgd adam adamw adamax nadam radam rmsprop adagrad adadelta adafactor asgd rprop"
 TORCH = {name: kind(name) for name in _TORCH.split()}
 FUSED_ADAM = kind("adamw", weight_decay=0.0, only={"bias_correction": True, "adam_w_mode": True})
-FUSED_LAMB = kind(
-    "lamb", "deepspeed", only={"bias_correction": True, "eps_inside_sqrt": False, "amsgrad": False}
-)
+FUSED_LAMB = kind("lamb", "deepspeed", only={"eps_inside_sqrt": False, "amsgrad": False})
 _BITSANDBYTES = {
     "adam": kind("adamw", weight_decay=0.0, only={"amsgrad": False}),  # Its decay is AdamW's.
     "adamw": kind("adamw", only={"amsgrad": False}),
