@@ -205,3 +205,43 @@ def test_an_override_replaces_another_spelling_of_a_schedules_option():
     ):
         found = of.load_recipe({"optimizer": "sgd"} | section, overrides=f"{path}.warmup_steps=10")
         assert found.lr_at(0) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("block.yaml", "optimizer:\n  name: adam\n  betas: (0.8, 0.95)  # As in Python.\n  lr: 1"),
+        ("flow.yaml", "optimizer: {name: adam, betas: (0.8, 0.95), lr: 1}"),
+        ("tight.yaml", "optimizer: {betas: (.8,9.5e-1,), name: adam, lr: 1}"),
+        ("dumped.yaml", "optimizer: {name: adam, lr: 1, betas: !!python/tuple [0.8, 0.95]}"),
+        ("quoted.toml", 'optimizer = {name = "adam", lr = 1, betas = "(0.8, 0.95)"}'),
+        ("quoted.json", '{"optimizer": {"name": "adam", "lr": 1, "betas": "[0.8, 0.95]"}}'),
+        ("espnet.yaml", "optim: adam\noptim_conf: {betas: (0.8, 0.95), lr: 1}"),
+        ("timm.yaml", "opt: adam\nopt_betas: (0.8, 0.95)\nlr: 1\nsched: none"),
+    ],
+)
+def test_betas_may_be_typed_as_a_tuple(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    options = of.load_recipe(tmp_path / name).optimizer.options
+    assert (options["beta1"], options["beta2"], options["lr"]) == (0.8, 0.95, 1)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer.betas=(0.8, 0.95)"],
+        ["optimizer.betas=0.8,0.95"],
+        ["optimizer={name: adam, betas: (0.8, 0.95)}"],
+        ["optimizer.betas=(0.8,0.5)", "optimizer.beta2=0.95"],
+        {"optimizer.betas": "(0.8, 0.95)"},
+    ],
+)
+def test_an_override_may_be_typed_as_a_tuple(overrides):
+    options = of.load_recipe({"optimizer": "adam"}, overrides=overrides).optimizer.options
+    assert (options["beta1"], options["beta2"]) == (0.8, 0.95)
+
+
+@pytest.mark.parametrize("betas", ["(0.9)", "(0.9, fast)", "(0.9, 0.9, 0.9)", "(0,9, 0,999)"])
+def test_a_tuple_that_is_not_the_betas_is_refused(betas):
+    with pytest.raises(of.OptFactoryError, match="optimizer.betas"):
+        of.load_recipe({"optimizer": {"name": "adam", "betas": betas}})

@@ -23,7 +23,7 @@ _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}"
 
 @dataclass(frozen=True, repr=False)
 class Unreadable:
-    """Stands for a value that its mapping failed to give, as OmegaConf's `???` does.
+    """Stands for a value that its mapping failed to give, as OmegaConf's `???` or a `!tag` does.
 
     It is an error only if the value is needed: the model's keys are none of our business.
     """
@@ -114,7 +114,7 @@ def _too_deep() -> ArgumentError:
 
 
 def _parse_yaml(content: bytes | str) -> Any:
-    from ruamel.yaml import YAML, MappingNode, SequenceNode
+    from ruamel.yaml import YAML, MappingNode, SafeConstructor, SequenceNode
 
     def measure(node: Any, depth: int, seen: Iterator[int]) -> None:
         _check_size(depth, seen)
@@ -130,7 +130,11 @@ def _parse_yaml(content: bytes | str) -> Any:
                 for child in pair:
                     measure(child, depth + 1, seen)
 
+    class Constructor(SafeConstructor):
+        yaml_multi_constructors = {"!": lambda _, tag, node: Unreadable(f"the tag !{tag[:80]}")}
+
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = Constructor  # type: ignore[assignment]
     # Measured before anything is built, because merge keys copy what they refer to.
     root = yaml.compose(content)
     measure(root, 0, count())

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 NATIVE = "optfactory"
 _OWN_KEYS = {*KEYS, "optimizers"}
 _FOREIGN_MARKS = {"_target_", "_component_", "class_path", "class_name", "type"}
+_MANY_KEYS = 4  # With so many that a tool lacks, a dialect's error is likely beside the point.
 
 
 class Imported(NamedTuple):
@@ -40,7 +41,8 @@ def import_config(
         return Imported(apply_overrides(data, overrides), NATIVE)
     from optfactory.recipe.dialects import Config
     from optfactory.recipe.dialects.includes import refuse_includes
-    from optfactory.recipe.dialects.lookalikes import relative_of
+    from optfactory.recipe.dialects.lookalikes import foreign_keys, relative_of
+    from optfactory.recipe.dialects.settings import setting_of
     from optfactory.recipe.dialects.verdict import check_reading
     from optfactory.recipe.strangers import advice, unknown_tool
 
@@ -53,7 +55,10 @@ def import_config(
     refuse_includes(config)
     try:
         converted = as_mapping(_load(name).convert(config, run))
-    except OptFactoryError:
+    except OptFactoryError as error:
+        foreign = [key for key in foreign_keys(config, name) if not setting_of(key)]
+        if dialect is None and len(foreign) >= _MANY_KEYS:
+            raise unknown_tool(data, name, f"Read as {name}: {error}") from None
         raise
     except Exception as error:
         raise PluginError(

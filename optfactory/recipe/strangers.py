@@ -47,14 +47,16 @@ def states_rate(data: Mapping[Any, Any]) -> bool:
     return any(setting == "rate" for _, setting, _ in _settings(data))
 
 
-def unknown_tool(data: Mapping[Any, Any], near: str | None = None) -> ArgumentError:
+def unknown_tool(
+    data: Mapping[Any, Any], near: str | None = None, fault: str = ""
+) -> ArgumentError:
     """Return the error for a file that is no recipe, and at best `near` a dialect."""
     keys = [shown(key) for key in data if spelled(key) not in OWN_KEYS]
     sentences = ["This is not a recipe, and looks like the config of an unknown tool."]
     if named := relative_of(data, near):
         sentences = [f"This is not a recipe, but the config of a tool that is not read. {named}"]
     if near:
-        sentences.append(f"To train as {near} would instead, pass dialect={near!r} (--dialect).")
+        sentences += [fault, f"To train as {near} would, pass dialect={near!r} (--dialect)."]
     else:
         sentences.append(
             f"A recipe has no {', '.join(keys[:3]) or 'class in its optimizer'}, and the keys fit "

@@ -21,15 +21,14 @@ def _paths(modules: str, names: Mapping[str, Any]) -> dict[str, Any]:
 _TORCH = optimizers.TORCH | {"muon": kind("muon")}
 _OWN = {name.replace("_", ""): kind(name, None) for name in registry.names("optimizers")}
 _TIMM = {name: kind(name, "timm") for name in ("adopt", "lars", "mars")}
+_TIMM |= {name: kind(name, None) for name in ("adan", "lion")}
 _ADAFACTOR = kind("adafactor", "transformers", only={"warmup_init": False})
 OPTIMIZERS: dict[str, Section] = {
     **_paths(". torch.optim torch.optim.{}", _TORCH),
     **_paths("optfactory.optim", _OWN | _TORCH),
     **_paths("bitsandbytes.optim", optimizers.BITSANDBYTES),
     **_paths("torchao.optim torchao.prototype.low_bit_optim", optimizers.TORCHAO),
-    **_paths(
-        "timm.optim timm.optim.{}", _TIMM | {name: kind(name, None) for name in ("adan", "lion")}
-    ),
+    **_paths("timm.optim timm.optim.{}", _TIMM),
     **_paths("transformers transformers.optimization", {"adafactor": _ADAFACTOR}),
     **_paths("apex.optimizers deepspeed.ops.adam", {"fusedadam": optimizers.FUSED_ADAM}),
     **_paths("prodigyopt prodigyopt.{}", {"prodigy": kind("prodigy", None, only={"slice_p": 1})}),

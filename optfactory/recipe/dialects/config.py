@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import reduce
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from optfactory.errors import ArgumentError, at, shown, unknown
@@ -16,6 +17,7 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w-]+(?:\.[\w-]+)*)\s*\}")
 _OFF = ("", "none", "null", "false", "no", "off")
 # Hydra's own settings, and LightningCLI's for the commands that do not train.
 _NOT_TRAINING = ("hydra", "validate", "test", "predict")
+_NESTED = Mapping | list
 LEFT_OUT = "This is left out of the recipe."
 
 
@@ -111,7 +113,9 @@ class Config:
         if key not in self._sections:
             value, path = self._follow(key)
             self._opened.add(self.name(key))
-            if isinstance(value, list) and (not value or any(map(_is_nested, value))):
+            if isinstance(value, list) and (
+                not value or any(isinstance(x, _NESTED) for x in value)
+            ):
                 value = dict(enumerate(value))
             with self.at(key):
                 data = {} if value is None else as_mapping(value)
@@ -185,7 +189,7 @@ class Config:
 
     def refuse_unread(self) -> None:
         """Raise for a key that is left, in a mapping whose every key bears on training."""
-        for key in self.unread():
+        if (key := next(self.unread(), None)) is not None:
             raise self.refusal(key, "This key is unknown, or cannot be honoured.")
 
     def at(self, key: str) -> AbstractContextManager[None]:
@@ -234,10 +238,6 @@ class Config:
         return target, further or path
 
 
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, Mapping | list)
-
-
 def keys_of(data: Any) -> set[str]:
     """A mapping's keys in lower case with underscores. Anything else has none."""
     return {spelled(key) for key in data} if isinstance(data, Mapping) else set()
@@ -258,6 +258,4 @@ def mappings(data: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[Any, An
 
 def open_at(config: Config, keys: Keys) -> Config:
     """The section that these keys lead to."""
-    for key in keys:
-        config = config.section(key)
-    return config
+    return reduce(Config.section, keys, config)

@@ -5,24 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import REQUIRED
-from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects import Dialect, RunLength, optimizers
 from optfactory.recipe.dialects.common import Section, clip_by_norm, recipe_of
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.deepspeed_schedulers import SCHEDULERS
-from optfactory.recipe.dialects.optimizers import (
-    FUSED_LAMB,
-    TORCH,
-    Table,
-    kind,
-    optimizer_from,
-    pick_kind,
-)
+from optfactory.recipe.dialects.optimizers import TORCH, Table, kind, optimizer_from, pick_kind
 from optfactory.recipe.dialects.settings import setting_of
 from optfactory.recipe.dialects.torch_schedulers import Schedules, read_scheduler
 
 _OWN_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu", "gradient_clipping"}
 _OPTIMIZERS: Table = TORCH | {
-    "lamb": FUSED_LAMB,
+    "lamb": optimizers.FUSED_LAMB,
     "lion": kind("lion", None, lr=1e-3, beta2=0.999),
     "muon": "ZeRO scales a kernel's step by its window, and picks the hidden matrices by name",
     **dict.fromkeys(("onebitadam", "zerooneadam", "onebitlamb"), "it compresses the momentum"),

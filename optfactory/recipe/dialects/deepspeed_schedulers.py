@@ -40,12 +40,9 @@ def _warmup_decay(params: Config, optimizer: Section, run: RunLength) -> Schedul
 
 def _warmup_cosine(params: Config, optimizer: Section, run: RunLength) -> Schedules:
     ramp = _ramp(params, optimizer["lr"] * params.number("warmup_min_ratio", 0.0))
-    fall = {
-        "name": "cosine",
-        "total_steps": max(_total(params, run, ramp) - ramp["warmup_steps"], 1),
-        "min_lr": optimizer["lr"] * params.number("cos_min_ratio", 1e-4),
-        "offset": 1,
-    }
+    steps = max(_total(params, run, ramp) - ramp["warmup_steps"], 1)
+    floor = optimizer["lr"] * params.number("cos_min_ratio", 1e-4)
+    fall = {"name": "cosine", "total_steps": steps, "min_lr": floor, "offset": 1}
     return _late(0.0, {"name": "constant", **ramp, "steps": ramp["warmup_steps"]}, fall)
 
 

@@ -7,13 +7,14 @@ import glob
 from collections.abc import Mapping
 from typing import Any
 
-from optfactory.options import REQUIRED, Choice, spelled
+from optfactory.options import REQUIRED, Choice, Option, spelled
 from optfactory.recipe.dialects import Dialect, RunLength
 from optfactory.recipe.dialects.common import Section, factor, recipe_of, sequence, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.optimizers import kind
 from optfactory.recipe.dialects.signatures import ESPNET2, TIMM, marks_espnet1, names_classes
 
+_CONVENTIONS = {False: "torch", True: "chainer"}
 _LM_KEYS = {"gradclip", "batchsize", "schedulers", "maxlen", "epoch", "layer", "unit"}
 _TRANSLATION_KEYS = frozenset(
     "lr_decay asr_weight mt_weight multilingual replace_sos tie_classifier".split()
@@ -104,7 +105,7 @@ def _speech_optimizer(config: Config, name: str, task: str, chainer: bool) -> Se
         values["eps"] = config.number("eps", 1e-6)
     if not chainer:
         values["weight_decay"] = config.number("weight-decay", 1e-6 if task == "tts" else 0.0)
-    return kind(name, _convention(chainer), **values)
+    return kind(name, _CONVENTIONS[chainer], **values)
 
 
 def _decay_when_worse(config: Config, name: str, task: str) -> Section:
@@ -144,7 +145,7 @@ def _noam(config: Config, task: str, module: str, chainer: bool) -> Section:
     size = config.count(*width, low=1)
     schedule = {"name": "noam", "model_size": size, "warmup_steps": warmup}
     return {
-        "optimizer": kind("adam", _convention(chainer), lr=lr, beta2=0.98, eps=1e-9),
+        "optimizer": kind("adam", _CONVENTIONS[chainer], lr=lr, beta2=0.98, eps=1e-9),
         # Chainer's extension sets the first rate twice.
         "schedule": sequence(schedule | {"steps": 1}, schedule) if chainer else schedule,
     }
@@ -170,28 +171,22 @@ def _language_model(config: Config, chainer: bool) -> Section:
         raise config.refusal(
             "weight-decay", "On Chainer the decay is clipped too, which cannot be honoured."
         )
-    schedules = dict(_lm_schedule(config, pair, values) for pair in _scheduler_pairs(config))
+    listed = config.values("schedulers", Option(""), [])
+    pairs = [pair if isinstance(pair, list) else str(pair).split("=") for pair in listed]
+    schedules = dict(_lm_schedule(config, pair, values) for pair in pairs)
     inert = [key for key in config.unread() if spelled(key).startswith(("lr_noam", "lr_cosine"))]
     config.ignore("lr", "eps", "rho", "beta1", "beta2", *inert, why="nothing reads it")
-    optimizer = kind(name, _convention(chainer), **values)
+    optimizer = kind(name, _CONVENTIONS[chainer], **values)
     recipe = recipe_of(optimizer, config.count("accum-grad", 1, low=1), skips=False)
     schedules = {key: schedule for key, schedule in schedules.items() if schedule}
     return recipe | {"schedules": schedules, "clip": _clip(config, "gradclip", 5.0, chainer)}
 
 
-def _scheduler_pairs(config: Config) -> list[list[str]]:
-    listed = config.value("schedulers", [])
-    pairs = listed if isinstance(listed, list) else [listed]
-    return [pair if isinstance(pair, list) else str(pair).split("=") for pair in pairs]
-
-
 def _lm_schedule(config: Config, pair: list[str], values: Section) -> tuple[str, Section | None]:
     """The scheduler runs after each update, so the first one has the unscaled value."""
     if pair[1:] not in (["none"], ["noam"], ["cosine"]) or pair[0] not in ("lr", *values):
-        raise config.refusal(
-            "schedulers",
-            f"Expected KEY=noam, KEY=cosine or KEY=none, with a KEY of {', '.join(values)}.",
-        )
+        expected = f"KEY=noam, KEY=cosine or KEY=none, with a KEY of {', '.join(values)}"
+        raise config.refusal("schedulers", f"Expected {expected}.")
     key, shape = pair
     if shape == "none":
         return key, None
@@ -206,10 +201,6 @@ def _lm_schedule(config: Config, pair: list[str], values: Section) -> tuple[str,
 
 def _clip(config: Config, key: str, default: float, chainer: bool) -> Section:
     return {"norm": config.number(key, default, above=True), **({"eps": 0.0} if chainer else {})}
-
-
-def _convention(chainer: bool) -> str:
-    return "chainer" if chainer else "torch"
 
 
 espnet1 = Dialect(summary="ESPnet 1's training configs.", recognises=_recognises, convert=_convert)

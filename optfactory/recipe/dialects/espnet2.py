@@ -48,11 +48,8 @@ def _convert(config: Config, run: RunLength) -> Section:
     # Only the trainer of several optimizers takes a limit of 0 or less to mean no clipping.
     limit = config.number("grad_clip", 5.0, low=-float("inf") if adversarial else 0, above=True)
     order = config.number("grad_clip_type", 2.0, above=True, infinite=True)
-    shared: Section = {
-        "clip": clip_by_norm(limit, p=order),
-        "accumulate": config.count("accum_grad", 1, low=1),
-        "nonfinite": "skip",
-    }
+    shared: Section = {"clip": clip_by_norm(limit, p=order), "nonfinite": "skip"}
+    shared["accumulate"] = config.count("accum_grad", 1, low=1)
     if run.steps_per_epoch is None and config.is_on("num_iters_per_epoch"):
         updates, spare = divmod(config.count("num_iters_per_epoch"), shared["accumulate"])
         run = RunLength(run.total_steps, None if spare else updates)
@@ -87,9 +84,7 @@ def _optimizer_and_schedules(config: Config, suffix: str, run: RunLength) -> Sec
 
 def _special_groups(config: Config, optimizer: Section) -> list[Section]:
     if not config.flag("exclude_weight_decay") or config.flag("sharded_ddp"):
-        config.ignore(
-            "exclude_weight_decay_conf", why="needs exclude_weight_decay, and no sharded_ddp"
-        )
+        config.ignore("exclude_weight_decay_conf", why="needs exclude_weight_decay, unsharded")
         return []
     options = config.section("exclude_weight_decay_conf")
     biases = [] if options.flag("bias_weight_decay") else [{"match": "*bias"}]

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from optfactory.options import Count, Number
 from optfactory.recipe.dialects import Config, RunLength
-from optfactory.recipe.dialects.common import Section, factor, held, sequence
+from optfactory.recipe.dialects.common import Section, factor, held, section_from, sequence
 from optfactory.recipe.dialects.torch_schedulers import TORCH_SCHEDULERS, Schedules, direct, plateau
 
 PER_EPOCH = ("steplr", "multisteplr", "exponentiallr", "cosineannealinglr")
@@ -24,20 +24,15 @@ def _piecewise(args: Config, optimizer: Section, run: RunLength) -> Schedules:
     ]
     tail = {"name": "inverse_sqrt", "warmup_steps": steps[-1], "offset": steps[-1]}
     # ESPnet numbers the first update 1.
-    return {
-        "lr": sequence(held(rates[0], steps[0]), *lines, held(rates[-1], 1), tail) | {"offset": 1}
-    }
+    phases = held(rates[0], steps[0]), *lines, held(rates[-1], 1), tail
+    return {"lr": sequence(*phases) | {"offset": 1}}
 
 
 def _warmup_step(args: Config, optimizer: Section, run: RunLength) -> Schedules:
     warmup, epoch = args.get("warmup_steps", _WARMUP), args.count("steps_per_epoch", 10000, low=1)
-    drops = {
-        "name": "step",
-        "step_size": args.count("step_size", 1, low=1) * epoch,
-        "gamma": args.get("gamma", factor(0.1)),
-        # Drops count from the start of the epoch in which the warm-up ends.
-        "offset": warmup % epoch + 1,
-    }
+    size = args.count("step_size", 1, low=1) * epoch
+    # Drops count from the start of the epoch in which the warm-up ends.
+    drops = section_from(args, "step", step_size=size, gamma=factor(0.1), offset=warmup % epoch + 1)
     return {"lr": sequence({"name": "constant", "warmup_steps": warmup, "steps": warmup}, drops)}
 
 

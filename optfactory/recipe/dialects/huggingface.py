@@ -121,10 +121,8 @@ def _schedules(config: Config, optimizer: Section, run: RunLength) -> Section:
         if reader is WARMED_SCHEDULERS["constant_with_warmup"]:
             args.ignore(*args.unread(), why="this scheduler takes no arguments")
         args.refuse_unread()
-    config.ignore(
-        *("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs", "max_steps", "num_train_epochs"),
-        why="the schedule does not depend on it",
-    )
+    unread = "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs", "max_steps", "num_train_epochs"
+    config.ignore(*unread, why="the schedule does not depend on it")
     return schedules
 
 

@@ -1,12 +1,11 @@
 """The `deepspeed` section of `TrainingArguments`, completed as the Trainer completes it."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 from optfactory.errors import shown
 from optfactory.options import Number, Numbers, Option, Switch
-from optfactory.recipe.dialects import Config
+from optfactory.recipe.dialects.config import Config, open_at
 from optfactory.recipe.overrides import apply_overrides
 
 
@@ -15,7 +14,7 @@ def completed(section: Config, trainers: Mapping[str, Callable[[], Any]]) -> Con
     filled = {}
     for path, read in trainers.items():
         *outer, key = path.split(".")
-        holder = reduce(Config.section, outer, section)
+        holder = open_at(section, tuple(outer))
         if holder.peek(key) == "auto":
             filled[path] = read()
         elif key in holder and (stated := holder.get(key, _like(value := read()))) != value:

@@ -3,19 +3,11 @@
 import re
 
 from optfactory.options import Option
-from optfactory.recipe.dialects import Config
+from optfactory.recipe.dialects import Config, optimizers
 from optfactory.recipe.dialects.common import Section, without_decay
-from optfactory.recipe.dialects.optimizers import (
-    BITSANDBYTES,
-    TORCH,
-    TORCHAO,
-    Table,
-    kind,
-    optimizer_from,
-    pick_kind,
-)
+from optfactory.recipe.dialects.optimizers import TORCH, Table, kind, optimizer_from, pick_kind
 
-_BITSANDBYTES = (
+_BNB = (
     "adamw_bnb_8bit adamw_8bit paged_adamw_32bit paged_adamw_8bit lion_32bit lion_8bit ademamix "
     "paged_lion_32bit paged_lion_8bit ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit "
     "rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit"
@@ -23,8 +15,8 @@ _BITSANDBYTES = (
 _ADAMW = "torch torch_fused torch_xla torch_npu_fused apex_fused"
 _OPTIMIZERS: Table = {
     **{f"adamw_{name}": TORCH["adamw"] for name in _ADAMW.split()},
-    **{f"adamw_torch_{bits}": TORCHAO[f"adamw{bits}"] for bits in ("4bit", "8bit")},
-    **{name: BITSANDBYTES[re.sub("_|bnb", "", name)] for name in _BITSANDBYTES.split()},
+    **{f"adamw_torch_{bits}": optimizers.TORCHAO[f"adamw{bits}"] for bits in ("4bit", "8bit")},
+    **{name: optimizers.BITSANDBYTES[re.sub("_|bnb", "", name)] for name in _BNB.split()},
     **{name: TORCH[name] for name in ("sgd", "adagrad", "rmsprop")},
     "adafactor": kind("adafactor", "transformers", relative_step=False, scale_parameter=False),
     "galore_adamw": kind("galore", "transformers"),

@@ -56,7 +56,7 @@ def _convert(config: Config, run: RunLength) -> Section:
     if "class_name" in config:
         chosen, args = config.pick("class_name", _OPTIMIZERS), _arguments(config)
     else:
-        chosen, args = _OPTIMIZERS[_from_label(config)], config
+        chosen, args = _from_label(config), config
     _refuse_older_formulas(chosen["name"], args)
     args.ignore("name", why="only a label")
     args.ignore(*_EXECUTION_KEYS, why="does not change the update")
@@ -107,14 +107,12 @@ def _refuse_older_formulas(name: str, args: Config) -> None:
         )
 
 
-def _from_label(config: Config) -> str:
+def _from_label(config: Config) -> Section:
     """`get_config` omits the class, but Keras names an optimizer after it: `rm_sprop_1`."""
     name = re.sub(r"_|\d+$", "", str(config.value("name")).lower())
     if name not in _OPTIMIZERS:
-        raise config.refusal(
-            "name", f"This names none of {', '.join(_OPTIMIZERS)}. Use keras.optimizers.serialize."
-        )
-    return name
+        raise config.refusal("name", "This names no known class. Use keras.optimizers.serialize.")
+    return _OPTIMIZERS[name]
 
 
 def _clip(args: Config) -> Section | None:
@@ -167,29 +165,24 @@ def _polynomial(options: Config) -> tuple[float, Section]:
 
 def _cosine(options: Config) -> tuple[float, Section]:
     start, peak = options.number("initial_learning_rate"), options.number("warmup_target", None)
-    warmup = 0 if peak is None else options.count("warmup_steps", 0)
+    lr, warmup = (start, 0) if peak is None else (peak, options.count("warmup_steps", 0))
     options.ignore("warmup_steps", why="warmup_target is not set")
-    lr = start if peak is None else peak
-    return lr, {
-        "name": "cosine",
-        **({"warmup_steps": warmup, "warmup_from": start} if warmup else {}),
-        "total_steps": warmup + options.count("decay_steps", low=1),
-        "min_lr": lr * options.number("alpha", 0.0),
-    }
+    ramp = {"warmup_steps": warmup, "warmup_from": start} if warmup else {}
+    total, floor = warmup + options.get("decay_steps", STEPS), lr * options.number("alpha", 0.0)
+    return lr, {"name": "cosine", **ramp, "total_steps": total, "min_lr": floor}
 
 
 def _cosine_restarts(options: Config) -> tuple[float, Section]:
-    lr, decay = options.number("initial_learning_rate"), options.get("m_mul", factor(1.0))
-    return lr, {
-        "name": "cosine_restarts",
-        "cycle_steps": options.count("first_decay_steps", low=1),
-        "cycle_growth": options.number("t_mul", 2.0, low=1),
-        "cycle_decay": decay,
-        "decay_above_min": True,
-        "min_lr": lr * options.number("alpha", 0.0),
-    }
+    lr = options.number("initial_learning_rate")
+    floor = {"decay_above_min": True, "min_lr": lr * options.number("alpha", 0.0)}
+    return lr, section_from(options, "cosine_restarts", **_CYCLES, **floor)
 
 
+_CYCLES = {
+    "cycle_steps": ("first_decay_steps", STEPS),
+    "cycle_growth": ("t_mul", Number(2.0, low=1)),
+    "cycle_decay": ("m_mul", factor(1.0)),
+}
 _SCHEDULES: dict[str, Callable[[Config], tuple[float, Section]]] = {
     "exponentialdecay": partial(_periodic, "exponential", gamma=("decay_rate", factor())),
     "inversetimedecay": partial(_periodic, "inverse_time", rate=("decay_rate", Number(REQUIRED))),

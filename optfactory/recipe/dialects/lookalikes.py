@@ -102,13 +102,20 @@ _RELATIVES = {
 _LAYOUT = re.compile(rf"model|net(work)?|data(set)?|env|agent|policy|{LOOP_SECTION.pattern}")
 
 
-def _has_own_key(data: Mapping[Any, Any], own: str) -> bool:
-    keys = keys_of(data)
+def foreign_keys(config: Config, dialect: str) -> list[str]:
+    """Return the unread keys that the tool lacks, unless one of the file's is the tool's alone."""
+    data = config.data
     pairs = [f"{spelled(key)}={value}" for key, value in data.items() if isinstance(value, str)]
+    marks = [*keys_of(data), *pairs]
+    if dialect not in _KEYS or any(re.fullmatch(_KEYS[dialect].own, key) for key in marks):
+        return []
     # Many programs have one of these two, and only DeepSpeed has both.
-    if "train_batch_size" in keys and "params" in keys_of(data.get("optimizer")):
-        return True
-    return any(map(re.compile(own).fullmatch, [*keys, *pairs]))
+    if "train_batch_size" in keys_of(data) and "params" in keys_of(data.get("optimizer")):
+        return []
+    shared = re.compile(f"{_KEYS[dialect].shared}|{_ANY_TOOLS}")
+    others = [key for key in config.unread() if not shared.fullmatch(spelled(key))]
+    added = {k for k in others if isinstance(config.peek(k), Mapping)}
+    return [key for key in others if key not in added or _LAYOUT.fullmatch(spelled(key))]
 
 
 def relative_of(data: Mapping[Any, Any], dialect: str | None, unstated: Any = ()) -> str | None:
@@ -128,18 +135,7 @@ def doubt(config: Config, dialect: str) -> str | None:
     defaulted = {note.key for note in config.notes.values() if note.status == "defaulted"}
     if named := relative_of(config.data, dialect, defaulted):
         return named
-    if dialect not in _KEYS or _has_own_key(config.data, _KEYS[dialect].own):
-        return None
-    shared = re.compile(f"{_KEYS[dialect].shared}|{_ANY_TOOLS}")
-    foreign = [
-        key
-        for key in config.unread()
-        if not shared.fullmatch(spelled(key))
-        and (not isinstance(config.peek(key), Mapping) or _LAYOUT.fullmatch(spelled(key)))
-    ]
-    if foreign:
-        return (
-            f"This may be another program's file: none of its keys is {dialect}'s alone, and "
-            f"{dialect} has no {', '.join(foreign[:5])}."
-        )
+    if foreign := ", ".join(foreign_keys(config, dialect)[:5]):
+        reason = f"none of its keys is {dialect}'s alone, and {dialect} has no {foreign}"
+        return f"This may be another program's file: {reason}."
     return None

@@ -14,8 +14,7 @@ Table: TypeAlias = Mapping[str, Section | str]
 
 _EXTRAS = ("adan", "ademamix", "adopt", "mars", "normuon")
 _STORAGE = "is_paged min_8bit_size block_size bf16_stochastic_round fp32_optimizer_states".split()
-ROUNDED = "the same method with other rounding"
-_INT8 = {"state_dtype": "int8", "note": f"{ROUNDED}: the state is int8, scaled block by block"}
+_INT8 = {"state_dtype": "int8", "note": "the same method with other rounding: the state is int8"}
 
 
 def kind(name: str, convention: str | None = "torch", **more: Any) -> Section:
@@ -43,9 +42,8 @@ BITSANDBYTES = {
     for paged in ("", "paged")
     for bits in ("", "32bit", "8bit")
 }
-TORCHAO = {
-    f"{n}{bits}": kind(n, **_INT8) for n in ("adam", "adamw") for bits in ("8bit", "4bit", "fp8")
-}
+_LOW_BITS = "8bit", "4bit", "fp8"
+TORCHAO = {name + bits: kind(name, **_INT8) for name in ("adam", "adamw") for bits in _LOW_BITS}
 
 
 def pick_kind(config: Config, key: str, table: Table, default: Any, name: str = "") -> Section:

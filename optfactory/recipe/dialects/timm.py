@@ -5,24 +5,10 @@ from typing import Any
 
 from optfactory import registry
 from optfactory.options import Number, spelled
-from optfactory.recipe.dialects import Dialect, RunLength
+from optfactory.recipe.dialects import Dialect, RunLength, optimizers, signatures
 from optfactory.recipe.dialects.common import Section, factor, recipe_of, without_decay, words
 from optfactory.recipe.dialects.config import Config, keys_of
-from optfactory.recipe.dialects.optimizers import (
-    BITSANDBYTES,
-    ROUNDED,
-    TORCH,
-    Table,
-    kind,
-    optimizer_from,
-    pick_kind,
-)
-from optfactory.recipe.dialects.signatures import (
-    ESPNET1_BESIDE_OPT,
-    TIMM,
-    marks_espnet1,
-    names_classes,
-)
+from optfactory.recipe.dialects.optimizers import TORCH, Table, kind, optimizer_from, pick_kind
 from optfactory.recipe.dialects.timm_schedulers import read_schedule
 
 _DECOUPLED = {"decoupled_weight_decay": True}
@@ -31,7 +17,7 @@ _KINDS: dict[str, Section] = {
     **{name: TORCH[name] for name in "adam adamw adamax adadelta nadam radam".split()},
     **{name: kind(name, "timm") for name in "adafactor adopt lars mars".split()},
     **{name: kind(name, None) for name in "adabelief adan lamb lion".split()},
-    **{f"bnb{name}": one for name, one in BITSANDBYTES.items() if not name.startswith("p")},
+    **{f"bnb{name}": one for name, one in optimizers.BITSANDBYTES.items() if name[0] != "p"},
     **dict.fromkeys(("sgd", "fusedsgd", "nesterov"), kind("sgd", nesterov=True)),
     **dict.fromkeys(("sgdw", "nesterovw"), kind("sgd", nesterov=True, **_DECOUPLED)),
     **dict.fromkeys(("fusedadamw", "adamwlegacy"), TORCH["adamw"]),
@@ -50,14 +36,13 @@ _KINDS: dict[str, Section] = {
     "larc": kind("lars", "timm", trust_clip=True),
     "nlars": kind("lars", "timm", nesterov=True),
     "nlarc": kind("lars", "timm", nesterov=True, trust_clip=True),
-    "muon": kind("muon", "timm", only={"nesterov": False}, note=f"{ROUNDED}: see ns_dtype"),
+    "muon": kind("muon", "timm", only={"nesterov": False}, note="other rounding: see ns_dtype"),
 }
-_CAUTIOUS = {
-    f"c{n}" for n in "adafactor adamw adopt adoptw lamb lambw lion mars rmsproptf sgdw".split()
-}
+_MASKABLE = "adafactor adamw adopt adoptw lamb lambw lion mars rmsproptf sgdw"
+_CAUTIOUS = {f"c{name}": _KINDS[name] for name in _MASKABLE.split()}
 _OPTIMIZERS: Table = {
     **_KINDS,
-    **{name: _KINDS[name[1:]] for name in _CAUTIOUS},
+    **_CAUTIOUS,
     "cadafactor": kind("adafactor", "timm", beta1=0.9),
     **dict.fromkeys(("cadan", "cadanw"), "timm masks only a part of Adan's step"),
     **dict.fromkeys(("nadamw", "cnadamw", "nmuon"), "timm's NAdamW corrects its bias otherwise"),
@@ -69,10 +54,11 @@ _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_
 def _recognises(data: Mapping[Any, Any]) -> bool:
     keys = keys_of(data)
     if name := words(data, "opt"):
-        hinted = keys & ESPNET1_BESIDE_OPT and "lr" not in keys
-        return bool(keys & TIMM) or not (name == "noam" or hinted or marks_espnet1(data))
+        hinted = keys & signatures.ESPNET1_BESIDE_OPT and "lr" not in keys
+        is_espnet = name == "noam" or hinted or signatures.marks_espnet1(data)
+        return bool(keys & signatures.TIMM) or not is_espnet
     own = words(data, "sched") or keys & {"lr_base", "cooldown_epochs"}
-    return bool(own) and "optimizer" not in keys and not names_classes(data)
+    return bool(own) and "optimizer" not in keys and not signatures.names_classes(data)
 
 
 def _convert(config: Config, run: RunLength) -> Section:

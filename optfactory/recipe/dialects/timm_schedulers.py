@@ -128,10 +128,8 @@ def _warmup_stable_decay(config: Config, clock: _Clock, lr: float) -> Section:
     span["total_steps"] += clock.warmup if config.flag("warmup_prefix") else 0
     length = config.number("decay_epochs", 0.2, above=True)
     unit = span["total_steps"] - clock.warmup if length < 1 else clock.epoch
-    decay = {
-        "decay_steps": round(length * unit),
-        "shape": config.pick("lr_decay_fn", SHAPES, "1-sqrt"),
-    }
+    shape = config.pick("lr_decay_fn", SHAPES, "1-sqrt")
+    decay = {"decay_steps": round(length * unit), "shape": shape}
     return {"name": "warmup_stable_decay", **clock.ramp, **span, **decay}
 
 
