@@ -20,6 +20,7 @@ CLASS_KEYS = ("_target_", "_component_", "class_path", "class_name", "type")
 _NAME_KEYS = ("name", "_name", "class", *CLASS_KEYS)
 _HYPERPARAMETERS = ("rate", "decay", "momentum", "betas", "epsilon", "amsgrad")
 _SECTIONS = ("optimizer", "arguments", "scheduler", "scheduler arguments", "clipping")
+_WARMUP_LENGTH = re.compile(r"((lr|num|t)_)?warm_?up(_(steps?|iters?|updates|ratio))?")
 _MOST_SHOWN = 24
 
 
@@ -79,7 +80,7 @@ def advice(data: Mapping[Any, Any]) -> str:
     found = (
         "The optimizer settings seen in it:" if seen else "No optimizer settings are seen in it."
     )
-    write = "Write a recipe such as this, and add the defaults that the tool would fill in:"
+    write = "Write a recipe such as this guess. Check it, and add the tool's defaults:"
     lines = [f"{key}: {_flow(value)}" for key, value in _draft(seen).items()]
     return "\n  ".join([f"\n{found}", *listed]) + "\n  ".join([f"\n{write}", *lines])
 
@@ -94,7 +95,7 @@ def _settings(data: Mapping[Any, Any]) -> Iterator[tuple[tuple[str, ...], str, A
                 continue
             if isinstance(value, list) and isinstance(value[0], Mapping):
                 continue
-            if around and spelled(key) in _NAME_KEYS:
+            if around and spelled(key) in (*_NAME_KEYS, "clipping_threshold"):
                 own = around[-1]
             if own == "epsilon" and keys and not around:  # A norm's or a loss's.
                 continue
@@ -110,14 +111,16 @@ def _draft(seen: list[tuple[tuple[str, ...], str, Any]]) -> dict[str, Any]:
         fitting = [name for name in registry.names(kind) if name.replace("_", "") in text]
         return max(fitting, key=len, default=None)
 
-    recipe: dict[str, Any] = {"optimizer": {"name": named("optimizer", "optimizers") or "adamw"}}
-    if schedule := named("scheduler", "schedules"):
-        recipe["schedule"] = {"name": schedule}
+    name = named("optimizer", "optimizers") or named("other optimizer", "optimizers")
+    recipe: dict[str, Any] = {"optimizer": {"name": name or "adamw"}}
+    schedule = {"schedule": {"name": named("scheduler", "schedules")}}
+    recipe |= schedule if _loads(recipe | schedule) else {}
     for keys, setting, value in seen[:200]:
         key = spelled(keys[-1])
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if setting in ("clipping", "accumulation"):
             section, change = "clip" if setting == "clipping" else "accumulate", value
-        elif setting == "warm-up" and re.search("step|iter|update|ratio", key) and "lr" not in key:
+        elif setting == "warm-up" and _WARMUP_LENGTH.fullmatch(key):
             length = f"{value * 100:g}%" if isinstance(value, float) and value < 1 else value
             section, change = "schedule", {"name": "constant", "warmup_steps": length}
         elif setting in _HYPERPARAMETERS:
@@ -132,8 +135,6 @@ def _draft(seen: list[tuple[tuple[str, ...], str, Any]]) -> dict[str, Any]:
         if (old is None or isinstance(old, dict)) and _loads(recipe | {section: change}):
             recipe[section] = change
     recipe["optimizer"].setdefault("lr", 0.001)
-    if not _loads(recipe):  # The schedule needs more than its name.
-        recipe.pop("schedule", None)
     return recipe
 
 

@@ -41,6 +41,11 @@ def error_of(config):
             "optimizer.extra = 1",
             {"optimizer": {"name": "lion", "lr": 0.5, "betas": [0.8, 0.9]}},
         ),
+        (
+            {"run": {"optim": {"name": "adam", "lr": [0.5], "sched": {"name": "NoamAnnealing"}}}},
+            "run.optim.sched.name = 'NoamAnnealing'",
+            {"optimizer": {"name": "adam", "lr": 0.5}},
+        ),
         (SPEECH | {"lr": 0.1}, "optim = 'novograd'", {"optimizer": {"name": "adamw", "lr": 0.1}}),
     ],
 )

@@ -75,6 +75,7 @@ _KEYS = {
 }
 _PLUGIN = "which the plugin optfactory-dialects reads"
 _AXOLOTL = _Relative(f"Axolotl, {_PLUGIN}", "base_model+datasets base_model+sequence_len")
+_PADDLE = _Relative("PaddleSpeech", "train_manifest n_epoch")
 _RELATIVES = {
     None: (_AXOLOTL, _Relative(f"MMEngine, {_PLUGIN}", "optim_wrapper param_scheduler")),
     "huggingface": (
@@ -93,8 +94,8 @@ _RELATIVES = {
         ),
     ),
     "deepspeed": (_Relative("GPT-NeoX", "train_iters pipe_parallel_size"),),
-    "espnet1": (_Relative("PaddleSpeech", "train_manifest n_epoch"),),
-    "espnet2": (_Relative("WeNet or FunASR", "dataset_conf", "optim grad_clip"),),
+    "espnet1": (_PADDLE,),
+    "espnet2": (_PADDLE, _Relative("WeNet or FunASR", "dataset_conf", "optim grad_clip")),
     "timm": (_Relative("DeiT or BEiT", "unscale_lr distillation_type nb_classes"),),
     "lightning": (_Relative("LitGPT", "train+out_dir train+checkpoint_dir train+logger_name"),),
 }
