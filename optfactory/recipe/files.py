@@ -114,7 +114,8 @@ def _too_deep() -> ArgumentError:
 
 
 def _parse_yaml(content: bytes | str) -> Any:
-    from ruamel.yaml import YAML, MappingNode, SafeConstructor, SequenceNode
+    from ruamel.yaml import YAML, MappingNode, SequenceNode
+    from ruamel.yaml.constructor import SafeConstructor
 
     def measure(node: Any, depth: int, seen: Iterator[int]) -> None:
         _check_size(depth, seen)
@@ -134,7 +135,7 @@ def _parse_yaml(content: bytes | str) -> Any:
         yaml_multi_constructors = {"!": lambda _, tag, node: Unreadable(f"the tag !{tag[:80]}")}
 
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = Constructor  # type: ignore[assignment]
+    yaml.Constructor = Constructor
     # Measured before anything is built, because merge keys copy what they refer to.
     root = yaml.compose(content)
     measure(root, 0, count())

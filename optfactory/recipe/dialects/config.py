@@ -17,7 +17,7 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w-]+(?:\.[\w-]+)*)\s*\}")
 _OFF = ("", "none", "null", "false", "no", "off")
 # Hydra's own settings, and LightningCLI's for the commands that do not train.
 _NOT_TRAINING = ("hydra", "validate", "test", "predict")
-_NESTED = Mapping | list
+_NESTED = Mapping, list
 LEFT_OUT = "This is left out of the recipe."
 
 

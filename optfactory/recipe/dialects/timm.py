@@ -11,7 +11,7 @@ from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.optimizers import TORCH, Table, kind, optimizer_from, pick_kind
 from optfactory.recipe.dialects.timm_schedulers import read_schedule
 
-_DECOUPLED = {"decoupled_weight_decay": True}
+_DECOUPLED: Section = {"decoupled_weight_decay": True}
 _RMSPROP_TF = kind("rmsprop", "optax", eps=1e-10, initial_scale=1.0)
 _KINDS: dict[str, Section] = {
     **{name: TORCH[name] for name in "adam adamw adamax adadelta nadam radam".split()},
