@@ -20,7 +20,8 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     mu = h.beta1 * (1 - h.ramp * 0.96 ** (h.t * h.momentum_decay))
     mu_next = h.beta1 * (1 - h.ramp * 0.96 ** ((h.t + 1) * h.momentum_decay))
     product = state.mu_product * mu
-    ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - product * mu_next) * m
+    later = product if h.one_correction else product * mu_next
+    ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - later) * m
     root = xp.sqrt(bias_correction(xp, h.beta2, h.t))
     padded = v if is_zero(h.eps_root) else v + h.eps_root * root**2
     increment = -h.lr * root * ahead / (xp.sqrt(padded) + h.eps * root)
@@ -37,7 +38,7 @@ nadam = Rule(
     },
     state={**MOMENT_SLOTS, "mu_product": Slot(initial=1.0, scalar=True)},
     native_names=CHAINER_NAMES,
-    constants={"ramp": 0.5, "eps_root": 0.0},
+    constants={"ramp": 0.5, "eps_root": 0.0, "one_correction": False},
     conventions={
         "torch": Convention(),
         "optax": Convention(
@@ -46,6 +47,11 @@ nadam = Rule(
             {"eps_root": EPS_ROOT},
             note="The momentum does not ramp up.",
             unsupported={"nesterov": Unsupported(True, "Without it, the rule is adam.")},
+        ),
+        "timm": Convention(
+            {"lr": 1e-3, "weight_decay": 0.01, "decoupled_weight_decay": True},
+            {"ramp": 0.0, "momentum_decay": 0.0, "one_correction": True},
+            note="timm's NAdamW. The momentum does not ramp up, and g and m share one correction.",
         ),
         "keras": Convention(
             {"lr": 1e-3, "eps": 1e-7, "momentum_decay": 1.0, "decoupled_weight_decay": True}

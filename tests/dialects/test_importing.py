@@ -46,7 +46,7 @@ WARMUP = {"optim": "adam", "optim_conf": {"lr": 0.5}, "scheduler": "warmuplr", "
         ({"learning_rate": 1e-4}, "max_steps: This needs the length of the run"),
         ({"learning_rate": 1e-4, "optim": "lomo"}, "optim: Unknown or unsupported"),
         ({"learning_rate": 1, "optim": "schedule_free_sgd"}, "optim: This is another method"),
-        ({"opt": "nadamw", "lr": 1}, "opt: This is another method than optfactory has: timm's"),
+        ({"opt": "nmuon", "lr": 1}, "opt: This is another method than optfactory has: timm's"),
         ({"opt": "muon", "lr": 1, "opt_kwargs": {"nesterov": True}}, "opt_kwargs.nesterov: Only"),
         ({"opt": "adan", "lr": 1, "opt_betas": [0.9, 0.9]}, "opt_betas: Expected 3 numbers"),
         ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type: This is another method"),

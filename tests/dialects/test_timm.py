@@ -22,9 +22,9 @@ ARGS = {
 }
 OPTIMIZERS = "sgd momentum sgdw adam adamw adamwlegacy adamax adadelta adagrad nadam radam radamw"
 MORE = "lars larc nlars nlarc adafactor adabelief adan adanw adopt adoptw mars lambc lambw lambcw"
-CAUTIOUS = "cadamw cadafactor cadopt cadoptw clamb clambw clion cmars crmsproptf csgdw"
+CAUTIOUS = "cadamw cadafactor cadopt cadoptw clamb clambw clion cmars cnadamw crmsproptf csgdw"
 CHANGES = [
-    *({"opt": name} for name in f"{MORE} {CAUTIOUS} rmsproptfw nesterovw".split()),
+    *({"opt": name} for name in f"{MORE} {CAUTIOUS} rmsproptfw nesterovw nadamw".split()),
     {"opt": "lookahead_adamw"},
     {"opt": "Lookahead_cadamw"},
     {"opt": "crmsproptf", "momentum": 0.0},

@@ -23,6 +23,7 @@ _KINDS: dict[str, Section] = {
     **dict.fromkeys(("fusedadamw", "adamwlegacy"), TORCH["adamw"]),
     "momentum": TORCH["sgd"],
     "fusedadam": TORCH["adam"],
+    "nadamw": kind("nadam", "timm"),
     "radamw": kind("radam", **_DECOUPLED),
     "adagrad": kind("adagrad", eps=1e-8),
     "adanw": kind("adan", None, no_prox=True),
@@ -38,14 +39,14 @@ _KINDS: dict[str, Section] = {
     "nlarc": kind("lars", "timm", nesterov=True, trust_clip=True),
     "muon": kind("muon", "timm", only={"nesterov": False}, note="other rounding: see ns_dtype"),
 }
-_MASKABLE = "adafactor adamw adopt adoptw lamb lambw lion mars rmsproptf sgdw"
+_MASKABLE = "adafactor adamw adopt adoptw lamb lambw lion mars nadamw rmsproptf sgdw"
 _CAUTIOUS = {f"c{name}": _KINDS[name] for name in _MASKABLE.split()}
 _OPTIMIZERS: Table = {
     **_KINDS,
     **_CAUTIOUS,
     "cadafactor": kind("adafactor", "timm", beta1=0.9),
     **dict.fromkeys(("cadan", "cadanw"), "timm masks only a part of Adan's step"),
-    **dict.fromkeys(("nadamw", "cnadamw", "nmuon"), "timm's NAdamW corrects its bias otherwise"),
+    "nmuon": "timm's gives its vectors NAdamW",
     **dict.fromkeys(("adamc", "sgdc", "lionc", "adoptc"), "its decay follows the rate squared"),
 }
 _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_decay_method"}]
