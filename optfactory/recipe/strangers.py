@@ -28,7 +28,7 @@ def is_meant_as_recipe(data: Mapping[Any, Any]) -> bool:
     """Whether the keys are a recipe's, but for typos, misplaced arguments or one more."""
     keys = keys_of(data)
     others = keys - OWN_KEYS - _typos(keys).keys()
-    optimizer = data.get("optimizer")
+    optimizer = _optimizer(data)
     if "name" not in keys_of(optimizer) and keys_of(optimizer) & set(CLASS_KEYS):
         return False
     if others == keys:
@@ -36,6 +36,10 @@ def is_meant_as_recipe(data: Mapping[Any, Any]) -> bool:
     if all(key == "convention" or setting_of(key) in _HYPERPARAMETERS for key in others):
         return True
     return len(others) == 1 and _loads({"optimizer": optimizer})
+
+
+def _optimizer(data: Mapping[Any, Any]) -> Any:
+    return next((value for key, value in data.items() if spelled(key) == "optimizer"), None)
 
 
 def _typos(keys: set[str]) -> dict[str, str]:
@@ -63,7 +67,7 @@ def unknown_tool(
             f"A recipe has no {', '.join(keys[:3]) or 'class in its optimizer'}, and the keys fit "
             f"no other tool's: {', '.join(registry.names('dialects'))}. dialect= picks one."
         )
-    if _loads({"optimizer": data.get("optimizer")}):
+    if _loads({"optimizer": _optimizer(data)}):
         typos = list(_typos(keys_of(data)).items())[:3]
         sentences += [
             f"If it is a recipe: Unknown key {k!r}. Did you mean {v!r}?" for k, v in typos

@@ -48,6 +48,7 @@ WARMUP = {"optim": "adam", "optim_conf": {"lr": 0.5}, "scheduler": "warmuplr", "
         ({"learning_rate": 1, "optim": "schedule_free_sgd"}, "optim: This is another method"),
         ({"opt": "nmuon", "lr": 1}, "opt: This is another method than optfactory has: timm's"),
         ({"opt": "muon", "lr": 1, "opt_kwargs": {"nesterov": True}}, "opt_kwargs.nesterov: Only"),
+        ({"opt": "adopt", "lr": 1, "opt_kwargs": {"clip_exp": None}}, "opt_kwargs.clip_exp: Null"),
         ({"opt": "adan", "lr": 1, "opt_betas": [0.9, 0.9]}, "opt_betas: Expected 3 numbers"),
         ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type: This is another method"),
         ({"optimizer": {"_target_": "prodigyopt.Prodigy", "slice_p": 11}}, "optimizer.slice_p: "),

@@ -188,7 +188,7 @@ def test_a_model_that_declares_no_layers_has_its_numbered_ones_decayed():
 
 def test_a_plugins_rule_is_read_with_a_warning(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
-    of.register("madgrad", registry.find("optimizers", "sgd"))
+    of.register("my_adam", registry.find("optimizers", "sgd"))
     with pytest.warns(of.OptFactoryWarning, match="opt: .* not checked against timm's"):
-        recipe = of.load_recipe(ARGS | {"opt": "madgrad", "sched": "none"})
-    assert (recipe.optimizer.name, recipe.optimizer.options["momentum"]) == ("madgrad", 0.9)
+        recipe = of.load_recipe(ARGS | {"opt": "my_adam", "sched": "none"})
+    assert (recipe.optimizer.name, recipe.optimizer.options["momentum"]) == ("my_adam", 0.9)

@@ -75,7 +75,7 @@ def test_a_file_with_tags_of_its_own_is_an_unknown_tools(tmp_path):
             {"optimizer": "adam", "lr": 1, "weight_decay": 0},
             "lr: This key belongs to the optimizer",
         ),
-        ({"optimizer": "adam", "seed": 1}, "seed: Unknown key 'seed'"),
+        ({"Optimizer": "adam", "seed": 1}, "seed: Unknown key 'seed'"),
         ({"optimizer": "adam", "schedule": {"type": "cosine"}}, "schedule"),
         ({"optimizer": "adam", "grups": [], "seed": 1, "note": ""}, "Did you mean 'groups'"),
     ],

@@ -5,14 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.options import Option, spelled
-from optfactory.recipe.dialects import Dialect, RunLength
-from optfactory.recipe.dialects.common import (
-    Section,
-    clip_by_norm,
-    epoch_length,
-    without_decay,
-    words,
-)
+from optfactory.recipe.dialects import Dialect, RunLength, common
+from optfactory.recipe.dialects.common import Section, clip_by_norm, without_decay, words
 from optfactory.recipe.dialects.config import Config, keys_of
 from optfactory.recipe.dialects.espnet2_schedulers import PER_EPOCH, SCALING, SCHEDULERS
 from optfactory.recipe.dialects.optimizers import FUSED_ADAM, TORCH, kind, optimizer_from
@@ -77,7 +71,8 @@ def _optimizer_and_schedules(config: Config, suffix: str, run: RunLength) -> Sec
         config.ignore(f"{key}_conf", why="there is no scheduler")
         return {"optimizer": optimizer}
     reader = config.pick(key, SCHEDULERS)
-    period = epoch_length(config, key, run) if spelled(config.value(key)) in PER_EPOCH else 1
+    per_epoch = spelled(config.value(key)) in PER_EPOCH
+    period = common.epoch_length(config, key, run) if per_epoch else 1
     schedules = read_scheduler(reader, config.section(f"{key}_conf"), optimizer, run, period)
     return {"optimizer": optimizer, "schedules": schedules}
 

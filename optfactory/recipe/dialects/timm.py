@@ -49,6 +49,7 @@ _OPTIMIZERS: Table = {
     "nmuon": "timm's gives its vectors NAdamW",
     **dict.fromkeys(("adamc", "sgdc", "lionc", "adoptc"), "its decay follows the rate squared"),
 }
+_OFF_IF_NULL = "clip_exp", "adjust_lr_fn", "max_grad_norm"
 _UNDECAYED: list[Section] = [{"max_ndim": 1}, {"match": "*.bias"}, {"kind": "no_decay_method"}]
 
 
@@ -65,7 +66,8 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
 def _convert(config: Config, run: RunLength) -> Section:
     config.refuse_if_on("start_epoch", why="This skips some of the schedule. Load a saved state.")
     accumulate = config.count("grad_accum_steps", 1, low=1)
-    words = str(config.value("opt", "sgd")).lower().split("_")
+    name = str(config.value("opt", "sgd")).lower()
+    words = [name] if registry.claims("optimizers", name) else name.split("_")
     optimizer = _optimizer(config, words[-1], accumulate)
     scaled = config.flag("amp") and config.value("amp_dtype", "float16") == "float16"
     schedule = read_schedule(config, optimizer["lr"], run)
@@ -94,7 +96,10 @@ def _optimizer(config: Config, word: str, accumulate: int) -> Section:
             raise config.refusal("opt_betas", f"Expected {len(rule.betas) or 2} numbers.")
         values |= {"beta1": betas[0]} if name == "adafactor" else {"betas": betas}
     config.ignore("momentum", "opt_eps", "opt_betas", why=f"not passed to {name}")
-    optimizer = optimizer_from(config.section("opt_kwargs"), chosen, **values)
+    extra = config.section("opt_kwargs")
+    if nulls := [key for key in _OFF_IF_NULL if extra.states(key) and key not in extra]:
+        raise extra.refusal(nulls[0], "Null switches this off in timm, which cannot be honoured.")
+    optimizer = optimizer_from(extra, chosen, **values)
     return optimizer | ({"eps_root": optimizer["eps"]} if name == "adabelief" else {})
 
 
