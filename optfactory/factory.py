@@ -98,8 +98,8 @@ def build(spec: Spec, target: Any = None, *, backend: str | None = None, **setti
             On JAX, Keras, Chainer and MLX it may be left out, if `backend` is given.
         backend: The framework's name. By default it is inferred from the target.
         **settings: Hyperparameters, such as `lr`, which override the recipe's. Also `convention`,
-            `state_dtype` (float32, bfloat16 or int8) and `engine` (auto, fused or array). On JAX,
-            Keras and MLX, a number may be one of the framework's own schedules.
+            `state_dtype` (float32, bfloat16 or int8), `lazy_rows` and `engine` (auto, fused or
+            array). On JAX, Keras and MLX, a number may be one of the framework's own schedules.
 
     Returns:
         A `torch.optim.Optimizer`, an Optax transformation, a Keras or Chainer optimizer or, for
@@ -175,7 +175,12 @@ def _split_own_arguments(
 
 
 def resolve(
-    spec: Spec, *, engine: str = "auto", state_dtype: Any = None, **hyperparameters: Any
+    spec: Spec,
+    *,
+    engine: str = "auto",
+    state_dtype: Any = None,
+    lazy_rows: Any = None,
+    **hyperparameters: Any,
 ) -> tuple[Recipe, str, dict[str, Any]]:
     """Check `build`'s spec and settings.
 
@@ -193,6 +198,11 @@ def resolve(
                 raise ArgumentError(
                     f"{recipe.optimizer.name!r} is native, and keeps its own state."
                 )
+    if lazy_rows is not None:
+        with at("lazy_rows"):
+            recipe = replace(recipe, lazy_rows=POLICY_OPTIONS["lazy_rows"].check(lazy_rows))
+            if recipe.optimizer.declared is None and recipe.lazy_rows:
+                raise ArgumentError(f"{recipe.optimizer.name!r} is native, and has its own update.")
     section = spec.get("optimizer") if isinstance(spec, Mapping) else None
     return recipe, engine, {**(section if isinstance(section, Mapping) else {}), **hyperparameters}
 

@@ -7,9 +7,19 @@ from typing import Any, ClassVar
 
 from optfactory.backends.evaluation import TRAINING, Evaluator
 from optfactory.backends.slots import Slots
-from optfactory.errors import ArgumentError, EngineError
+from optfactory.errors import ArgumentError, EngineError, at
 from optfactory.observing import Observer
+from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+
+DENSE_ONLY = "On this backend the update gets dense gradients, which list every row."
+
+
+def refuse_lazy_rows(recipe: Recipe) -> None:
+    """For a backend that hands on no sparse gradients."""
+    if recipe.has_lazy_rows:
+        with at("lazy_rows", source=recipe.source):
+            raise ArgumentError(f"{DENSE_ONLY} Remove lazy_rows.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,7 +75,8 @@ class GroupedRun(EagerRun):
         if self._settled[0] != self.options:
             base_lr = self.recipe.optimizer.options["lr"]
             earlier = self._settled[1] or [
-                Settings(self.recipe, group.optimizer) for group in self.groups
+                Settings(self.recipe.with_policies(group.policies), group.optimizer)
+                for group in self.groups
             ]
             settings = [
                 own.revised([*group.options(self.options, base_lr).values()])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from optfactory.backends.declaration import Run, Snapshot
+from optfactory.backends.declaration import DENSE_ONLY, Run, Snapshot, refuse_lazy_rows
 from optfactory.backends.traced_snapshots import to_arrays, to_snapshot
 from optfactory.core.hyperparameters import refuse_departures, restored
 from optfactory.core.report import OUT_OF_RANGE, needs_grad_norm, notify, report_skips
@@ -43,6 +43,7 @@ LACKS = {
     "observer: time": "A compiled update has no time of its own on the host. Use a profiler.",
     "engine: fused": "The framework's own compiler fuses the update. Use engine='auto'.",
     "state_dtype": "This backend stores no state as bfloat16 or int8. Remove state_dtype.",
+    "lazy_rows": DENSE_ONLY,
 }
 
 
@@ -53,6 +54,7 @@ def check_traceable(recipe: Recipe, engine: str, lacks: Mapping[str, str] = LACK
     if recipe.state_dtype != "float32" and "state_dtype" in lacks:
         with at("state_dtype", source=recipe.source):
             raise ArgumentError(lacks["state_dtype"])
+    refuse_lazy_rows(recipe)
     if recipe.nonfinite == "raise":
         with at("nonfinite", source=recipe.source):
             raise ArgumentError(LACKS["nonfinite: raise"])

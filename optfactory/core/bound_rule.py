@@ -69,6 +69,8 @@ class BoundRule:
     pausing: bool = False
     clips_units: bool = False
     """Whether the recipe clips adaptively, which a kernel may do as it reads the gradient."""
+    lazy_rows: bool = False
+    """Whether only the rows that a sparse gradient lists are updated, whatever the rule."""
 
     counter = STEP
 
@@ -299,9 +301,8 @@ def bind_rule(
     )
     clips = recipe.clip_value is not None
     by_unit = recipe.clip is not None and recipe.clip.kind == "adaptive"
-    return _interned(
-        rule, family(spec), switches, present, clips, recipe.state_dtype, slow, pausing, by_unit
-    )
+    statics = switches, present, clips, recipe.state_dtype, slow, pausing, by_unit
+    return _interned(rule, family(spec), *statics, recipe.lazy_rows)
 
 
 def family(spec: OptimizerSpec) -> str:

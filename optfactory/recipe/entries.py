@@ -96,7 +96,12 @@ SELECTORS: dict[str, Option] = {
     "min_ndim": Count(0, "Fewest dimensions."),
     "max_ndim": Count(0, "Most dimensions."),
 }
+GROUP_POLICIES: dict[str, Option] = {
+    "lazy_rows": Switch(False, "Leave alone the rows that a sparse gradient does not list."),
+}
+"""The keys of a recipe that a group may also set for itself."""
 EFFECTS: dict[str, Option] = {
+    **GROUP_POLICIES,
     "lr_scale": Number(1.0, "Factor on the learning rate, after any schedule."),
     "frozen": Switch(False, "Never update these parameters, and keep no state for them."),
     "layer_decay": Number(1.0, "Factor on the rate per layer below the last.", high=1, above=True),

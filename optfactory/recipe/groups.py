@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from optfactory.errors import ArgumentError, OptFactoryWarning, at
-from optfactory.recipe.entries import GroupEntry, group_key
+from optfactory.recipe.entries import GROUP_POLICIES, GroupEntry, group_key
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.parameters import ParameterInfo
@@ -32,6 +32,7 @@ class Group:
     If the parameters are stacks of layers, `layer_scales` holds a further factor on the rate for
     each index of their first axis. `own_schedules` lists the options that follow an entry's
     schedule, each with its key in the recipe's `all_schedules` and a factor on its values.
+    `policies` are the group's own, for `Recipe.with_policies`.
     """
 
     optimizer: OptimizerSpec
@@ -39,6 +40,7 @@ class Group:
     lr_scale: float = 1.0
     layer_scales: tuple[float, ...] = ()
     own_schedules: tuple[tuple[str, str, float], ...] = ()
+    policies: tuple[tuple[str, Any], ...] = ()
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
         """Return every option's value, given the main optimizer's now and its first rate."""
@@ -223,7 +225,8 @@ class _Resolver:
         )
         factor, per_layer = (1.0, scale) if isinstance(scale, tuple) else (scale, ())
         lr_scale = effects.get("lr_scale", 1) * factor
-        group = Group(spec, frozenset(follows), lr_scale, per_layer, own_schedules)
+        policies = tuple((name, effects[name]) for name in GROUP_POLICIES if name in effects)
+        group = Group(spec, frozenset(follows), lr_scale, per_layer, own_schedules, policies)
         return self._distinct.setdefault(group, group)
 
     def check_every_option_applies(self) -> None:

@@ -1,13 +1,14 @@
 """The checked, immutable form of a recipe."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
 from optfactory.errors import unknown
 from optfactory.options import Choice, Count, Frozen, Number, Option
-from optfactory.recipe.entries import GroupEntry, group_key
+from optfactory.recipe.entries import GROUP_POLICIES, GroupEntry, group_key
 from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
 from optfactory.recipe.schedules.sections import Scheduled, scheduled_option, written
 from optfactory.recipe.schedules.spec import ScheduleSpec
@@ -44,7 +45,10 @@ POLICY_OPTIONS: dict[str, Option] = {
         "How state is stored, but not a matrix rule's. int8 is scaled block by block.",
         choices=("float32", "bfloat16", "int8"),
     ),
+    **GROUP_POLICIES,
 }
+_WRITTEN_IF_SET = ("lazy_rows",)
+"""Release 0.1.0 lacks these keys, so a recipe that leaves them alone is written without them."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,16 @@ class Recipe:
     source: str = field(default="", compare=False)
     wrap: tuple[WrapperSpec, ...] = ()
     capturable: bool = False
+    lazy_rows: bool = False
+
+    def with_policies(self, policies: Iterable[tuple[str, Any]]) -> "Recipe":
+        """The recipe as it applies to a group that has these `GROUP_POLICIES` of its own."""
+        return replace(self, **own) if (own := dict(policies)) else self
+
+    @property
+    def has_lazy_rows(self) -> bool:
+        """Whether the recipe, or any of its groups, sets `lazy_rows`."""
+        return self.lazy_rows or any(entry.effects.get("lazy_rows") for entry in self.groups)
 
     @property
     def clip_value(self) -> float | None:
@@ -152,6 +166,7 @@ class Recipe:
             "accumulate": self.accumulate > 1,
             "nonfinite": self.nonfinite != "allow",
             "state_dtype": self.state_dtype != "float32",
+            "lazy_rows": self.lazy_rows,
         }
         return [name for name, value in used.items() if value]
 
@@ -166,4 +181,7 @@ class Recipe:
             "clip": self.clip and self.clip.to_dict(),
         }
         policies = {name: getattr(self, name) for name in POLICY_OPTIONS}
+        for name in _WRITTEN_IF_SET:
+            if policies[name] == POLICY_OPTIONS[name].default:
+                del policies[name]
         return {name: section for name, section in sections.items() if section} | policies

@@ -1,7 +1,7 @@
 """The Chainer backend. Importing it also makes `import chainer` tensors on current NumPy."""
 
 from optfactory.backends.chainer.compat import import_chainer
-from optfactory.backends.declaration import Backend
+from optfactory.backends.declaration import DENSE_ONLY, Backend
 from optfactory.builder import PortableBuilders
 
 import_chainer()
@@ -11,5 +11,7 @@ from optfactory.backends.chainer.targets import describe  # noqa: E402
 
 __all__ = ["OPTIMIZER_FACTORY_DICT", "Optimizer", "backend"]
 
-backend = Backend(build=Optimizer, describe=describe, binds_later=True)
+backend = Backend(
+    build=Optimizer, describe=describe, binds_later=True, lacks={"lazy_rows": DENSE_ONLY}
+)
 OPTIMIZER_FACTORY_DICT = PortableBuilders("chainer")

@@ -14,6 +14,7 @@ import numpy as np
 from optfactory.backends.attributes import options_named, read_attribute
 from optfactory.backends.chainer.run import ChainerRun
 from optfactory.backends.chainer.update_rule import Hyperparameter, UpdateRule
+from optfactory.backends.declaration import refuse_lazy_rows
 from optfactory.backends.evaluation import SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
@@ -39,6 +40,7 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
 
     def __init__(self, recipe: Recipe, link: Any = None, engine: str = "auto") -> None:
         super().__init__()
+        refuse_lazy_rows(recipe)
         self.optfactory_run = ChainerRun(recipe, engine)
         self.hyperparam = _MainHyperparameter(self.optfactory_run)
         if link is not None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from optfactory.backends.pytorch.groups import METADATA, ONLY_WHEN_ADDED, PLAIN, native_values
 from optfactory.errors import ArgumentError, at, unknown
-from optfactory.options import Frozen, spelled, split_keys
-from optfactory.recipe.entries import EFFECTS, SELECTORS, parse_entries
+from optfactory.options import Frozen, check_given, spelled, split_keys
+from optfactory.recipe.entries import EFFECTS, GROUP_POLICIES, SELECTORS, parse_entries
 from optfactory.recipe.groups import Group, assign_groups, members
 from optfactory.recipe.model import POLICY_OPTIONS, Recipe
 from optfactory.recipe.optimizer import OptimizerSpec
@@ -19,7 +19,7 @@ from optfactory.rules.declaration import EXECUTION_HINTS
 # `kind` and `layers` are left to users, who label groups so.
 _ONLY_IN_RECIPES = {
     *("layer_decay", "schedule", "schedules", "wrap", "clip", "convention", "engine"),
-    *POLICY_OPTIONS,
+    *POLICY_OPTIONS.keys() - GROUP_POLICIES.keys(),
     *SELECTORS.keys() - {"kind"},
 }
 
@@ -128,6 +128,8 @@ def _make_group(
     The user's keys win over `defaults`, the main optimizer's values that were changed by hand, and
     those win over the recipe's.
     """
+    policies, given = split_keys(given, *GROUP_POLICIES)
+    policies = dict(group.policies) | check_given(GROUP_POLICIES, policies)
     fallback = recipe.optimizer.rule.fallback
     applied = (
         fallback.own_options if fallback and group.optimizer.name == fallback.optimizer else ()
@@ -148,6 +150,7 @@ def _make_group(
         ratio = scale / (earlier.get("scale") or scale or 1)
         options["lr"] *= ratio
         inherited = earlier["lr_factor"] * ratio
+        policies = earlier.get("policies", {}) | policies
     else:
         options["lr"] *= scale if "lr" in own else 1
         inherited = scale
@@ -173,4 +176,5 @@ def _make_group(
         "scale": scale,
         "from_defaults": sorted(group.follows - stated.keys()),
     } | ({"own_schedules": own_schedules} if own_schedules else {})
+    metadata |= {"policies": policies} if policies else {}
     return {**extras, **native_values(group.optimizer.rule, options), METADATA: metadata}

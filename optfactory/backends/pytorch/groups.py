@@ -6,6 +6,7 @@ from typing import Any
 
 from optfactory.core.hyperparameters import Settings
 from optfactory.errors import ArgumentError, at, shown
+from optfactory.recipe.entries import GROUP_POLICIES
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import parse_optimizer
 from optfactory.rules import Rule
@@ -93,6 +94,7 @@ class GroupReader:
         self._implied = implied(self.rule)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
+        recipe = recipe.with_policies(self.metadata.get("policies", {}).items())
         self._settings = self._scaled = Settings(recipe, spec)
         self.is_scaled = self.is_keyed = False
 
@@ -143,7 +145,7 @@ class GroupReader:
                     raise ArgumentError(
                         f"Writing {key!r} has no effect. The group's key is {native!r}."
                     )
-                if key in ONLY_WHEN_ADDED:
+                if key in ONLY_WHEN_ADDED or key in GROUP_POLICIES:
                     raise ArgumentError(
                         f"Writing {key!r} has no effect. Give it when the group is added."
                     )
