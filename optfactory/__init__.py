@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         remove_observer,
         report_metric,
         set_slot,
+        step_in_backward,
     )
     from optfactory.factory import build
     from optfactory.interface import OptimizerFactoryInterface
@@ -58,6 +59,7 @@ __all__ = [
     "report_metric",
     "save_state",
     "set_slot",
+    "step_in_backward",
 ]
 
 # Searched on first use, so that `import optfactory` costs little more than reading entry points.

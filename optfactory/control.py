@@ -113,6 +113,32 @@ def flush(opt: Any, *, state: Any = None, params: Any = None) -> Any:
     return run_of(opt).flush(state, params)
 
 
+def step_in_backward(opt: Any) -> Any:
+    """Update each parameter during `backward()`, and free its gradient at once, to save memory.
+
+    The loop still calls `opt.step()` after each backward pass, which closes the update.
+
+    Args:
+        opt: A PyTorch optimizer that optfactory built, or a trainer's wrapper around one.
+
+    Returns:
+        A handle, whose `remove()` goes back to ordinary steps.
+
+    Raises:
+        ArgumentError: The run needs all gradients before it may change a weight, or is under DDP.
+
+    Example:
+        >>> opt = of.build("adamw", model)
+        >>> handle = of.step_in_backward(opt)
+        >>> model.weight.sum().backward()
+        >>> model.weight.grad is None
+        True
+        >>> opt.step()
+        >>> handle.remove()
+    """
+    return run_of(opt).step_in_backward(opt)
+
+
 @overload
 def eval_weights(opt: Any) -> AbstractContextManager[None]: ...
 @overload

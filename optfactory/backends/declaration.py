@@ -159,6 +159,9 @@ class Run(Evaluator, ABC):
     def follow(self, hyperparameters: Mapping[str, Any]) -> None:  # noqa: B027
         """Follow the given hyperparameters that are arrays, where native optimizers do."""
 
+    def step_in_backward(self, optimizer: Any) -> Any:
+        raise ArgumentError("step_in_backward is for PyTorch, whose backward pass has hooks.")
+
     def add_observer(self, observer: Observer) -> None:
         """Attach an observer, or raise if this backend cannot serve it."""
         if any(observer is attached for attached in self.observers):

@@ -39,7 +39,7 @@ class EagerRun(Run):
     library: Library
     dispatcher = Dispatcher
     progress: dict[str, Any]
-    transient: tuple[str, ...] = ("executor", "_last_scheduled", "_lock", "places")
+    transient: tuple[str, ...] = ("executor", "_last_scheduled", "lock", "places")
     """What `_start_engines` makes. It holds raw addresses, which a copy must not inherit."""
     window_overflowed = False
     former = True
@@ -56,7 +56,7 @@ class EagerRun(Run):
     def _start_engines(self) -> None:
         self.executor = self.host_executor()
         self._last_scheduled: tuple[object, dict[str, float]] = None, {}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self.places: dict[Any, Any] = {}
         """Where `Slots` last found each parameter."""
 
@@ -152,7 +152,7 @@ class EagerRun(Run):
         """
         if self.evaluating:
             self.check_training("step")
-        with self._lock:  # The kernels' tables serve one step at a time.
+        with self.lock:  # The kernels' tables serve one step at a time.
             started, executor, progress = perf_counter(), self.executor, self.progress
             if not flush:
                 self._loss_scaled = found_inf is not None

@@ -98,6 +98,11 @@ class GroupReader:
         self._settings = self._scaled = Settings(recipe, spec)
         self.is_scaled = self.is_keyed = False
 
+    @property
+    def settings(self) -> Settings:
+        """Those that were last read."""
+        return self._settings
+
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
         return self.metadata is group.get(METADATA)

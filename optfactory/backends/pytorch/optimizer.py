@@ -77,6 +77,8 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._run.evaluating == "loaded":  # The model's checkpoint may have followed.
             self.optfactory_run.put_back_due(self._run.kept)
+        if self._run.in_backward:
+            self._run.in_backward.discard()
         frozen = self._run.frozen and self._run.orphans.among(self._run.frozen)
         for params in (frozen, *[group["params"] for group in self.param_groups]):
             for param in params:
@@ -205,6 +207,8 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     _set_grad_enabled(False)  # `no_grad` costs a tenth of a small model's step.
     try:
         per_group = run.group_tensors(stepping=True)
+        if run.in_backward:
+            run.in_backward.close(optimizer, per_group)
         found_inf = None if found_inf is None else bool(found_inf)
         run.step(per_group, scale, found_inf)
         if scale != 1:  # As GradScaler leaves them, for whoever logs them.

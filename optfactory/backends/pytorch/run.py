@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from operator import attrgetter, is_, mul
 from typing import Any
 
@@ -52,8 +53,11 @@ class TorchRun(Membership):
         "_device",
         "_probe",
         "_captured",
+        "in_backward",
     )
     has_torch_scheduler = under_loss_scaler = False
+    in_backward: Any = None
+    """The hooks of `step_in_backward`."""
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
 
@@ -92,6 +96,17 @@ class TorchRun(Membership):
         if is_distributed():
             self._check_sharding(per_group)
         return self._on_device(per_group, rates or {}) if self._device else per_group
+
+    def step_in_backward(self, optimizer: Any) -> Any:
+        hooks = import_module("optfactory.backends.pytorch.in_backward")
+        while not hasattr(optimizer, "_run"):  # A trainer's wrapper.
+            optimizer = optimizer.optimizer
+        self.in_backward = self.in_backward or hooks.InBackward(optimizer)
+        return self.in_backward
+
+    def grad_norm(self, state: Any) -> float | None:
+        is_partial = self.in_backward and self.recipe.accumulate == 1
+        return None if is_partial else super().grad_norm(state)
 
     def _find_device(self) -> None:
         """`model.to` changes tensors in place, so one of them is watched."""
@@ -227,6 +242,8 @@ class TorchRun(Membership):
         A distributed checkpoint loads only what a fresh optimizer's `state_dict` holds.
         """
         reset_shared_if_cleared(self)
+        if self.in_backward:
+            self.in_backward.check_closed("save")
         self.catch_up()
         self.follow_names()
         self._follow_tensors()
@@ -256,6 +273,8 @@ class TorchRun(Membership):
         return found
 
     def snapshot(self, state: Any) -> Snapshot:
+        if self.in_backward:
+            self.in_backward.check_closed("save")
         params = params_of(self.param_groups)
         if is_distributed() and (
             library := next(filter(None, map(fragments.cut_by, params)), None)

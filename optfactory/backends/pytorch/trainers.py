@@ -53,7 +53,7 @@ def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
     }
     faults = [
         f"The recipe's `{job}` and {theirs} both do one job. Remove `{job}`, or {remedy}."
-        for job, theirs, remedy in _trainers_jobs(optimizer)
+        for job, theirs, remedy in trainers_jobs(optimizer)
         if in_recipe[job]
     ]
     if faults:
@@ -77,7 +77,7 @@ def report_overflow() -> None:
         wrapper._accelerate_step_called = False
 
 
-def _trainers_jobs(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, str]]:
+def trainers_jobs(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, str]]:
     """Each job that the trainer has taken, the setting that says so, and how to undo that."""
     if trainer := caller("transformers.trainer", "train"):
         if (trainer.args.max_grad_norm or 0) > 0:

@@ -53,13 +53,40 @@ class InPlaceExecutor:
         window_engines: Engines | None = None,
     ) -> None:
         self._library, self.engines, self._accumulates = library, engines, accumulates
-        self.updates = dispatcher(library, engines, None, wide_grads or accumulates)
-        self._window = dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads)
+        self._new_dispatchers = lambda: (
+            dispatcher(library, engines, None, wide_grads or accumulates),
+            dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads),
+        )
+        self.updates, self._window = self._new_dispatchers()
         self._sharing: list[Part] = []
 
     def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
         """Run `core.step.step` on the `groups`."""
         return step(recipe, self, progress, *arguments)
+
+    def step_early(
+        self,
+        recipe: Recipe,
+        progress: Progress,
+        groups: Sequence[GroupTensors],
+        dispatchers: list[Dispatcher],
+    ) -> None:
+        """Do these parameters' share of the next step, which then gets no gradients for them.
+
+        `dispatchers` starts empty, and keeps their plan for the next time.
+        """
+        usual = self.updates, self._window
+        dispatchers += () if dispatchers else self._new_dispatchers()
+        self.groups, (self.updates, self._window) = groups, dispatchers
+        try:
+            if self._accumulates:
+                self.accumulate(1.0, False)
+            else:
+                own = self.progress.for_step(progress) if self.progress else dict(progress)
+                step(recipe, self, own)
+        finally:
+            self.release()
+            self.updates, self._window = usual
 
     def release(self) -> None:
         self.groups = self._bound_groups = ()

@@ -4,7 +4,7 @@ Uses private interfaces: `torch._foreach_*`, on which torch.optim is built too.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import reduce
 from itertools import chain
@@ -59,8 +59,10 @@ class DeviceExecutor(InPlaceExecutor):
         self.progress = DeviceProgress(recipe, device) if resident else None
         self._in_graphs: list[object] = []
         """The parts whose tables a graph reads, which must outlive any new plan."""
-        self._summed: set[int] | None = None
-        """The ids of the states that hold a sum of this window. None until they have been read."""
+        self._summed: set[int] = set()
+        """The ids of the states that hold a sum of this window."""
+        self._read: set[int] = set()
+        """The ids of those whose counters have been read, since a load may have changed them."""
 
     def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
         """As `core.step.step`. If it is resident, the report takes each update to be applied."""
@@ -75,7 +77,7 @@ class DeviceExecutor(InPlaceExecutor):
         return StepReport(report.closed is True, report.closed is True, None)
 
     def forget_window(self) -> None:
-        self._summed = None
+        self._summed, self._read = set(), set()
 
     def accumulate(self, scale: float, must_be_finite: bool) -> None:
         given = {
@@ -91,18 +93,19 @@ class DeviceExecutor(InPlaceExecutor):
                     "for the same parameters."
                 )
             self._summed = set()
-        summed = self._with_sums()
+        summed = self._with_sums(chain(*(group.states for group in self.groups)))
         super().accumulate(scale, must_be_finite)
         summed |= given
 
-    def _with_sums(self) -> set[int]:
-        if self._summed is None:
-            states = (state for group in self.groups for state in group.states)
-            self._summed = {id(state) for state in states if float(state.get(MICRO_BATCHES, 0))}
+    def _with_sums(self, states: Iterable[dict[str, Array]]) -> set[int]:
+        for state in (state for state in states if id(state) not in self._read):
+            self._read.add(id(state))
+            if float(state.get(MICRO_BATCHES, 0)):
+                self._summed.add(id(state))
         return self._summed
 
     def window_sums(self, states: Sequence[dict[str, Array]]) -> list[Array | None]:
-        summed = self._with_sums()
+        summed = self._with_sums(states)
         return [state[GRAD_SUM] if id(state) in summed else None for state in states]
 
     def close_window(self, when: Array) -> None:
