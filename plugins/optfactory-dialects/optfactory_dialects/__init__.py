@@ -1,0 +1,1 @@
+"""Dialects for the training configs of axolotl and MMEngine."""
