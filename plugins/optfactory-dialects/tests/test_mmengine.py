@@ -1,13 +1,16 @@
 """The MMEngine dialect, against MMEngine's own optimizer wrapper and schedulers."""
 
 import copy
+import sys
+from importlib import import_module
+from importlib.metadata import distribution
+from types import ModuleType
 
 import pytest
 import torch
 from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import OPTIMIZERS, PARAM_SCHEDULERS
-from timm.optim import Lamb
 from torch import nn
 
 import optfactory as of
@@ -173,7 +176,10 @@ def test_groups(groups):
 
 @pytest.mark.parametrize("clip", [None, {"max_norm": 0.5}])
 def test_lamb(clip, monkeypatch):
-    monkeypatch.setitem(OPTIMIZERS.module_dict, "Lamb", Lamb)  # MMPreTrain copied this class.
+    # MMPreTrain copied timm's class. The rest of timm would need torchvision.
+    monkeypatch.setitem(sys.modules, "timm_optim", folder := ModuleType("timm_optim"))
+    folder.__path__ = [str(distribution("timm").locate_file("timm/optim"))]
+    monkeypatch.setitem(OPTIMIZERS.module_dict, "Lamb", import_module("timm_optim.lamb").Lamb)
     groups = RULES | {"custom_keys": KEYS}
     assert_same_run(
         config(optimizer=ADAMW | {"type": "Lamb"}, paramwise_cfg=groups, clip_grad=clip)
