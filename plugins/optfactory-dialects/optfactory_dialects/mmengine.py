@@ -13,7 +13,7 @@ _TORCH = "sgd adam adamw adamax nadam radam rmsprop adagrad adadelta asgd rprop"
 _OPTIMIZERS: dict[str, Section] = {
     **{name: {"name": name, "convention": "torch"} for name in _TORCH},
     "lion": {"name": "lion"},
-    "lamb": {"name": "lamb", "convention": "timm"},  # MMPreTrain's is a copy of timm's.
+    "lamb": {"name": "lamb"},
 }
 # What a gradient that is not finite does in each.
 _WRAPPERS = {"optimwrapper": "allow", "ampoptimwrapper": "skip"}
@@ -50,17 +50,18 @@ def _convert(config: Config, run: RunLength) -> Section:
     wrapper.ignore("loss_scale", "dtype", "use_fsdp", why="mixed precision is the loop's")
     wrapper.ignore("_scope_", "_delete_")
     wrapper.refuse_unread()
+    config.section("train_cfg").ignore("max_epochs", "max_iters", why="no scheduler needs it")
     config.ignore(*filter(_VARIABLE.search, config.unread()), why="MMEngine does not read it")
     return _as_lamb(wrapper, recipe) if optimizer["name"] == "lamb" else recipe
 
 
 def _as_lamb(wrapper: Config, recipe: Section) -> Section:
-    """This LAMB clips the norm to 1 itself, and is plain Adam where there is no decay."""
+    """MMPreTrain's LAMB clips the norm to 1 itself, and is plain Adam where there is no decay."""
     lamb, clip = recipe["optimizer"], recipe["clip"] or {"norm": math.inf, "p": 2}
     if clip.get("p") != 2:
         raise wrapper.refusal("clip_grad", "Lamb clips by norm too, and a recipe clips only once.")
-    if lamb.get("weight_decay") == 0 or recipe["schedules"].keys() - {"lr"}:
-        raise wrapper.refusal("optimizer", "Lamb needs a decay above 0, and no schedule but lr's.")
+    if not lamb.get("weight_decay") or recipe["schedules"].keys() - {"lr"}:
+        raise wrapper.refusal("optimizer", "Lamb must state a decay above 0, and schedule only lr.")
     again = {key: value for key, value in lamb.items() if key != "lr"}
     adam = {"name": "adam", "eps": 1e-6} | {k: lamb[k] for k in ("betas", "eps") if k in lamb}
     for entry in recipe["groups"]:

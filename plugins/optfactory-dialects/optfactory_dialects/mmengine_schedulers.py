@@ -85,8 +85,8 @@ def _cosine(args: Config, span: _Span) -> list[Piece]:
     if span.last <= half:
         return [piece]
     # From the bottom, it rises towards the base value wherever it began.
-    rise = piece.shape | {"offset": half + 1}
-    turn = span.begin + half + 1
+    rise = piece.shape | {"offset": half}
+    turn = span.begin + half
     return [replace(piece, end=turn), replace(piece, begin=turn, shape=rise, restart=span.base)]
 
 
@@ -119,6 +119,7 @@ def _one_cycle(args: Config, span: _Span) -> list[Piece]:
     }
     if span.last >= shape["total_steps"]:
         raise args.refusal("total_steps", "The cycle must last until the scheduler's end.")
+    args.require("begin", 0)
     return [span.piece(shape, restart=args.number("eta_max"))]
 
 
@@ -188,6 +189,8 @@ def read_schedules(
             raise args.refusal("type", f"The optimizer has no number {name!r} to schedule.")
         span = _span(args, accumulate, run, values[name], curve in _OPEN_ENDED)
         pieces.setdefault(name, []).extend(curve(args, span))
+        if len(pieces[name]) > 1 and any(x.shape["name"] == "one_cycle" for x in pieces[name]):
+            raise args.refusal("type", "OneCycleLR must be the rate's only scheduler.")
         _check_groups(args, kind, name, groups)
         args.require("last_step", -1)
         args.ignore("verbose", "_scope_", "_delete_", "eta_min_ratio")
@@ -198,7 +201,7 @@ def read_schedules(
 
 def _span(args: Config, accumulate: int, run: RunLength, base: float, open_ended: bool) -> _Span:
     """A scheduler that goes by iteration steps with each micro-batch."""
-    by_epoch, clock, unit = args.flag("by_epoch", True), Clock(stride=accumulate), 1
+    by_epoch, clock, unit = args.flag("by_epoch", True), Clock(1, accumulate), 1
     converted = "convert_to_iter_based" in args and args.flag("convert_to_iter_based")
     if converted and not by_epoch:
         raise args.refusal("convert_to_iter_based", "MMEngine needs by_epoch for this.")
@@ -207,7 +210,7 @@ def _span(args: Config, accumulate: int, run: RunLength, base: float, open_ended
     if converted:
         unit = _epoch(args, "by_epoch", run) * accumulate
     elif by_epoch:
-        clock = Clock(step_length=_epoch(args, "by_epoch", run))
+        clock = Clock(_epoch(args, "by_epoch", run) * accumulate, accumulate)
     length = args.number if converted else args.count
     begin, end = length("begin", 0), length("end", None)
     if end is None:

@@ -1,6 +1,7 @@
 """The MMEngine dialect, against MMEngine's own optimizer wrapper and schedulers."""
 
 import copy
+import random
 import sys
 from importlib import import_module
 from importlib.metadata import distribution
@@ -125,6 +126,47 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_schedulers(name, accumulate):
     assert_same_run(config(*CHAINS[name], accumulative_counts=accumulate))
+
+
+def any_scheduler(rng):
+    clock = rng.choice([{"by_epoch": False}, {}, {"convert_to_iter_based": True}])
+    top = 30 if "by_epoch" in clock else EPOCHS
+    begin, floor = rng.choice([0, rng.randrange(top)]), rng.choice([0, 0.01])
+    curves = [
+        {"type": "LinearLR", "start_factor": 0.1, "end_factor": rng.choice([1, 0.5, 0])},
+        {"type": "ConstantLR"},
+        {"type": "StepLR", "step_size": rng.randint(1, 4)},
+        {"type": "MultiStepLR", "milestones": [rng.randrange(5), rng.randrange(9)]},
+        {"type": "PolyLR", "power": 0.9, "eta_min": floor},
+        {"type": "CosineAnnealingLR", "T_max": rng.choice([None, 2, 5]), "eta_min": floor},
+        {
+            "type": "CosineRestartLR",
+            "periods": [2, 3],
+            "restart_weights": [1, 0.5],
+            "eta_min": floor,
+        },
+    ]
+    return rng.choice(curves) | clock | {"begin": begin, "end": rng.randint(begin + 1, top)}
+
+
+def test_any_chain_is_followed_exactly_or_refused():
+    rng, model, followed = random.Random(0), nn.Linear(1, 1), 0
+    model.forward = lambda _: model.weight.sum()
+    for _ in range(150):
+        accumulate, chain = (
+            rng.choice([1, 3]),
+            [any_scheduler(rng) for _ in range(rng.randint(1, 3))],
+        )
+        data = config(*chain, accumulative_counts=accumulate)
+        try:
+            recipe = load(data)
+        except ArgumentError as error:
+            assert len(chain) > 1 and "same steps" in str(error)
+            continue
+        rates = train(model, data, range(UPDATES * accumulate))[accumulate - 1 :: accumulate]
+        assert [*map(recipe.lr_at, range(len(rates)))] == pytest.approx(rates, abs=1e-12), chain
+        followed += 1
+    assert followed > 100
 
 
 def test_momentum_is_adams_first_beta():
