@@ -53,12 +53,12 @@ def _recognises(data: Mapping[Any, Any]) -> bool:
 
 def _convert(config: Config, run: RunLength) -> Section:
     _check(config)
-    scheduler = config.value("lr_scheduler", "cosine")
+    scheduler = str(config.value("lr_scheduler", "cosine")).strip().lower().replace("-", "_")
     decays = scheduler not in ("constant", "constant_with_warmup", "reduce_lr_on_plateau")
     total = _total(config, run) if decays else _max_steps(config) or run.total_steps
     # DeepSpeed's schedulers and Schedule-Free take the warm-up too.
     takers = config.is_on("deepspeed") or "schedule_free" in str(config.peek("optimizer"))
-    warmup = _warmup(config, run) if decays or takers or "warmup" in str(scheduler) else 0
+    warmup = _warmup(config, run) if decays or takers or "warmup" in scheduler else 0
     fp16 = config.flag("fp16") and config.peek("bf16") in (None, False, "auto")
     recipe, read = _as_trainer(config, run, max_steps=total, warmup_steps=warmup, fp16=fp16)
     if scheduler == "cosine" and "lr_scheduler_type" in read and total:
@@ -72,6 +72,8 @@ def _convert(config: Config, run: RunLength) -> Section:
 
 def _check(config: Config) -> None:
     config.number("learning_rate")
+    if isinstance(config.peek("optimizer"), Mapping):
+        raise config.refusal("optimizer", "This is a name alone. Set learning_rate and the like.")
     for key, why in _REFUSED.items():
         config.refuse_if_on(key, why=why)
     for key, meant in _MISSPELT.items():

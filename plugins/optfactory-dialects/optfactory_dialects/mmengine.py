@@ -21,15 +21,22 @@ _HOOKS = {
     r"\w*emahook": "It averages the weights. Keep it, or add the wrapper ema to the recipe.",
     r"simsiamhook": "It holds the predictor's rate still, which the recipe leaves out.",
 }
-# A config is a Python module, so its variables are among its keys.
-_VARIABLE = re.compile(r"lr|rate|optim|sched|decay|^wd$|warm|accum|clip|norm$|beta|momentum|^eps")
+_RUNNER = "optim_wrapper param_scheduler auto_scale_lr train_cfg default_hooks custom_hooks".split()
 
 
 def _recognises(data: Mapping[Any, Any]) -> bool:
     return "optim_wrapper" in data
 
 
+def _is_the_runners(key: Any) -> bool:
+    return str(key).lower().replace("-", "_") in _RUNNER
+
+
 def _convert(config: Config, run: RunLength) -> Section:
+    for key in filter(config.is_on, ("lr_config", "momentum_config", "optimizer_config")):
+        config.caution(key, "This key is MMCV's. MMEngine does not read it, so it has no effect.")
+    # A config is a Python module, so its variables, such as `optimizer`, are among its keys.
+    config.data = {key: config.data[key] for key in config.data if _is_the_runners(key)}
     wrapper = config.section("optim_wrapper")
     _check(config, wrapper)
     optimizer = _optimizer(wrapper.section("optimizer"))
@@ -51,7 +58,6 @@ def _convert(config: Config, run: RunLength) -> Section:
     wrapper.ignore("_scope_", "_delete_")
     wrapper.refuse_unread()
     config.section("train_cfg").ignore("max_epochs", "max_iters", why="no scheduler needs it")
-    config.ignore(*filter(_VARIABLE.search, config.unread()), why="MMEngine does not read it")
     return _as_lamb(wrapper, recipe) if optimizer["name"] == "lamb" else recipe
 
 

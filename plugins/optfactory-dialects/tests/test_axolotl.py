@@ -147,6 +147,7 @@ def test_cautions(keys, message):
     ("keys", "message"),
     [
         ({"optimizer": "came_pytorch"}, "^optimizer: .*came_pytorch"),
+        ({"optimizer": {"lr": 1}}, "^optimizer: .*learning_rate"),
         ({"lr_scheduler": "rex"}, "^lr_scheduler: .*rex"),
         ({"learning_rate": None}, "^learning_rate: .*missing"),
         ({"loraplus_lr_ratio": 16}, "^loraplus_lr_ratio"),

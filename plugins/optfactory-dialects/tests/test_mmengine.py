@@ -240,6 +240,7 @@ def test_a_dumped_file_with_variables_that_other_tools_have(suffix, tmp_path):
     variables = {"optimizer": SGD, "base_lr": 3.0, "warmup_epochs": 5, "learning_rate": 1.0}
     Config(data | variables).dump(path := tmp_path / f"run.{suffix}")
     assert load(path).to_dict() == load(data).to_dict()
+    assert load(path, overrides=["optimizer.lr=2"]).lr_at(6) == pytest.approx(2)
 
 
 def test_a_class_may_stand_for_its_name():
@@ -265,6 +266,7 @@ def test_an_override_changes_the_config():
     [
         (config(paramwise_cfg={"custom_keys": {"bn": {"decay_multi": 0}}}), "bn.decay_multi"),
         (config() | {"custom_hooks": [{"type": "EMAHook"}]}, "custom_hooks.0.type"),
+        (config() | {"lr_config": {"policy": "step"}}, "lr_config"),
     ],
 )
 def test_what_has_no_effect_warns(data, key):
