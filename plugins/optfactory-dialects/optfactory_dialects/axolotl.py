@@ -207,7 +207,8 @@ def _rates(config: Config) -> list[Section]:
     if not any(key in config for key in ("embedding_lr", "embedding_lr_scale", "lr_groups")):
         return []
     lr = config.number("learning_rate", above=True)
-    rates, listed = {}, config.section("lr_groups")
+    rates: dict[str, float] = {}
+    listed = config.section("lr_groups")
     for group in map(listed.section, list(listed.unread())):
         group.value("name")
         rates |= dict.fromkeys(_texts(group, "modules"), group.number("lr"))

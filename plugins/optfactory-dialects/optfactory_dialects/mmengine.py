@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.recipe.dialects import Config, Dialect, RunLength
+from optfactory_dialects.chain import Section
 from optfactory_dialects.mmengine_groups import read_groups
-from optfactory_dialects.mmengine_schedulers import Section, class_name, read_schedules, sections
+from optfactory_dialects.mmengine_schedulers import class_name, read_schedules, sections
 
 _TORCH = "sgd adam adamw adamax nadam radam rmsprop adagrad adadelta asgd rprop".split()
 _OPTIMIZERS: dict[str, Section] = {

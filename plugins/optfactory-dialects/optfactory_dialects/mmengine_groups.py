@@ -2,19 +2,17 @@
 
 import glob
 import re
-from typing import Any
 
 import optfactory as of
 from optfactory.recipe.dialects import Config
-
-Section = dict[str, Any]
+from optfactory_dialects.chain import Section
 
 _NORMS = {"kind": ["batch_norm", "instance_norm", "group_norm", "layer_norm"]}
 # The offsets of a deformable convolution are left alone.
 _NO_OFFSETS = {"exclude": "*.conv_offset.bias"}
 _BIASES = {"match": ["bias", "*.bias"], **_NO_OFFSETS}
 # The last that fits a parameter counts.
-_DECAYS = {
+_DECAYS: dict[str, Section] = {
     "flat_decay_mult": {"min_ndim": 1, "max_ndim": 1, **_NO_OFFSETS},
     "bias_decay_mult": _BIASES,
     "norm_decay_mult": _NORMS,
@@ -31,7 +29,7 @@ def read_groups(given: Config, optimizer: Section) -> list[Section]:
         )
     given.require("dcn_offset_lr_mult", 1)
     given.ignore("bypass_duplicate", why="a tied parameter is always updated once")
-    entries = [
+    entries: list[Section] = [
         selector | {"weight_decay": _decay(given, key, optimizer)}
         for key, selector in _DECAYS.items()
         if key in given

@@ -240,7 +240,7 @@ def test_a_dumped_file_with_variables_that_other_tools_have(suffix, tmp_path):
     variables = {"optimizer": SGD, "base_lr": 3.0, "warmup_epochs": 5, "learning_rate": 1.0}
     Config(data | variables).dump(path := tmp_path / f"run.{suffix}")
     assert load(path).to_dict() == load(data).to_dict()
-    assert load(path, overrides=["optimizer.lr=2"]).lr_at(6) == pytest.approx(2)
+    assert load(path, overrides=["optimizer.eps=2"]).optimizer.options["eps"] == 2
 
 
 def test_a_class_may_stand_for_its_name():
