@@ -67,13 +67,17 @@ def _as_lamb(wrapper: Config, recipe: Section) -> Section:
     lamb, clip = recipe["optimizer"], recipe["clip"] or {"norm": math.inf, "p": 2}
     if clip.get("p") != 2:
         raise wrapper.refusal("clip_grad", "Lamb clips by norm too, and a recipe clips only once.")
-    if not lamb.get("weight_decay") or recipe["schedules"].keys() - {"lr"}:
-        raise wrapper.refusal("optimizer", "Lamb must state a decay above 0, and schedule only lr.")
+    if "weight_decay" not in lamb:
+        raise wrapper.refusal("optimizer", "State Lamb's weight_decay.")
+    if others := recipe["schedules"].keys() - {"lr", lamb["weight_decay"] and "weight_decay"}:
+        raise wrapper.refusal("optimizer", f"This Lamb cannot follow a schedule of {min(others)}.")
     again = {key: value for key, value in lamb.items() if key != "lr"}
     adam = {"name": "adam", "eps": 1e-6} | {k: lamb[k] for k in ("betas", "eps") if k in lamb}
     for entry in recipe["groups"]:
         if "weight_decay" in entry:
             entry["optimizer"] = again if entry["weight_decay"] else adam
+    if not lamb["weight_decay"]:
+        recipe["optimizer"] = adam | {"lr": lamb.get("lr", 1e-3)}
     return recipe | {"clip": clip if clip["norm"] <= 1 else {"norm": 1.0, "eps": 0.0}}
 
 

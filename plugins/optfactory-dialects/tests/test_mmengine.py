@@ -216,15 +216,19 @@ def test_groups(groups):
     assert_same_run(config(*CHAINS["converted"], optimizer=ADAMW, paramwise_cfg=groups))
 
 
-@pytest.mark.parametrize("clip", [None, {"max_norm": 0.5}])
-def test_lamb(clip, monkeypatch):
+@pytest.mark.parametrize(("clip", "decay"), [(None, 0.3), ({"max_norm": 0.5}, 0.3), (None, 0)])
+def test_lamb(clip, decay, monkeypatch):
     # MMPreTrain copied timm's class. The rest of timm would need torchvision.
     monkeypatch.setitem(sys.modules, "timm_optim", folder := ModuleType("timm_optim"))
     folder.__path__ = [str(distribution("timm").locate_file("timm/optim"))]
     monkeypatch.setitem(OPTIMIZERS.module_dict, "Lamb", import_module("timm_optim.lamb").Lamb)
     groups = RULES | {"custom_keys": KEYS}
     assert_same_run(
-        config(optimizer=ADAMW | {"type": "Lamb"}, paramwise_cfg=groups, clip_grad=clip)
+        config(
+            optimizer=ADAMW | {"type": "Lamb", "weight_decay": decay},
+            paramwise_cfg=groups,
+            clip_grad=clip,
+        )
     )
 
 
