@@ -72,6 +72,11 @@ def import_config(
         if value or _head(path) not in stated - _OWN_KEYS  # Any key of the file can be cleared.
     }
     recipe = apply_overrides(_rate_apart(converted), left)
+    if any(spelled(path) == "optimizer.lr" for path in left) and _sets_every_rate(recipe):
+        raise ArgumentError(
+            "The override optimizer.lr would have no effect, as the schedule states every rate. "
+            "Override the file's own key for the rate."
+        )
     recognised = dialect is None
     with suppress(Exception):  # Naming a dialect is the way past a plugin's broken test.
         recognised = recognised or _load(name).recognises(data)
@@ -89,6 +94,12 @@ def _rate_apart(recipe: Mapping[Any, Any]) -> Mapping[Any, Any]:
     if "lr" not in others or recipe.get("schedule"):
         return recipe
     return {**recipe, "schedule": others.pop("lr"), "schedules": others}
+
+
+def _sets_every_rate(recipe: Mapping[Any, Any]) -> bool:
+    schedule = recipe.get("schedule")
+    phases = schedule.get("phases") if isinstance(schedule, Mapping) else None
+    return isinstance(phases, list) and all("start_value" in as_mapping(one) for one in phases)
 
 
 def _head(path: str) -> str:

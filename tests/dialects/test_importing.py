@@ -239,3 +239,12 @@ def test_convert_writes_the_recipe_and_reports_each_key(tmp_path):
     report = json.loads(CliRunner().invoke(app, ["convert", str(source), "--json"]).stdout)
     assert report["dialect"] == "espnet2"
     assert {"key": "optim", "status": "used", "value": "adam", "reason": ""} in report["keys"]
+
+
+def test_an_override_of_a_rate_that_the_schedule_never_reads_is_refused(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    schedule = {"name": "sequence", "phases": [{"name": "constant", "start_value": 0.5}]}
+    recipe = {"optimizer": "sgd", "schedule": schedule}
+    of.register("fixed", Dialect(recognises=lambda _: False, convert=lambda *_: recipe))
+    with pytest.raises(of.OptFactoryError, match="optimizer.lr would have no effect"):
+        of.load_recipe({}, dialect="fixed", overrides=["optimizer.lr=1"])
