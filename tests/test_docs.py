@@ -15,6 +15,7 @@ from optfactory import registry
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES += [ROOT / "plugins/optfactory-dialects/README.md"]
 PUBLIC = runpy.run_path(str(ROOT / "docs/generate_api.py"))["public"]()
 
 

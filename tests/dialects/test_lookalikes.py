@@ -31,7 +31,6 @@ def loaded_quietly(config, **arguments):
         (TRAINER | {"model": "x", "cutoff_len": 8}, "huggingface", "LLaMA-Factory v1"),
         (TRAINER | {"model": {"width": 8}}, "huggingface", "has no model"),
         ({"learning_rate": 0.1, "num_train_epochs": 1, "batch_size": 8}, "huggingface", "no batch"),
-        (TRAINER | {"base_model": "x", "datasets": ["y"]}, "huggingface", "Axolotl"),
         (TRAINER | {"log_every": 5, "use_wandb": True}, "huggingface", "no log_every, use_wandb"),
         (TRAINER | {"env": {"id": "x"}}, "huggingface", "has no env"),
         (TRAINER | {"per_device_batch_size": 1, "steps": 5}, "huggingface", "MaxText"),
@@ -165,3 +164,14 @@ def test_every_training_argument_is_known():
     for field in dataclasses.fields(TrainingArguments):
         value = None if field.default is dataclasses.MISSING else field.default
         loaded_quietly({field.name: value} | TRAINER)
+
+
+@pytest.mark.parametrize(
+    "config", [TRAINER | {"base_model": "x", "datasets": ["y"]}, {"optim_wrapper": {"type": "x"}}]
+)
+def test_a_file_that_needs_the_plugin_says_so_without_it(config, monkeypatch):
+    own = [one for one in registry.entries("dialects") if one.name not in ("axolotl", "mmengine")]
+    entries = registry.entries
+    monkeypatch.setattr(registry, "entries", lambda k: own if k == "dialects" else entries(k))
+    with pytest.raises(of.OptFactoryError, match="optfactory-dialects"):
+        load(config, total_steps=10)
