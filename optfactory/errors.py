@@ -47,6 +47,10 @@ class EngineError(OptFactoryError, RuntimeError):
     """The requested engine cannot run here."""
 
 
+class UnsupportedError(TargetError, RuntimeError):
+    """A rule cannot take such a parameter. torch.optim raises a `RuntimeError` for that."""
+
+
 class NonFiniteError(OptFactoryError, FloatingPointError):
     """Gradients hold NaN or infinity, and the recipe does not let training go on."""
 

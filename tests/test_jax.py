@@ -170,15 +170,13 @@ def test_it_composes_with_optax():
     assert jax.tree.leaves(marked.slots) == ["slot"] * 4
 
 
-def test_float64_integer_and_complex_leaves():
+def test_float64_and_integer_leaves():
     with jax.enable_x64():
         params = {"w": jnp.ones(1), "half": jnp.ones(1, "float16"), "count": jnp.int32(7)}
         tx = of.build("adamw", params, lr=1e-3, weight_decay=0.1)
         new, _ = stepper(tx)(params, tx.init(params), jax.tree.map(jnp.zeros_like, params))
         assert float(new["w"][0]) == pytest.approx(0.9999, abs=1e-15)
         assert (new["half"][0], new["half"].dtype, new["count"]) == (1, "float16", 7)
-    with pytest.raises(of.OptFactoryError, match="'w' is complex64"):
-        of.build("adam", {"w": jnp.ones(1, "complex64")})
 
 
 def test_observers_attach_to_a_compiled_step():

@@ -1,6 +1,6 @@
 """PyTorch's own database of optimizer cases, run on `optfactory.optim` beside `torch.optim`.
 
-Its cases for complex parameters and for `differentiable=True` are left out.
+Its cases for `differentiable=True` are left out.
 """
 
 import copy
@@ -29,12 +29,12 @@ def muon_iterates_in_float32(monkeypatch):
     monkeypatch.setattr("torch.Tensor.bfloat16", lambda tensor: tensor.clone())
 
 
-def pair(info, kwargs, arrange=list):
+def pair(info, kwargs, arrange=list, dtypes=(torch.float32,) * 3):
     """Our optimizer and PyTorch's, on equal parameters."""
     opts = []
     for cls in (getattr(optim, info.name), info.optim_cls):
         torch.manual_seed(0)
-        params = [torch.nn.Parameter(torch.randn(shape)) for shape in SHAPES]
+        params = [torch.nn.Parameter(torch.randn(x, dtype=dtypes[i])) for i, x in enumerate(SHAPES)]
         opts.append(cls(arrange(params), **copy.deepcopy(kwargs)))
     return opts
 
@@ -79,6 +79,24 @@ def test_values_state_and_groups(info):
             for seed in range(7):
                 step(opts, seed)
             assert_same(ours, theirs, kwargs | hint)
+
+
+@pytest.mark.parametrize("info", [x for x in INFOS if x.supports_complex], ids=lambda x: x.name)
+@pytest.mark.parametrize("before", [0, 3])
+def test_complex_values_and_state_pass_both_ways(info, before):
+    dtypes = torch.complex64, torch.float32, torch.complex64
+    for kwargs in cases(info):
+        opts, followers = (pair(info, kwargs, dtypes=dtypes) for _ in range(2))
+        for seed in range(before):
+            step([*opts, *followers], seed)
+        for follower, source in zip(followers, reversed(opts), strict=True):
+            follower.load_state_dict(copy.deepcopy(source.state_dict()))
+        for seed in range(3, 7):
+            step([*opts, *followers], seed)
+        for opt in (opts[0], *followers):
+            assert_same(opt, opts[1], kwargs)
+            state = opt.state[params_of(opt)[0]].values()
+            assert all(x.dtype == torch.complex64 for x in state if getattr(x, "ndim", 0))
 
 
 @EVERY_CLASS
@@ -164,7 +182,9 @@ def test_error_inputs(info):
     for case in info.optim_error_inputs_func(device="cpu", dtype=torch.float32):
         given = case.optimizer_error_input
         if case.error_on is OptimizerErrorEnum.STEP_ERROR:
-            assert "complex" in case.error_regex
+            opt = getattr(optim, info.name)(given.params, **given.kwargs)
+            with pytest.raises(case.error_type, match=case.error_regex):
+                opt.step()
             continue
         params = [torch.ones(2, 2, requires_grad=True)] if given.params is None else given.params
         with warnings.catch_warnings(), pytest.raises(case.error_type, match=case.error_regex):

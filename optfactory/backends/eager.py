@@ -17,12 +17,14 @@ from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import after_metric, scheduled
 from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
-from optfactory.core.slots import is_range
+from optfactory.core.slots import is_range, slot_names
+from optfactory.core.two_reals import check_complex
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.executor import InPlaceExecutor, non_finite
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import Engines, fitted_state
+from optfactory.engines.in_place.two_reals import RealView, as_complex, is_complex
 from optfactory.errors import ArgumentError, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe.former import warn_of_former_reading
@@ -107,6 +109,22 @@ class EagerRun(Run):
         layout: ParameterInfo | None,
     ) -> None:
         """Create a parameter's state now, so that a checkpoint finds it."""
+        if not is_complex(self.library, param):
+            self._allocate(settings, name, param, state, layout)
+            return
+        check_complex(settings.spec.name, settings.rule, name)
+        view = RealView(self.library).show(param, state, slot_names(settings.rule))
+        self._allocate(settings, name, view.param, view.state, layout)
+        view.store()
+
+    def _allocate(
+        self,
+        settings: Settings,
+        name: str,
+        param: Array,
+        state: dict[str, Array],
+        layout: ParameterInfo | None,
+    ) -> None:
         fitted = partial(
             fitted_state, self.library, options=settings.options, name=name, param=param
         )
@@ -278,6 +296,7 @@ class EagerRun(Run):
         for group in self.group_tensors():
             for name, param, held in zip(group.names, group.params, group.states, strict=True):
                 new = saved_slots(snapshot, library, group, name, param)
+                new = {key: as_complex(library, x, param) for key, x in new.items()}
                 if (new or held) and name not in lazy:
                     settings = group.settings.with_options(snapshot.options.get(name, {}))
                     self.allocate(settings, name, param, new, group.layouts.get(name))

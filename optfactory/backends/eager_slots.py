@@ -10,8 +10,10 @@ from optfactory.backends.eager import EagerRun
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.slots import Owner, Slots, no_such_parameter
 from optfactory.core.hyperparameters import Settings
-from optfactory.core.slots import MICRO_BATCHES, working_dtype
+from optfactory.core.slots import MICRO_BATCHES, slot_names, working_dtype
+from optfactory.core.two_reals import COMPLEX_DTYPES, check_complex
 from optfactory.engines.in_place.compact_state import as_floats, expanded
+from optfactory.engines.in_place.two_reals import RealView, is_complex
 from optfactory.errors import StateError
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
@@ -36,16 +38,20 @@ class EagerSlots(Slots):
     def locate(self, param: Any) -> Located: ...
 
     def find(self, param: Any) -> Owner:
-        info, self._param, self._held, self._settings = self.locate(param)
+        info, param, held, self._settings = self.locate(param)
         if info.shape is None:
             raise StateError(f"The lazy parameter {info.name!r} has no shape yet, and so no slots.")
+        if has_parts := is_complex(self._library, param):
+            check_complex(self._settings.spec.name, self._settings.rule, info.name)
+        self._view = RealView(self._library).show(param, held, slot_names(self._settings.rule))
+        self._param = self._view.param
         self._name, dtype, bound = info.name, self._library.dtype(self._param), self._settings.bound
         self._work, self._coded = working_dtype(dtype), bound.coded(dtype)
         self._scalars = {key for key, spec in bound.slots(dtype).items() if spec.scalar}
         self._info = info
-        self._state = self._fitted(self._held)
+        self._state = self._fitted(self._view.state)
         shapes = {key: tuple(getattr(x, "shape", ())) for key, x in self._state.items()}
-        return Owner(info.name, bound, dtype, shapes)
+        return Owner(info.name, bound, dtype, shapes, has_parts)
 
     def _fitted(self, state: Mapping[str, Array]) -> dict[str, Array]:
         fitted = dict(state)
@@ -82,7 +88,20 @@ class EagerSlots(Slots):
             new |= {k: library.pack_one([x]) for k, x in codes.items() if x is not state[k]}
         for key, value in new.items():  # In place, since kernels and CUDA graphs hold addresses.
             library.assign([state[key]], value)
-        self._held.update(state)
+        self._view.state.update(state)
+        self._view.store()
+
+    def as_complex(self, array: Array) -> Array:
+        return self._library.as_complex(array)
+
+    def as_real(self, value: Any) -> Array:
+        library, pairs = self._library, self._copy(self._param)
+        if getattr(value, "shape", ()) == ():
+            value = complex(value)
+        elif isinstance(value, np.ndarray):
+            value = library.from_numpy(value.astype(COMPLEX_DTYPES[self._work]), self._param)
+        library.assign([library.as_complex(pairs)], value)
+        return pairs
 
     def read_shared(self, key: str) -> float:
         return float(self.progress[key])

@@ -11,6 +11,7 @@ from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.in_place.compact_state import expanded
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.two_reals import as_real, is_complex
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
@@ -26,6 +27,11 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
             own = {key: value for key, value in held.items() if key in names}
             if others := {key: value for key, value in held.items() if key not in own}:
                 snapshot.extras[name] = packed(library, others)
+            if is_complex(library, param):
+                param, own = (
+                    library.as_real(param),
+                    {k: as_real(library, x) for k, x in own.items()},
+                )
             if bound.state_dtype != "float32":
                 own = expanded(library, name, param, own)
             arrays = {key: library.to_numpy(array) for key, array in own.items()}

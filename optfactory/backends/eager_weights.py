@@ -10,6 +10,7 @@ from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.in_place.evaluation import evaluated
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.two_reals import RealViews, as_complex, as_real
 from optfactory.rules import Array
 
 
@@ -32,7 +33,9 @@ class EagerWeights(Weights):
         return param is None or hasattr(param, "materialize")
 
     def to_evaluate(self) -> Iterator[tuple[str, Array]]:
-        for group in (group for group in self._groups if group.settings.rule.eval_weights):
+        own = [group for group in self._groups if group.settings.rule.eval_weights]
+        without_grads = [group._replace(grads=[None] * len(group.params)) for group in own]
+        for group in RealViews(self._library).show(without_grads):
             for row, name in enumerate(group.names):
                 if float(group.states[row].get(STEP, 0)):
                     yield name, evaluated(self._library, group, row, self._progress)
@@ -44,22 +47,24 @@ class EagerWeights(Weights):
         return copy
 
     def assign(self, name: str, values: Array) -> None:
-        self._library.assign([self._params[name]], self._library.pack_one([values]))
+        library, param = self._library, self._params[name]
+        library.assign([as_real(library, param)], library.pack_one([as_real(library, values)]))
 
     def fingerprint(self, name: str) -> int:
-        library = self._library
-        values = library.xp.astype(library.pack_one([self._params[name]]), "float32")
+        library, param = self._library, as_real(self._library, self._params[name])
+        values = library.xp.astype(library.pack_one([param]), "float32")
         return fingerprint(library.reinterpret(values, "int32"))
 
     def to_host(self, name: str, values: Array) -> Any:
         library, info = self._library, self._layouts.get(name)
+        values = as_real(library, values)
         wide = library.to_numpy(library.xp.astype(values, working_dtype(library.dtype(values))))
         return info.to_canonical(NUMPY, wide) if info and info.axes else wide
 
     def from_host(self, name: str, values: Any) -> Array:
         library, param, info = self._library, self._params[name], self._layouts.get(name)
         stored = info.to_stored(NUMPY, values) if info and info.axes else values
-        array = library.from_numpy(stored, param)
+        array = as_complex(library, library.from_numpy(stored, param), param)
         if self.is_lazy(name):
             return array
         return library.conform(array, param, library.dtype(param), False)

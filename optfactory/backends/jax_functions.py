@@ -88,6 +88,7 @@ FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
     sign=jnp.sign,
+    as_complex=lambda x: jax.lax.complex(x[..., 0], x[..., 1]),
     is_accelerated=_is_accelerated,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
     cond=_cond,

@@ -11,12 +11,13 @@ from optfactory.rules import Array
 
 
 class Owner(NamedTuple):
-    """A parameter, with the shape of each slot that it has."""
+    """A parameter, with the shape of each slot that it has. A complex one's are of two reals."""
 
     name: str
     bound: BoundRule
     dtype: str
     shapes: Mapping[str, tuple[int, ...]]
+    is_complex: bool = False
 
 
 class Slots(ABC):
@@ -47,6 +48,14 @@ class Slots(ABC):
     @abstractmethod
     def write_shared(self, values: Mapping[str, Any]) -> Any: ...
 
+    @abstractmethod
+    def as_complex(self, array: Array) -> Array:
+        """What `read` gave for a complex parameter, in that parameter's shape."""
+
+    @abstractmethod
+    def as_real(self, value: Any) -> Array:
+        """The reverse, of an array or a number."""
+
     def is_zero(self, number: Any) -> bool:
         return not number
 
@@ -54,13 +63,17 @@ class Slots(ABC):
         owner, key, spec = self._resolve(param, slot)
         if owner is None or spec.scope == "model":
             return self.read_shared(key)
-        if spec.weights and self.is_zero(self.read(started_name(key))):
-            return self.read_weights()
-        return self.read(key)
+        unstarted = spec.weights and self.is_zero(self.read(started_name(key)))
+        value = self.read_weights() if unstarted else self.read(key)
+        return self.as_complex(value) if owner.is_complex and not spec.scalar else value
 
     def set(self, param: Any, slot: str, value: Any) -> Any:
         owner, key, spec = self._resolve(param, slot)
-        _check_value(slot, value, owner.shapes.get(key, ()) if owner else ())
+        if owner and owner.is_complex and not spec.scalar:
+            _check_value(slot, value, owner.shapes[key][:-1], True)
+            value = self.as_real(value)
+        else:
+            _check_value(slot, value, owner.shapes.get(key, ()) if owner else ())
         if owner is None or spec.scope == "model":
             starts = started_name(key) in self.progress
             return self.write_shared({key: value} | ({started_name(key): 1.0} if starts else {}))
@@ -99,11 +112,13 @@ def no_such_parameter(param: Any, names: Any) -> Exception:
     )
 
 
-def _check_value(slot: str, value: Any, shape: tuple[int, ...]) -> None:
+def _check_value(slot: str, value: Any, shape: tuple[int, ...], is_complex: bool = False) -> None:
     is_number, found = isinstance(value, int | float), tuple(getattr(value, "shape", ()))
     kind = str(getattr(value, "dtype", ""))
-    if not (is_number or "float" in kind or "int" in kind):
-        raise ArgumentError(f"{slot!r} takes an array or a number, both real, not {shown(value)}.")
+    fits_complex = is_complex and (isinstance(value, complex) or "complex" in kind)
+    if not (is_number or fits_complex or "float" in kind or "int" in kind):
+        real = "" if is_complex else ", both real"
+        raise ArgumentError(f"{slot!r} takes an array or a number{real}, not {shown(value)}.")
     if found not in ((), shape):
         raise ArgumentError(f"{slot!r} has shape {shape}, and the value has {found}.")
     if slot in COUNTS and is_number and not (value >= 0 and float(value).is_integer()):

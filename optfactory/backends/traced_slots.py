@@ -67,7 +67,19 @@ class TracedSlots(Slots):
         self._bucket, self._position = bucket, self._pack.positions[self._index]
         info, self._shape = self._update.infos[self._position], self._pack.shapes[self._index]
         keys = [key for key in bucket.slots if f"{self._pack.key}:{key}" in self._update.specs]
-        return Owner(info.name, bucket.bound, bucket.dtype, {k: self._span(k)[2] for k in keys})
+        shapes, is_complex = (
+            {k: self._span(k)[2] for k in keys},
+            self._position in self._update.complex_dtypes,
+        )
+        return Owner(info.name, bucket.bound, bucket.dtype, shapes, is_complex)
+
+    def as_complex(self, array: Array) -> Array:
+        return self._functions.as_complex(array)
+
+    def as_real(self, value: Any) -> Array:
+        functions, dtype = self._functions, self._update.complex_dtypes[self._position]
+        zeros = functions.asarray(np.zeros(self._shape[:-1], dtype), dtype)
+        return functions.as_real(zeros + functions.asarray(value, dtype))
 
     def _span(self, key: str) -> tuple[str, int, tuple[int, ...]]:
         """The array that holds the slot, and the start and shape of the parameter's share."""
@@ -112,7 +124,8 @@ class TracedSlots(Slots):
         if self._weights is None:
             raise StateError("This slot starts as the weights, which its first update will see.")
         work = working_dtype(self._bucket.dtype)
-        return self.copy(self._functions.astype(self._weights(self._position), work))
+        weights = self._update.as_real(self._position, self._weights(self._position))
+        return self.copy(self._functions.astype(weights, work))
 
     def write(self, values: Mapping[str, Any]) -> Any:
         functions, specs, new = self._functions, self._bucket.slots, {}

@@ -33,7 +33,7 @@ def to_snapshot(
                 slots[info.name][name] = np.asarray(
                     info.to_canonical(NUMPY, part) if slot.scope == "element" else part
                 )
-    infos = [info for info in update.infos if info.name in options]
+    infos = [info for info in update.original_infos if info.name in options]
     progress = {name: arrays[name].item() for name in update.progress}
     progress["skips"] = max(progress["skips"], 0)  # Below zero, it records a fault.
     frozen = {i: info for i, info in enumerate(update.infos) if info.name not in options}

@@ -7,6 +7,7 @@ import numpy as np
 
 from optfactory.backends.evaluation import Weights, fingerprint
 from optfactory.core.slots import working_dtype
+from optfactory.core.two_reals import real_dtype
 from optfactory.engines.functional.functions import NUMPY, dtype_name
 from optfactory.engines.functional.update import TracedUpdate
 from optfactory.rules import Array
@@ -48,14 +49,17 @@ class TracedWeights(Weights):
         self.changed[self._positions[name]] = values
 
     def fingerprint(self, name: str) -> int:
-        values = self._to_numpy(self._update.functions.astype(self.copy(name), "float32"))
+        weights = self._update.as_real(self._positions[name], self.copy(name))
+        values = self._to_numpy(self._update.functions.astype(weights, "float32"))
         return fingerprint(np.asarray(values).view("int32"))
 
     def to_host(self, name: str, values: Array) -> Any:
+        values = self._update.as_real(self._positions[name], values)
         wide = self._update.functions.astype(values, working_dtype(dtype_name(values)))
         return self._update.infos[self._positions[name]].to_canonical(NUMPY, self._to_numpy(wide))
 
     def from_host(self, name: str, values: Any) -> Array:
-        functions, dtype = self._update.functions, dtype_name(self.copy(name))
+        functions, dtype = self._update.functions, real_dtype(dtype_name(self.copy(name)))
         stored = np.array(self._update.infos[self._positions[name]].to_stored(NUMPY, values))
-        return functions.astype(functions.asarray(stored, working_dtype(dtype)), dtype)
+        array = functions.astype(functions.asarray(stored, working_dtype(dtype)), dtype)
+        return self._update.as_complex(self._positions[name], array)

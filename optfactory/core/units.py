@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from optfactory.core.bound_rule import scaled
+from optfactory.core.two_reals import TwoReals
 from optfactory.recipe.model import Clip
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array, Namespace
@@ -15,6 +16,8 @@ from optfactory.rules import Array, Namespace
 
 def axes_in_unit(info: ParameterInfo | None, ndim: int) -> tuple[int, ...]:
     """The axes that a unit spans, in a stored array of `ndim` axes, once that is `merged`."""
+    if isinstance(info, TwoReals):
+        return (*axes_in_unit(info.original, ndim - 1), ndim - 1)
     order, stack = (info.axes or range(ndim), info.stack) if info else (range(ndim), 0)
     return tuple(sorted(order[stack + 1 :] if ndim - stack > 1 else order[stack:]))
 

@@ -191,7 +191,7 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
             raise ValueError(f"{shown(name)} has only half of an accumulation window")
         if slots.keys() & SAVED_KEYS:
             _count(_key(name, FINGERPRINT), slots[FINGERPRINT].item())
-            if slots[TRAINING].shape != info.shape:
+            if slots[TRAINING].shape not in (info.shape, (*(info.shape or ()), 2)):  # Or complex.
                 raise ValueError(f"the training weights of {shown(name)} have another shape")
         snapshot.switches[name] = _typed(entry.get("switches", {}), dict)
         options = snapshot.options[name] = _typed(entry["options"], dict)

@@ -105,7 +105,10 @@ class JaxRun(TracedRun):
             return state._replace(slots=dict.fromkeys(state.slots, params))
         params = parameter_tree(params)
         layout = self._bind(params).layout()
-        arrays = _fresh(layout.update, dict(enumerate(jax.tree.leaves(params))))
+        likes: dict[int | None, Any] = {
+            i: layout.update.as_real(i, x) for i, x in enumerate(jax.tree.leaves(params))
+        }
+        arrays = _fresh(layout.update, likes)
         return assemble(layout, arrays, self._numbers)
 
     def step(self, updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:

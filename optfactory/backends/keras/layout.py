@@ -68,7 +68,7 @@ class Layout:
         """Bind the recipe. The layout that comes back is `former` only where that matters."""
         rest = self.dtypes, PLATFORM.functions
         update = TracedUpdate(recipe, self.infos, *rest, apart=set(self.sharded))
-        reading = self.former and former_reading(recipe, update.infos, update.groups)
+        reading = self.former and former_reading(recipe, update.original_infos, update.groups)
         if not reading:
             return replace(self, former=False), update
         infos, groups = reading

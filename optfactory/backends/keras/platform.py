@@ -21,6 +21,7 @@ _OPS = ArrayFunctions(
     asarray=keras.ops.convert_to_tensor,
     astype=keras.ops.cast,
     permute_dims=keras.ops.transpose,
+    as_complex=lambda x: keras.ops.view_as_complex(x),
     cond=keras.ops.cond,
     only_if=lambda condition, compute, usual: keras.ops.cond(condition, compute, lambda: usual),
 )
@@ -42,6 +43,8 @@ class Platform:
     forget_compiled: Callable[[Any], None] = lambda model: None
     as_written: Callable[[Any], Any] = lambda function: function
     in_place: bool = False
+    ascent: Callable[[Any], Any] = lambda grad: grad
+    """The direction in which the loss rises, from a complex variable's gradient."""
 
 
 def _jax() -> Platform:
@@ -55,6 +58,7 @@ def _jax() -> Platform:
         is_traced=lambda array: isinstance(array, jax.core.Tracer),
         call_host=jax.debug.callback,
         forget_compiled=lambda model: jax.clear_caches(),
+        ascent=jax.numpy.conj,
     )
 
 

@@ -130,7 +130,8 @@ class KerasRun(TracedRun):
         for variable in state.values() if state else ():
             self.optimizer._track_variable(variable)
         self._in_place = None
-        if PLATFORM.in_place and not any(bucket.group.layer_scales for bucket in update.buckets):
+        has_layer_scales = any(bucket.group.layer_scales for bucket in update.buckets)
+        if PLATFORM.in_place and not (has_layer_scales or update.complex_dtypes):
             from optfactory.backends.keras.in_place import InPlaceRun
 
             self._in_place = InPlaceRun(update, self.engine)
@@ -151,6 +152,9 @@ class KerasRun(TracedRun):
         self.check_training("step")
         with PLATFORM.updating():
             grads = [None if grad is None else PLATFORM.dense(grad) for grad in grads]
+            for position in self.update.complex_dtypes:
+                if grads[position] is not None:
+                    grads[position] = PLATFORM.ascent(grads[position])
             scales = {
                 position: grads[position]
                 for position, variable in enumerate(self.variables)

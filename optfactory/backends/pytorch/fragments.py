@@ -34,6 +34,11 @@ def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> 
     if VERSION < (2, 7) and type(param).__name__ == "DTensor":
         raise TargetError(f"The parameter {name!r} is a DTensor, which needs PyTorch 2.7 or later.")
     if is_dtensor(param):
+        if param.is_complex():
+            raise TargetError(
+                f"The parameter {name!r} is a complex DTensor. Shard it as a real tensor with a "
+                "last axis of two, and call torch.view_as_complex in the forward pass."
+            )
         if any(how.is_partial() for how in param.placements):
             raise TargetError(f"The parameter {name!r} is a partial sum. Redistribute it first.")
         if param.device_mesh.get_coordinate() is None:

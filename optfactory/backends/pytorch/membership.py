@@ -25,6 +25,7 @@ from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, 
 from optfactory.backends.pytorch.targets import GivenGroup
 from optfactory.core.progress import initial_progress
 from optfactory.core.slots import MICRO_BATCHES, STEP
+from optfactory.core.two_reals import real_dtype
 from optfactory.engines.in_place.planning import check_dtype
 from optfactory.errors import StateError, TargetError
 from optfactory.recipe.former import former_reading
@@ -264,7 +265,7 @@ class Membership(EagerRun):
                 raise TargetError(f"The parameter {info.name!r} is in more than one group.")
             seen.add(id(param))
             if param.requires_grad:
-                check_dtype(info.name, self.library.dtype(param))
+                check_dtype(info.name, real_dtype(self.library.dtype(param)))
             if info.shape is None and (by_shape or self.recipe.optimizer.rule.fallback):
                 raise TargetError(
                     f"The lazy parameter {info.name!r} has no shape yet, and this recipe goes by "

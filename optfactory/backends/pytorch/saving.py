@@ -92,6 +92,8 @@ def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:
     """torch.optim's SGD leaves an update undampened only if it finds no buffer."""
     for key in keys:
         buffer = states.get(key, {}).get("momentum_buffer")
+        if buffer is not None and buffer.is_complex():
+            buffer = torch.view_as_real(buffer)
         if buffer is not None and buffer.numel() and bool((buffer == UNSTARTED).all()):
             states[key] = {k: x for k, x in states[key].items() if k != "momentum_buffer"}
 

@@ -105,6 +105,26 @@ class TorchTensors(Library):
     def from_numpy(self, values: Any, like: Tensor) -> Tensor:
         return torch.from_numpy(np.require(values, requirements=["C", "A", "W"]))
 
+    def as_real(self, array: Tensor) -> Tensor:
+        self._check_memory(array)
+        if array.is_conj():
+            raise TargetError(
+                f"A tensor of shape {tuple(array.shape)} is lazily conjugated, so it cannot be "
+                "updated in place. Call resolve_conj() on it first."
+            )
+        return torch.view_as_real(array.detach())
+
+    def as_complex(self, array: Tensor) -> Tensor:
+        if array.stride(-1) != 1 or any(step % 2 for step in array.stride()[:-1]):
+            array = array.clone(memory_format=torch.contiguous_format)  # A file's may be so.
+        return torch.view_as_complex(array)
+
+    def placement(self, array: Tensor) -> object:
+        return array.data_ptr(), array.stride(), array.is_conj(), _DESCRIPTION(array)
+
+    def resolved(self, array: Tensor) -> Tensor:
+        return array.resolve_conj()
+
     def batch_size(self, device: str) -> int:
         # On a CPU, temporaries that stay in the cache matter more than the number of calls.
         return 2**20 if device == "cpu" else 2**26
@@ -222,7 +242,7 @@ class _Watch(PlainWatch):
 
     def __call__(self, now: Sequence[Any]) -> Any:
         try:
-            found = [[*map(read, now)] for read in _QUICK]
+            found: list[list[Any]] = [[*map(read, now)] for read in _QUICK]
         except (TypeError, RuntimeError):  # One is None, or sparse.
             found = []
         if found and found == self._last:

@@ -37,6 +37,14 @@ class ArrayFunctions:
         """Some frameworks' sign of NaN is 0, which would hide a spoilt gradient."""
         return self._module.where(x != x, x, self._module.sign(x))
 
+    def as_real(self, x: Array) -> Array:
+        """A complex array with a last axis for the real and the imaginary part."""
+        return self.stack([self.real(x), self.imag(x)], -1)
+
+    def as_complex(self, x: Array) -> Array:
+        """The reverse of `as_real`."""
+        return x[..., 0] + x[..., 1] * 1j
+
     def is_accelerated(self) -> bool:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
         return False

@@ -13,6 +13,7 @@ from optfactory.core.bound_rule import ACCUMULATION, BoundRule, bind_rule
 from optfactory.core.contract import check_totals, outline
 from optfactory.core.progress import COUNTERS, initial_progress
 from optfactory.core.slots import BLOCK, COUNTS, DTYPES, SlotSpec
+from optfactory.core.two_reals import REAL_DTYPES, TwoReals, check_complex
 from optfactory.engines.codes.arrays import row_lengths
 from optfactory.engines.functional.compact import int8_filling
 from optfactory.engines.functional.functions import ArrayFunctions, Offset, dtype_name
@@ -162,6 +163,7 @@ class Bucket:
 class StateLayout:
     """A recipe's state on a list of parameters: a flat dict, with one array for each of `specs`.
 
+    A complex parameter is in `complex_dtypes`, and its `infos` and state are those of two reals.
     `groups` defaults to what the recipe assigns. Many small parameters share their state arrays,
     except for those at the positions `apart`. `wide` is the dtype of scalar arithmetic.
 
@@ -180,14 +182,23 @@ class StateLayout:
         apart: Collection[int] = (),
     ) -> None:
         infos = with_structure(recipe, infos) if groups is None else infos
-        self.recipe, self.infos, self.functions = recipe, list(infos), functions
+        self.recipe, self.original_infos, self.functions = recipe, list(infos), functions
         self.groups = list(assign_groups(recipe, infos) if groups is None else groups)
-        for info, dtype, group in zip(infos, dtypes, self.groups, strict=True):
-            if group and dtype not in DTYPES:
+        self.complex_dtypes: dict[int, str] = {}
+        infos, dtypes = list(infos), list(dtypes)
+        for position, (info, dtype, group) in enumerate(
+            zip(infos, dtypes, self.groups, strict=True)
+        ):
+            if group and dtype in REAL_DTYPES:
+                check_complex(group.optimizer.name, recipe.rule_of(group.optimizer), info.name)
+                self.complex_dtypes[position] = dtype
+                infos[position], dtypes[position] = TwoReals.of(info), REAL_DTYPES[dtype]
+            elif group and dtype not in DTYPES:
                 raise TargetError(
                     f"{info.name!r} is {dtype}, and only {', '.join(DTYPES)} can be optimized. "
                     "Freeze it, or leave it out."
                 )
+        self.infos = infos
         self.wide = "float64" if "float64" in dtypes else "float32"
         self.buckets = _buckets(recipe, infos, dtypes, self.groups, apart)
         check_totals(bucket.bound for bucket in self.buckets)
@@ -205,6 +216,18 @@ class StateLayout:
             if may_leave_range(own.option, own.spec)
         ]
         self.may_skip = recipe.nonfinite == "skip" or bool(self.guarded)
+
+    def as_real(self, position: int, array: Array) -> Array:
+        """A parameter or its gradient, as the executor takes it."""
+        if array is None or position not in self.complex_dtypes:
+            return array
+        return self.functions.as_real(self.functions.astype(array, self.complex_dtypes[position]))
+
+    def as_complex(self, position: int, array: Array) -> Array:
+        """The reverse of `as_real`."""
+        if array is None or position not in self.complex_dtypes:
+            return array
+        return self.functions.as_complex(array)
 
 
 def _buckets(

@@ -1,6 +1,7 @@
 """A recipe as one pure function of gradients and state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from optfactory.core import progress
@@ -52,6 +53,7 @@ class TracedUpdate(StateLayout):
         `usable`: their ranges are then checked too, and no weight moves unless it is true.
         """
         self.check_gradients(grads)
+        grads, params = self._each(self.as_real, grads), params and self._each(self.as_real, params)
         ex = FunctionalExecutor(self, state, params, hyperparams, grads, usable)
         report = step(self.recipe, ex, ex.progress, flush=flush, measure=measure)
         if report.grad_norm is not None:
@@ -61,17 +63,21 @@ class TracedUpdate(StateLayout):
             ex.trace.array(report.applied, "bool"),
             ex.trace.array(ex.main["lr"], self.wide),
         )
-        return Step(ex.increments, ex.state, applied, lr)
+        return Step(self._each(self.as_complex, ex.increments), ex.state, applied, lr)
+
+    def _each(self, convert: Callable[[int, Array], Array], arrays: Sequence[Array]) -> list[Array]:
+        return [*map(convert, count(), arrays)] if self.complex_dtypes else list(arrays)
 
     def eval_weights(
         self, params: Sequence[Array], state: Mapping[str, Array], hyperparams: Mapping[str, Array]
     ) -> list[Array]:
         """The weights to evaluate, each in its parameter's dtype."""
-        return FunctionalExecutor(self, state, params, hyperparams).eval_weights()
+        ex = FunctionalExecutor(self, state, self._each(self.as_real, params), hyperparams)
+        return self._each(self.as_complex, ex.eval_weights())
 
     def check_gradients(self, grads: Sequence[Array | None]) -> None:
         """Refuse a gradient that would broadcast against its parameter."""
-        for info, grad in zip(self.infos, grads, strict=True):
+        for info, grad in zip(self.original_infos, grads, strict=True):
             if grad is not None and tuple(grad.shape) != info.shape:
                 shapes = f"shape {tuple(grad.shape)}, not {info.shape}"
                 raise TargetError(f"The gradient of {info.name!r} has {shapes}.")

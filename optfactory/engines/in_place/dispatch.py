@@ -9,6 +9,8 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.plan import Placed, Plan, any_given
 from optfactory.engines.in_place.planning import Engines
+from optfactory.engines.in_place.two_reals import RealViews, is_complex
+from optfactory.errors import TargetError
 from optfactory.rules import Array
 
 
@@ -20,6 +22,8 @@ class Dispatcher:
     """
 
     is_sharded = False
+    _views: RealViews | None = None
+    """Made when a plan first refuses a complex parameter, so that real ones pay for no check."""
 
     def __init__(
         self,
@@ -46,6 +50,8 @@ class Dispatcher:
 
     def bind_grads(self, groups: Sequence[GroupTensors]) -> None:
         """Check the parameters, state and gradients, and plan again what has changed."""
+        if self._views:
+            groups = self._views.show(groups)
         grads: list[Array | None] = []
         params: list[Array] = []
         states: list[dict[str, Array]] = []
@@ -70,12 +76,24 @@ class Dispatcher:
             self._forget()
         try:
             self._plan.revise(groups, grads, [start for _, _, start in key])
-        except BaseException:
+        except BaseException as error:
             self._forget()
-            raise
+            has_complex = any(is_complex(self._library, param) for param in params)
+            if self._views or not (has_complex and isinstance(error, TargetError)):
+                raise
+            self._views = RealViews(self._library, self._wide_grads)
+            Dispatcher.bind_grads(self, groups)
+            return
+        finally:
+            if self._views:
+                self._views.store()
         self._key, self.params, self._states = key, params, states
         self._layouts = [group.layouts for group in groups]  # Keeps their ids from reuse.
         self._hand_out(grads, True)
+
+    def as_real(self, groups: Sequence[GroupTensors]) -> Sequence[GroupTensors]:
+        """The groups that were last bound, as the parts see them."""
+        return self._views.show(groups) if self._views else groups
 
     def _has_only_grown(self, key: list[tuple[BoundRule, int, int]], total: int) -> bool:
         """Whether each planned position is still in its group."""

@@ -167,7 +167,7 @@ class InPlaceExecutor:
 
     def _with_copies(self, positions: set[int], clip: UnitClip) -> Iterator[GroupTensors]:
         library, position = self._library, count()
-        for group in self._bound_groups:
+        for group in self.updates.as_real(self._bound_groups):
             grads = list(group.grads)
             for row, (name, param) in enumerate(zip(group.names, group.params, strict=True)):
                 if next(position) in positions and grads[row] is not None:

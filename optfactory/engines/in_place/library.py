@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from optfactory.core.two_reals import REAL_DTYPES
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
@@ -97,7 +98,8 @@ class Library(ABC):
             raise TargetError(
                 f"The gradient of {name!r} is {found}, not an array of shape {tuple(param.shape)}."
             )
-        if not self.dtype(grad).startswith(("float", "bfloat", "int", "uint")):
+        is_real = self.dtype(grad).startswith(("float", "bfloat", "int", "uint"))
+        if not (is_real or (dtype in REAL_DTYPES and self.dtype(grad) in REAL_DTYPES)):
             raise TargetError(f"The gradient of {name!r} is {self.dtype(grad)}, not real numbers.")
         if self.is_freed(grad):
             raise TargetError(f"The gradient of {name!r} cannot be read: {FREED}.")
@@ -116,6 +118,25 @@ class Library(ABC):
     def writeable(self, array: Array) -> Array:
         """The array itself or, if it is read-only, a copy in the same layout."""
         return array
+
+    # Complex parameters.
+
+    def as_real(self, array: Array) -> Array:
+        """A view of a complex array, with a last axis for the real and the imaginary part."""
+        plain = np.asarray(array)
+        return plain[..., None].view(plain.real.dtype)
+
+    def as_complex(self, array: Array) -> Array:
+        """The reverse of `as_real`."""
+        return array.view(np.promote_types(array.dtype, "complex64"))[..., 0]
+
+    def resolved(self, array: Array) -> Array:
+        """The array, or a copy if its memory holds the conjugates of its values."""
+        return array
+
+    def placement(self, array: Array) -> object:
+        """Equal for two arrays only if they view the same memory in the same way."""
+        return array.__array_interface__
 
     # The array engine.
 

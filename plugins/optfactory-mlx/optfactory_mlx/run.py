@@ -78,7 +78,7 @@ class MlxRun(TracedRun):
         apart = range(len(infos))
         update = self._current = TracedUpdate(recipe, infos, dtypes, _FUNCTIONS, apart=apart)
         self._former = None
-        if old := former_reading(recipe, update.infos, update.groups):
+        if old := former_reading(recipe, update.original_infos, update.groups):
             self._former = TracedUpdate(
                 recipe, old[0], dtypes, _FUNCTIONS, groups=old[1], apart=apart
             )
