@@ -12,7 +12,8 @@ def _load() -> dict[str, Constructor]:
 
 
 def _construct(make: Constructor, link: Any, keywords: dict[str, Any]) -> Any:
-    return make(**keywords).setup(link)
+    optimizer = make(**keywords)
+    return optimizer if link is None else optimizer.setup(link)
 
 
 catalog = Catalog(backend="chainer", load=_load, construct=_construct)

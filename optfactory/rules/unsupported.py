@@ -29,7 +29,9 @@ BY_FRAMEWORK = {
         "loss_scale_factor": Unsupported(None, "Use the framework's loss scaling wrapper."),
         "use_ema": Unsupported(False, _AVERAGING),
         "ema_momentum": Unsupported(0.99, _AVERAGING),
-        "ema_overwrite_frequency": Unsupported(None, _NATIVE),
+        "ema_overwrite_frequency": Unsupported(
+            None, "Use wrap: {name: ema, overwrite_every: ...}."
+        ),
     },
     "optax": {
         "mask": Unsupported(None, _DECAY_MASK),

@@ -63,10 +63,6 @@ WARMUP = {"optim": "adam", "optim_conf": {"lr": 0.5}, "scheduler": "warmuplr", "
         ({"sched": "cosine", "lr": None}, "lr: timm scales lr_base"),
         ({"sched": "cosine", "lr": 1, "lr_noise": [0.4, 0.9]}, "lr_noise: "),
         ({"sched": "none", "lr": 1, "clip_grad": 1, "clip_mode": "unit"}, "clip_mode: "),
-        (
-            {"class_name": "Adam", "config": {"use_ema": True, "ema_overwrite_frequency": 5}},
-            "config.ema_overwrite_frequency: ",
-        ),
         ({"optimizer": ADAM | {"lr": "${eval:1e-3}"}}, "optimizer.lr: Cannot resolve '${eval"),
         ({"optimizer": ADAM | {"lr": "${a}"}, "a": "${b}", "b": "${a}"}, "optimizer.lr: Cannot"),
         ({"optimizer": ADAM | {"betas": [0.9, "???"]}}, "optimizer.betas: Cannot resolve"),

@@ -86,6 +86,7 @@ def layers():
         ("Muon", {"learning_rate": 0.02, "adam_weight_decay": 0.1, "epsilon": 0.01}),
         ("SGD", {"use_ema": True, "ema_momentum": 0.8}),
         ("SGD", {"use_ema": True, "ema_momentum": 0.8, "gradient_accumulation_steps": 2}),
+        ("SGD", {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 3}),
     ],
 )
 def test_a_model_ends_on_the_weights_that_keras_gives_it(name, arguments):
@@ -93,7 +94,7 @@ def test_a_model_ends_on_the_weights_that_keras_gives_it(name, arguments):
     ours = of.build(load(optimizers.serialize(theirs)), second)
     for optimizer, model in ((theirs, first), (ours, second)):
         random = np.random.default_rng(1)
-        for _ in range(7):
+        for _ in range(8):
             grads = [keras.ops.array(random.normal(size=v.shape), "float32") for v in model.weights]
             with jax.disable_jit(optimizer is theirs):
                 optimizer.apply(grads, model.trainable_variables)

@@ -120,6 +120,8 @@ class FunctionalExecutor(StateArrays):
                 k: self.read(pack, f"{pack.key}:{k}")
                 for k in {name, COMPENSATION} & {*bucket.slots}
             }
+            if COMPENSATION in own:  # It may be stored in 16 bits, which TensorFlow does not widen.
+                own[COMPENSATION] = self.xp.astype(own[COMPENSATION], "float32")
             own[started_name(name)] = marks[bucket.key, name]
             weights = exact_weights(
                 self.xp, bucket.dtype, self.tensor(pack, params, bucket.dtype), own

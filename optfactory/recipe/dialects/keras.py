@@ -71,11 +71,17 @@ def _average(args: Config, accumulate: int) -> Section | None:
     if not args.flag("use_ema"):
         args.ignore("ema_momentum", "ema_overwrite_frequency", why="use_ema is off")
         return None
-    args.refuse_if_on("ema_overwrite_frequency", why="Training cannot go on from the average.")
     args.caution("use_ema", "Keras's fit ends on the average. Save it inside of.eval_weights.")
-    # Keras averages after each micro-batch.
-    decay = args.number("ema_momentum", 0.99, high=1, below=True) ** accumulate
-    return {"name": "ema", "decay": decay, "copy_first": True}
+    momentum = args.number("ema_momentum", 0.99, high=1, below=True)
+    # Keras averages after each micro-batch, and all but the last still see the old weights.
+    decay = momentum**accumulate
+    return {
+        "name": "ema",
+        "decay": decay,
+        "copy_first": True,
+        "lag": (momentum - decay) / (1 - decay),
+        "overwrite_every": args.count("ema_overwrite_frequency", None) or None,
+    }
 
 
 def _arguments(envelope: Config) -> Config:
