@@ -16,10 +16,13 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
   - Using it:
       - drop-in.md
+      - choosing.md
       - optimizers.md
       - recipes.md
+      - matrix-rules.md
       - wrappers.md
       - evaluating.md
       - gpu.md
@@ -33,6 +36,7 @@ nav:
       - trainers.md
       - distributed.md
       - precision.md
+      - memory.md
   - Migrating:
       - from-chainer.md
       - from-optax.md

@@ -1,5 +1,6 @@
 """Options and formula pieces that several rules share."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import TypeAlias
@@ -11,6 +12,10 @@ from optfactory.rules.namespace import Array, Namespace, Values
 Adjustment: TypeAlias = Callable[[Namespace, Array, Array], Array]
 
 PAUSES = "A momentum that is scheduled to zero leaves the buffer as it is."
+_WITH_DECAY = """\
+g += weight_decay * w                       (unless decoupled_weight_decay)
+{}
+w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)"""
 
 
 def learning_rate(default: float, *aliases: str) -> Number:
@@ -96,6 +101,7 @@ def with_weight_decay(update: Formula) -> Formula:
             step = step - h.lr * h.weight_decay * decaying(xp, param, h)
         return step, new_state
 
+    decayed.__doc__ = update.__doc__ and _WITH_DECAY.format(inspect.getdoc(update))
     return decayed
 
 
