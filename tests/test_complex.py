@@ -254,6 +254,19 @@ def test_a_model_trains_as_with_torch_optim_through_casts_moves_and_copies():
     assert of.engine_report(opt)["0"][0] == "cpu"
 
 
+@pytest.mark.parametrize("name", ["sgd", "adagrad"])
+def test_a_sparse_gradient_counts_as_the_dense_one(name):
+    runs, grad = [Torch(name, values(0)) for _ in range(2)], torch.tensor(values(1)["matrix"])
+    grad[::2] = 0
+    for run, given in zip(runs, [grad, grad.to_sparse(1)], strict=True):
+        run.params["matrix"].grad = given
+        run.opt.step()
+        run.opt.step()
+    assert_close(runs[1].read(), runs[0].read())
+    with pytest.raises(of.OptFactoryError, match="lazy_rows does not support complex"):
+        Torch(name, values(0), lazy_rows=True)
+
+
 def test_a_lazily_conjugated_parameter_is_refused():
     with pytest.raises(of.OptFactoryError, match="resolve_conj"):
         of.build("adam", [torch.nn.Parameter(torch.ones(2, dtype=torch.complex64).conj())])

@@ -18,13 +18,12 @@ from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import after_metric, scheduled
 from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
 from optfactory.core.slots import is_range, slot_names
-from optfactory.core.two_reals import check_complex
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.executor import InPlaceExecutor, non_finite
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import Engines, fitted_state
-from optfactory.engines.in_place.two_reals import RealView, as_complex, is_complex
+from optfactory.engines.in_place.two_reals import RealView, as_complex, check_settings, is_complex
 from optfactory.errors import ArgumentError, shown
 from optfactory.observing import Observer, Update
 from optfactory.recipe.former import warn_of_former_reading
@@ -112,7 +111,7 @@ class EagerRun(Run):
         if not is_complex(self.library, param):
             self._allocate(settings, name, param, state, layout)
             return
-        check_complex(settings.spec.name, settings.rule, name)
+        check_settings(settings, name)
         view = RealView(self.library).show(param, state, slot_names(settings.rule))
         self._allocate(settings, name, view.param, view.state, layout)
         view.store()

@@ -11,9 +11,9 @@ from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.slots import Owner, Slots, no_such_parameter
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.slots import MICRO_BATCHES, slot_names, working_dtype
-from optfactory.core.two_reals import COMPLEX_DTYPES, check_complex
+from optfactory.core.two_reals import COMPLEX_DTYPES
 from optfactory.engines.in_place.compact_state import as_floats, expanded
-from optfactory.engines.in_place.two_reals import RealView, is_complex
+from optfactory.engines.in_place.two_reals import RealView, check_settings, is_complex
 from optfactory.errors import StateError
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
@@ -42,7 +42,7 @@ class EagerSlots(Slots):
         if info.shape is None:
             raise StateError(f"The lazy parameter {info.name!r} has no shape yet, and so no slots.")
         if has_parts := is_complex(self._library, param):
-            check_complex(self._settings.spec.name, self._settings.rule, info.name)
+            check_settings(self._settings, info.name)
         self._view = RealView(self._library).show(param, held, slot_names(self._settings.rule))
         self._param = self._view.param
         self._name, dtype, bound = info.name, self._library.dtype(self._param), self._settings.bound

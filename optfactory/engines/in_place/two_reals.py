@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from optfactory.core.hyperparameters import Settings
 from optfactory.core.slots import slot_names, working_dtype
 from optfactory.core.two_reals import COMPLEX_DTYPES, TwoReals, check_complex, real_dtype
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
+from optfactory.errors import UnsupportedError
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.rules import Array
 
@@ -17,6 +19,16 @@ def is_complex(library: Library, array: Any) -> bool:
     """A lazy parameter is not, until it has values."""
     has_values = hasattr(array, "dtype") and not hasattr(array, "materialize")
     return has_values and library.dtype(array).startswith("complex")
+
+
+def check_settings(settings: Settings, name: str) -> None:
+    """Refuse what cannot update this complex parameter."""
+    check_complex(settings.spec.name, settings.rule, name)
+    if settings.bound.lazy_rows:
+        raise UnsupportedError(
+            f"lazy_rows does not support complex parameters, such as {name!r}. Set it only in a "
+            "group of real ones."
+        )
 
 
 def as_real(library: Library, array: Array) -> Array:
@@ -95,7 +107,7 @@ class RealViews:
         for row in rows:
             name, param = group.names[row], params[row]
             if grads[row] is not None:
-                check_complex(settings.spec.name, settings.rule, name)
+                check_settings(settings, name)
                 grads[row] = self._gradient(name, grads[row], param)
             elif any(map(library.is_freed, (param, *states[row].values()))):
                 continue  # The plan lets it wait.
