@@ -5,6 +5,7 @@ Uses private interfaces: `Optimizer.add_param_group` without its decorator, whic
 """
 
 import inspect
+import warnings
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -13,12 +14,13 @@ import torch
 
 from optfactory.backends.pytorch.groups import METADATA, PLAIN
 from optfactory.backends.pytorch.optimizer import Optimizer
-from optfactory.errors import ArgumentError
+from optfactory.errors import ArgumentError, OptFactoryWarning
 from optfactory.factory import Spec, resolve
 from optfactory.recipe.model import POLICY_OPTIONS
 from optfactory.rules.declaration import EXECUTION_HINTS
 
 _add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+_ACCUMULATOR = "initial_accumulator_value"
 
 
 class RuleOptimizer(Optimizer):
@@ -51,18 +53,38 @@ class DropIn(RuleOptimizer, _SkipsNative):
     ) -> None:
         if not torch.is_tensor(params):
             params = [_unshared(item) for item in params]
-        checked = _checked_by(native, params, arguments)
+        vars(self).pop("_run", None)
+        checked = self._checked_by(native, params, arguments)
         recipe, engine, _ = resolve(name, convention="torch", **arguments)
         defaults = arguments | checked.defaults
         Optimizer.__init__(
             self, recipe, [_plain(x, defaults) for x in checked.param_groups], engine
         )
-        self.defaults = defaults
+        self.defaults, self._run.adopts_groups = defaults, True
         for index, group in enumerate(checked.param_groups):
             self._adopt(index, group)
 
+    def _checked_by(self, native: Any, params: Any, arguments: dict[str, Any]) -> Any:
+        """A throwaway optimizer of PyTorch's, which gets the arguments that its release has."""
+        checked: Any = object.__new__(_checker(native))
+
+        def add(group: dict[str, Any]) -> None:  # A subclass may have its own way.
+            self.defaults, self.param_groups = checked.defaults, checked.param_groups
+            self.state = checked.state
+            self.add_param_group(group)
+
+        checked.add_param_group = add
+        if native is torch.optim.Optimizer:
+            checked.__init__(params, arguments)
+        else:
+            known = inspect.signature(native).parameters
+            checked.__init__(params, **{key: x for key, x in arguments.items() if key in known})
+        del checked.add_param_group  # The cycle would keep its state.
+        return checked
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not self._run.described:  # The base class's constructor passes a placeholder.
+        if "_run" not in vars(self):  # PyTorch's constructor is adding the first groups.
+            _add_param_group(self, param_group)
             return
         group, rule = _unshared(param_group), self._run.recipe.optimizer.rule
         before = SimpleNamespace(defaults=self.defaults, param_groups=list(self.param_groups))
@@ -87,18 +109,10 @@ class DropIn(RuleOptimizer, _SkipsNative):
         super().__setstate__(state)
 
 
-def _checked_by(native: Any, params: Any, arguments: dict[str, Any]) -> torch.optim.Optimizer:
-    """A throwaway optimizer of PyTorch's, which gets the arguments that its release has."""
-    checker = _checker(native)
-    if native is torch.optim.Optimizer:
-        return checker(params, arguments)
-    known = inspect.signature(native).parameters
-    return checker(params, **{key: x for key, x in arguments.items() if key in known})
-
-
 @cache
-def _checker(native: type) -> type[torch.optim.Optimizer]:
-    return type(native.__name__, (native,), {"add_param_group": _add_param_group})
+def _checker(native: type) -> type:
+    """A subclass, since a constructor wraps its class's `step` for good."""
+    return type(native.__name__, (native,), {})
 
 
 def _unshared(item: Any) -> Any:
@@ -108,5 +122,8 @@ def _unshared(item: Any) -> Any:
 
 def _plain(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A group dict without its labels."""
-    read = {*defaults, *POLICY_OPTIONS, "params", "param_names"} - {"capturable"}
+    read = {*defaults, *POLICY_OPTIONS, "params", "param_names"} - {"capturable", _ACCUMULATOR}
+    if _ACCUMULATOR in defaults and group[_ACCUMULATOR] != defaults[_ACCUMULATOR]:
+        message = f"As in torch.optim, a group's own {_ACCUMULATOR} has no effect."
+        warnings.warn(f"{message} optfactory.build honours it.", OptFactoryWarning, stacklevel=4)
     return {key: value for key, value in group.items() if key in read} | {PLAIN: True}

@@ -32,7 +32,7 @@ class Group:
     If the parameters are stacks of layers, `layer_scales` holds a further factor on the rate for
     each index of their first axis. `own_schedules` lists the options that follow an entry's
     schedule, each with its key in the recipe's `all_schedules` and a factor on its values.
-    `policies` are the group's own, for `Recipe.with_policies`.
+    `policies` are the group's own, for `Recipe.with_policies`. `name` is for logs.
     """
 
     optimizer: OptimizerSpec
@@ -41,6 +41,7 @@ class Group:
     layer_scales: tuple[float, ...] = ()
     own_schedules: tuple[tuple[str, str, float], ...] = ()
     policies: tuple[tuple[str, Any], ...] = ()
+    name: str | None = None
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
         """Return every option's value, given the main optimizer's now and its first rate."""
@@ -226,7 +227,8 @@ class _Resolver:
         factor, per_layer = (1.0, scale) if isinstance(scale, tuple) else (scale, ())
         lr_scale = effects.get("lr_scale", 1) * factor
         policies = tuple((name, effects[name]) for name in GROUP_POLICIES if name in effects)
-        group = Group(spec, frozenset(follows), lr_scale, per_layer, own_schedules, policies)
+        label = effects.get("name")
+        group = Group(spec, frozenset(follows), lr_scale, per_layer, own_schedules, policies, label)
         return self._distinct.setdefault(group, group)
 
     def check_every_option_applies(self) -> None:

@@ -111,3 +111,12 @@ def test_accelerate_and_the_recipe_cannot_both_accumulate():
     train = prepared({"optimizer": "sgd", "accumulate": 2}, gradient_accumulation_steps=2)[2]
     with pytest.raises(of.OptFactoryError, match="`accumulate` and accelerate's"):
         train(2)
+
+
+def test_a_checkpoint_of_the_trainers_own_two_groups_resumes_in_one(tmp_path):
+    settings = NATIVE | {"weight_decay": 0.0, "learning_rate": 0.01}
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    expected = logged(tiny_trainer(tmp_path, None, **settings | saving), "loss")
+    ours = tiny_trainer(tmp_path, {"optimizer": "adamw"}, **settings)
+    np.testing.assert_allclose(logged(ours, "loss", str(tmp_path / "checkpoint-2")), expected, 1e-5)
+    assert ours.lr_scheduler.state_dict()["base_lrs"] == [0.01]

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from optfactory.backends.declaration import Run
-from optfactory.backends.pytorch.trainers import LIGHTNING, caller
+from optfactory.backends.pytorch.trainers import caller, is_finding_rate, lightning_trainers
 
 
 def join_trainer(run: Run) -> None:
@@ -21,8 +21,8 @@ def join_trainer(run: Run) -> None:
         kind = _callback(_HuggingFace, import_module("transformers").TrainerCallback)
         if not any(isinstance(x, kind) for x in trainer.callback_handler.callbacks):
             trainer.add_callback(kind())
-    for package in LIGHTNING:
-        if trainer := caller(f"{package}.trainer.trainer", "fit"):
+    for package, trainer in lightning_trainers():
+        if not is_finding_rate():  # The finder reads its results from the first callback.
             kind = _callback(_Lightning, import_module(package).Callback)
             if not any(isinstance(x, kind) for x in trainer.callbacks):
                 trainer.callbacks.insert(0, kind())

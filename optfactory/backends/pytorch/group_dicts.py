@@ -5,7 +5,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from optfactory.backends.pytorch.groups import METADATA, ONLY_WHEN_ADDED, PLAIN, native_values
+from optfactory.backends.pytorch.groups import (
+    METADATA,
+    NAMED,
+    ONLY_WHEN_ADDED,
+    PLAIN,
+    native_values,
+)
+from optfactory.backends.pytorch.mixed_rules import group_class
 from optfactory.errors import ArgumentError, at, unknown
 from optfactory.options import Frozen, check_given, spelled, split_keys
 from optfactory.recipe.entries import EFFECTS, GROUP_POLICIES, SELECTORS, parse_entries
@@ -60,7 +67,8 @@ def make_groups(
             chosen = _reassigned(recipe, keys, infos[start:end], assigned[start:end])
             parts = members(chosen) if size and PLAIN not in keys else {main: [*range(size)]}
             for group, rows in parts.items():
-                made = others | _make_group(recipe, group, keys, changed)
+                own = native_values(group.optimizer.rule, group.optimizer.options)
+                made = group_class(known, own)(others | _make_group(recipe, group, keys, changed))
                 made[METADATA]["split"] = len(parts) > 1
                 if made.pop(PLAIN, False):
                     made[METADATA][PLAIN] = True
@@ -177,4 +185,7 @@ def _make_group(
         "from_defaults": sorted(group.follows - stated.keys()),
     } | ({"own_schedules": own_schedules} if own_schedules else {})
     metadata |= {"policies": policies} if policies else {}
+    if group.name and not (earlier and "name" in extras):
+        extras["name"] = f"{extras['name']}/{group.name}" if "name" in extras else group.name
+        metadata[NAMED] = True
     return {**extras, **native_values(group.optimizer.rule, options), METADATA: metadata}

@@ -19,6 +19,9 @@ PLAIN = "optfactory_plain"
 """Marks a group dict, and then its metadata, that is read as torch.optim reads it: the main
 optimizer takes all its parameters, and a key that is not one of that optimizer's is a label."""
 
+NAMED = "named"
+"""Marks the metadata of a group whose `name` optfactory made, which loading then leaves alone."""
+
 ONLY_WHEN_ADDED = ("frozen", "optimizer")
 """The keys of a group dict that decide which groups are made."""
 
@@ -71,12 +74,16 @@ def scheduled_value(
     return scheduled[name] * float(metadata["lr_factor"]) if name == "lr" else scheduled[name]
 
 
-def drivers(metadata: Mapping[str, Any]) -> dict[str, tuple[str, float]]:
+def drivers(metadata: Mapping[str, Any], but_rate: bool) -> dict[str, tuple[str, float]]:
     """Each scheduled option of a group, with its schedule's key and the factor on those values."""
     main = {
         k: (k, float(metadata["lr_factor"]) if k == "lr" else 1.0) for k in metadata["scheduled"]
     }
-    return main | metadata["own_schedules"] if "own_schedules" in metadata else main
+    if "own_schedules" in metadata:
+        main |= metadata["own_schedules"]
+    if but_rate:
+        main.pop("lr", None)
+    return main
 
 
 class GroupReader:
@@ -111,6 +118,7 @@ class GroupReader:
         """The keys that users, schedulers and wrappers have put in the group."""
         known = {*self.keys, METADATA, "params", "param_names"}
         known.update(EXECUTION_HINTS if self.metadata.get(PLAIN) else ())
+        known.update(["name"] if self.metadata.get(NAMED) else ())
         return {key: value for key, value in group.items() if key not in known}
 
     def read(self, group: Mapping[str, Any]) -> Settings:
@@ -134,9 +142,11 @@ class GroupReader:
         self._scaled = self._scaled.revised([*(self._settings.options | {"lr": rate}).values()])
         return self._scaled
 
-    def write_scheduled(self, group: dict[str, Any], scheduled: Mapping[str, float]) -> None:
+    def write_scheduled(
+        self, group: dict[str, Any], scheduled: Mapping[str, float], but_rate: bool
+    ) -> None:
         """Write the schedules' values into the group."""
-        for name, (key, factor) in drivers(self.metadata).items():
+        for name, (key, factor) in drivers(self.metadata, but_rate).items():
             write(self.rule, group, name, scheduled[key] * factor)
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ import torch
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING, Kept
 from optfactory.backends.pytorch.groups import (
     METADATA,
+    NAMED,
     ONLY_WHEN_ADDED,
     GroupReader,
     params_of,
@@ -56,6 +57,10 @@ class Staged(NamedTuple):
     overflowed: bool
     floor: float
     kept: dict[str, Kept]
+    rate_yielded: bool
+    sources: list[int]
+    """For each group, the position of the saved group that it takes after."""
+    saved_groups: int
 
 
 @torch.inference_mode(False)
@@ -123,7 +128,11 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     _warn_of_differences(run, saved, notes, live)
     # Another's rates are taken as they are, even if they are level.
     floor = notes.get("floor", next_floor(groups, [own.options["lr"] for own in settings]))
-    return Staged(groups, states, progress, overflowed, floor, kept)
+    places = {id(group): index for index, group in enumerate(saved["param_groups"])}
+    sources = [places.get(id(match.group), 0) for match in matches]
+    yielded = notes.get("rate_yielded", False)
+    count = len(saved["param_groups"])
+    return Staged(groups, states, progress, overflowed, floor, kept, yielded, sources, count)
 
 
 def _training_weights(
@@ -137,17 +146,16 @@ def _training_weights(
     return {name: Kept(weights.clone(), mark)} if mark >= 0 else {}
 
 
-def _group(
-    run: TorchRun, reader: GroupReader, old: Mapping[str, Any], match: Match
-) -> dict[str, Any]:
+def _group(run: TorchRun, reader: GroupReader, old: dict[str, Any], match: Match) -> dict[str, Any]:
     """As in torch.optim, the saved keys replace the group's. Options that it lacks stay."""
     saved = old if match.group is None else match.group
     left_out = (*EXECUTION_HINTS, *ONLY_WHEN_ADDED, "param_names")
     theirs = saved.get(METADATA, reader.metadata)
     metadata = reader.metadata | {"lr_factor": theirs["lr_factor"]}
-    group = (
+    group = type(old)(
         {key: old[key] for key in (*reader.keys, "param_names") if key in old}
         | {key: value for key, value in saved.items() if key not in left_out}
+        | ({"name": old["name"]} if NAMED in metadata and "name" in old else {})
         | {"params": range(len(match.keys)), METADATA: metadata}
     )
     # What a schedule of the saved run had reached is no setting of this one.

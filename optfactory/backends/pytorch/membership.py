@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 
 from optfactory.backends.eager import EagerRun, check_one_rate_each
-from optfactory.backends.pytorch import fragments
+from optfactory.backends.pytorch import fragments, zero
 from optfactory.backends.pytorch.frozen import Orphans
 from optfactory.backends.pytorch.group_dicts import all_optional, make_groups, without_choices
+from optfactory.backends.pytorch.group_names import number_namesakes
 from optfactory.backends.pytorch.groups import (
     METADATA,
     ONLY_WHEN_ADDED,
+    PLAIN,
     GroupReader,
     params_of,
     write,
@@ -59,7 +62,7 @@ class Membership(EagerRun):
     `names` holds each group's names, as of the last `follow_names`.
     """
 
-    transient = (*EagerRun.transient, "_readers", "_left_reading", "orphans")
+    transient = (*EagerRun.transient, "_readers", "_left_reading", "orphans", "wrapper")
     param_groups: list[dict[str, Any]]
     state: dict[Any, Any]
     defaults: dict[str, Any]
@@ -68,6 +71,10 @@ class Membership(EagerRun):
     """This and `floor` are as `scales.lost_scales` takes them."""
     rate_yielded = False
     """Whether the recipe's schedules have left `lr` to another owner, such as `SWALR`."""
+    adopts_groups = False
+    """Whether a dict that is put in `param_groups` becomes a group, as in torch.optim."""
+    wrapper: Any = None
+    """A weak reference to the `ZeroRedundancyOptimizer` whose local optimizer this is."""
     _target: _Target | None = None
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
@@ -93,12 +100,15 @@ class Membership(EagerRun):
 
     def add_groups(self, given: Sequence[GivenGroup]) -> None:
         """Split the user's groups by the recipe's, and add them. On an error, none is added."""
+        start, wrapper = len(self.param_groups), zero.calling_wrapper()
+        whole = zero.whole_groups(wrapper, start, given) if wrapper else None
+        given = whole or given
         params = [param for group in given for param in group.params]
         infos = [info for group in given for info in group.infos]
         self._check_new(params, infos)
         self.catch_up()  # The groups may add to the progress.
-        first = not self.described
-        recipe = self.recipe if first else all_optional(self.recipe)
+        first = not (self.described or start)
+        recipe = self.recipe if first and params else all_optional(self.recipe)
         infos = with_structure(recipe, infos if first else self._named_among_others(params, infos))
         names = dict(zip(params, (info.name for info in infos), strict=True))
         layouts = dict(zip(params, infos, strict=True))
@@ -111,10 +121,13 @@ class Membership(EagerRun):
                 "The recipe freezes these parameters. To train them from now on, add them with "
                 "'frozen': False."
             )
+        number_namesakes(made, self.param_groups)
+        if whole:
+            zero.keep_share(wrapper, start, made)
         states: dict[torch.Tensor, dict[str, Any]] = {}
         readers = [self._reader(group) for group in made]
         for reader, group in zip(readers, made, strict=True):
-            reader.write_scheduled(group, self.scheduled())
+            reader.write_scheduled(group, self.scheduled(), self.rate_yielded)
             settings = reader.read(group)
             if is_distributed():
                 fragments.check_model_is_whole(self.recipe, params, [settings.bound])
@@ -124,7 +137,10 @@ class Membership(EagerRun):
                 if needs_state(param, self.state.get(param, {})):
                     states[param] = dict(self.state.get(param, {}))
                     self.allocate(settings, names[param], param, states[param], layouts[param])
-        if first:
+        if first and wrapper:
+            zero.join(wrapper, bool(frozen))
+            self.wrapper = ref(wrapper)
+        elif first:
             self._target = _Target(dicts, infos, assigned, len(made))
         listed = [[names[param] for param in group["params"]] for group in made]
         had_names = any("param_names" in group for group in self.param_groups[:1])
@@ -144,6 +160,8 @@ class Membership(EagerRun):
                 group["param_names"] = own
         elif any(info.named for info in infos):
             self.follow_names()
+        if whole and not first:  # The wrapper has the new groups' first values.
+            self.write_scheduled(self.scheduled())
 
     def _made(
         self,
@@ -219,6 +237,7 @@ class Membership(EagerRun):
         if not all(info.name in by_name for info in infos):
             raise StateError("The state is of a run that has other groups.")
         groups = self._made(dicts, [by_name[info.name] for info in infos], infos, assigned)
+        number_namesakes(groups, ())
         return _Reading(groups, self.described | {info.name: info for info in infos})
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
@@ -283,9 +302,12 @@ class Membership(EagerRun):
         return readers
 
     def _reader(self, group: dict[str, Any]) -> GroupReader:
+        if METADATA not in group and self.adopts_groups:
+            (made,) = self._made([({PLAIN: True}, 0)], [], [], [])
+            group.update(self.defaults | made | group)
         metadata = group.get(METADATA, {})
         if metadata.get("progress", self.progress) is not self.progress:
-            # ZeroRedundancyOptimizer loads a state by copying the saved groups' keys into ours.
+            # Some wrappers load a state by copying the saved groups' keys into these.
             self.progress.update(metadata["progress"])
             metadata["progress"] = self.progress
             metadata["scheduled"] = [
@@ -296,7 +318,10 @@ class Membership(EagerRun):
     def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         if scheduled:
             for reader, group in zip(self.readers(), self.param_groups, strict=True):
-                reader.write_scheduled(group, scheduled)
+                reader.write_scheduled(group, scheduled, self.rate_yielded)
+            if wrapper := self.wrapper and self.wrapper():  # It copies its values over these.
+                for reader, group in zip(self._readers, wrapper.param_groups, strict=False):
+                    reader.write_scheduled(group, scheduled, self.rate_yielded)
 
     def infos(self) -> list[ParameterInfo]:
         def info(name: str, param: torch.Tensor) -> ParameterInfo:

@@ -5,8 +5,9 @@ later one, the base class wraps `step` as it does any optimizer's.
 """
 
 from collections.abc import Callable
+from inspect import signature
 from time import perf_counter
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch.optim import optimizer as base
@@ -20,7 +21,12 @@ from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import finish
 from optfactory.backends.pytorch.targets import read_target
 from optfactory.backends.pytorch.tensors import VERSION
-from optfactory.backends.pytorch.trainers import check_owners, has_torch_scheduler, report_overflow
+from optfactory.backends.pytorch.trainers import (
+    check_owners,
+    fit_scheduler_state,
+    has_torch_scheduler,
+    report_overflow,
+)
 from optfactory.control import run_of
 from optfactory.errors import StateError, TargetError
 from optfactory.recipe.model import Recipe
@@ -38,13 +44,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, recipe: Recipe, target: Any, engine: str = "auto") -> None:
         groups = read_target(target)
-        if not any(group.params for group in groups):
+        if not groups:
             raise TargetError("The target holds no parameters. Was its generator already used up?")
         self._run = TorchRun(recipe, engine)
         OPTIMIZERS.add(self)
+        # The base class's constructor insists on adding a group, which no subclass should see.
+        vars(self)["add_param_group"] = lambda _: None
         super().__init__(
             [{"params": []}], native_values(recipe.optimizer.rule, recipe.optimizer.options)
         )
+        del self.add_param_group
         self.optfactory_run.add_groups(groups)
         if not self.param_groups:
             raise TargetError("The recipe freezes every parameter.")
@@ -71,8 +80,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TargetError("add_param_group needs a dict with 'params'.")
-        if self._run.described:  # The base class's constructor passes a placeholder.
-            self.optfactory_run.add_groups(read_target([param_group]))
+        self.optfactory_run.add_groups(read_target([param_group]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._run.evaluating == "loaded":  # The model's checkpoint may have followed.
@@ -84,8 +92,10 @@ class Optimizer(torch.optim.Optimizer):
             for param in params:
                 if set_to_none:
                     param.grad = None
-                elif param.grad is not None:
-                    param.grad = param.grad.detach().zero_()
+                elif (grad := param.grad) is not None:
+                    if grad.requires_grad:
+                        grad.detach_() if grad.grad_fn else grad.requires_grad_(False)
+                    grad.zero_()
 
     def eval(self) -> None:
         """Enter `eval_weights` until `train`. Without such weights, this does nothing."""
@@ -97,10 +107,14 @@ class Optimizer(torch.optim.Optimizer):
             self.optfactory_run.resume_training()
             join_trainer(self.optfactory_run)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @overload
+    def step(self, closure: None = None) -> Any: ...
+    @overload
+    def step(self, closure: Callable[[], Any]) -> Any: ...
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step. A closure is run once, with gradients enabled, and its loss returned."""
         if torch.compiler.is_compiling():  # The kernels write through addresses: nothing to trace.
-            return torch.compiler.disable(_hooked_step)(self, closure)
+            return torch.compiler.disable(_hooked_step)(self, *args, **kwargs)
         if _TESTED and (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
@@ -108,8 +122,10 @@ class Optimizer(torch.optim.Optimizer):
             or base._global_optimizer_post_hooks
             or torch._C._autograd._profiler_enabled()
         ):
-            return _hooked_step(self) if closure is None else _hooked_step(self, closure)
-        return _step(self, closure)
+            # Hooks see the arguments as they were given. A subclass's `step` has run them already.
+            if getattr(type(self).step, "__code__", None) is not _hooked_step.__code__:
+                return _hooked_step(self, *args, **kwargs)
+        return _step(self, *args, **kwargs) if args or kwargs else _step(self)
 
     # The base class's wrapper costs as much as a small model's update, so it runs only when needed.
     step.hooked = _TESTED  # type: ignore[attr-defined]
@@ -141,10 +157,11 @@ class Optimizer(torch.optim.Optimizer):
             for group, uncopied in zip(self.param_groups, staged[0].param_groups, strict=True):
                 group[METADATA] = uncopied[METADATA]
             run.followers.clear()
-            run.floor = staged[0].floor
+            run.floor, run.rate_yielded = staged[0].floor, staged[0].rate_yielded
             run.resume_at(staged[0].progress, staged[0].overflowed)
             run.load_kept(staged[0].kept)
             join_trainer(run)
+            fit_scheduler_state(staged[0].sources, staged[0].saved_groups)
 
         with (
             self.register_load_state_dict_pre_hook(before),
@@ -224,3 +241,4 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
 
 
 _hooked_step = torch.optim.Optimizer.profile_hook_step(_step) if _TESTED else _step
+Optimizer.step.__signature__ = signature(_step)  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optfactory import lookup
-from optfactory.backends.pytorch.groups import METADATA, native_key, params_of, read
+from optfactory.backends.pytorch.groups import METADATA, PLAIN, native_key, params_of, read
 from optfactory.backends.pytorch.pairing import Match, SavedGroup
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import muon_sample
@@ -28,7 +28,9 @@ def check_formula(rule: Rule, metadata: Mapping[str, Any], saved: SavedGroup) ->
     name, convention = metadata["optimizer"], metadata["convention"] or "torch"
     if METADATA in saved:
         theirs = saved[METADATA]["optimizer"], saved[METADATA]["convention"] or "torch"
-        if theirs != (name, convention):
+        # torch.optim's Adam and AdamW load each other's state.
+        alike = PLAIN in metadata and {theirs[0], name} == {"adam", "adamw"}
+        if (name if alike else theirs[0], theirs[1]) != (name, convention):
             raise StateError(
                 f"The state is {theirs[0]}'s, not {name}'s."
                 if theirs[0] != name

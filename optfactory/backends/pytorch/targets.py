@@ -47,16 +47,17 @@ def describe(target: Any) -> list[ParameterInfo]:
 
 
 def read_target(target: Any) -> list[GivenGroup]:
-    """Read a module, parameters, named parameters or group dicts."""
+    """Read a module, parameters, named parameters or group dicts. Only a dict may be empty."""
     if isinstance(target, nn.Module):
-        return [GivenGroup(*merge_tied(_from_module(target)), {})]
+        params, infos = merge_tied(_from_module(target))
+        return [GivenGroup(params, infos, {})] if params else []
     if isinstance(target, Mapping):
         is_state_dict = hasattr(target, "_metadata")
         if is_state_dict and not any(getattr(x, "requires_grad", 0) for x in target.values()):
             raise TargetError("A state_dict's tensors get no gradients. Pass the model itself.")
         target = [target] if "params" in target else target.items()
     items = _ordered(target)
-    given = items if items and isinstance(items[0], Mapping) else [{"params": items}]
+    given = items if not items or isinstance(items[0], Mapping) else [{"params": items}]
     names: set[str] = set()
     groups = []
     for group in given:

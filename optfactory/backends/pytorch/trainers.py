@@ -8,15 +8,17 @@ accelerate's `_accelerate_step_called`. A trainer that is not found counts as a 
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import SWALR
 
 from optfactory.errors import ArgumentError
 from optfactory.recipe.model import Recipe
 
 LIGHTNING = "lightning.pytorch", "pytorch_lightning"
+_RATE_FINDERS = [f"{package}.tuner.lr_finder" for package in LIGHTNING]
 
 
 class PassiveScheduler(torch.optim.lr_scheduler.LRScheduler):
@@ -42,6 +44,51 @@ def is_called_by(package: str) -> bool:
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
         frame = frame.f_back
     return frame is not None
+
+
+def lightning_trainers() -> Iterator[tuple[str, Any]]:
+    """The Lightning trainer that is fitting now, if there is one, after its package's name."""
+    for package in LIGHTNING:
+        if trainer := caller(f"{package}.trainer.trainer", "fit"):
+            yield package, trainer
+
+
+def is_finding_rate() -> bool:
+    """Whether Lightning's rate finder has put its scheduler in place."""
+    return any(type(x).__module__ in _RATE_FINDERS for x in _lightning_schedulers())
+
+
+def is_averaging() -> bool:
+    """Whether Lightning's stochastic weight averaging has begun."""
+    return any(isinstance(x, SWALR) for x in _lightning_schedulers())
+
+
+def monitors_rates() -> bool:
+    """Whether Lightning logs the groups' rates."""
+    callbacks = (x for _, trainer in lightning_trainers() for x in trainer.callbacks)
+    return any(cls.__name__ == "LearningRateMonitor" for x in callbacks for cls in type(x).__mro__)
+
+
+def _lightning_schedulers() -> list[Any]:
+    return [x.scheduler for _, own in lightning_trainers() for x in own.lr_scheduler_configs]
+
+
+def fit_scheduler_state(sources: Sequence[int], saved_groups: int) -> None:
+    """Have the `Trainer`'s scheduler, which loads next, take each group's entry from its source.
+
+    Its state has lists by saved group, and one of this optimizer's groups may stand for several.
+    """
+    trainer = caller("transformers.trainer", "_load_optimizer_and_scheduler")
+    if trainer is None or sources == [*range(saved_groups)]:
+        return
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+
+    def load(saved: dict[str, Any]) -> None:
+        del scheduler.load_state_dict
+        lists = {k: x for k, x in saved.items() if isinstance(x, list) and len(x) == saved_groups}
+        scheduler.load_state_dict(saved | {k: [x[i] for i in sources] for k, x in lists.items()})
+
+    scheduler.load_state_dict = load
 
 
 def check_owners(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
@@ -90,14 +137,14 @@ def trainers_jobs(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, 
     elif wrapper := caller("accelerate.optimizer", "step"):
         if wrapper.gradient_state.num_steps > 1:
             yield "accumulate", "accelerate's gradient_accumulation_steps", "set that to 1"
-    for package in LIGHTNING:
-        if trainer := caller(f"{package}.trainer.trainer", "fit"):
-            if trainer.gradient_clip_val:
-                yield "clip", "Lightning's gradient_clip_val", "leave that unset"
-            if trainer.accumulate_grad_batches > 1:
-                yield "accumulate", "Lightning's accumulate_grad_batches", "set that to 1"
-            if any(_writes_rates(c.scheduler, optimizer) for c in trainer.lr_scheduler_configs):
-                yield "schedule", "Lightning's lr_scheduler", "return the optimizer alone"
+    for _, trainer in lightning_trainers():
+        if trainer.gradient_clip_val:
+            yield "clip", "Lightning's gradient_clip_val", "leave that unset"
+        if trainer.accumulate_grad_batches > 1:
+            yield "accumulate", "Lightning's accumulate_grad_batches", "set that to 1"
+    if any(_writes_rates(x, optimizer) for x in _lightning_schedulers()):
+        if not (is_finding_rate() or is_averaging()):
+            yield "schedule", "Lightning's lr_scheduler", "return the optimizer alone"
 
 
 def _writes_rates(scheduler: Any, optimizer: torch.optim.Optimizer) -> bool:
