@@ -131,8 +131,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     places = {id(group): index for index, group in enumerate(saved["param_groups"])}
     sources = [places.get(id(match.group), 0) for match in matches]
     yielded = notes.get("rate_yielded", False)
-    count = len(saved["param_groups"])
-    return Staged(groups, states, progress, overflowed, floor, kept, yielded, sources, count)
+    return Staged(groups, states, progress, overflowed, floor, kept, yielded, sources, len(places))
 
 
 def _training_weights(

@@ -1,9 +1,7 @@
 """A PyTorch optimizer's groups and state, as the eager pipeline needs them."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib import import_module
 from operator import attrgetter, is_, mul
 from typing import Any
@@ -21,6 +19,7 @@ from optfactory.backends.pytorch.groups import (
     drivers,
     params_of,
 )
+from optfactory.backends.pytorch.handover import RateHandover
 from optfactory.backends.pytorch.membership import Membership, needs_state
 from optfactory.backends.pytorch.scales import lost_scales, next_floor, pending_keys
 from optfactory.backends.pytorch.sharding import (
@@ -28,7 +27,6 @@ from optfactory.backends.pytorch.sharding import (
     ShardDispatcher,
     is_distributed,
 )
-from optfactory.backends.pytorch.trainers import is_averaging, is_finding_rate
 from optfactory.backends.pytorch.weights import (
     TorchSlots,
     await_model,
@@ -46,7 +44,7 @@ from optfactory.recipe.model import Recipe
 _GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed"))
 
 
-class TorchRun(Membership):
+class TorchRun(RateHandover):
     framework = "pytorch"
     library, dispatcher = ShardableTensors(), ShardDispatcher
     transient = (
@@ -61,7 +59,6 @@ class TorchRun(Membership):
     has_torch_scheduler = under_loss_scaler = False
     in_backward: Any = None
     """The hooks of `step_in_backward`."""
-    _swa_seen = _searched = False
     may_be_keyed = True
     """False while no group has an `lr_scale` key, so that nobody need look for a scheduler."""
 
@@ -122,11 +119,6 @@ class TorchRun(Membership):
         self._probed = None if self._probe is None else self._probe.device
         if self._device is None and isinstance(self.executor, DeviceExecutor):
             self._leave_device()
-
-    def _leave_device(self) -> None:
-        self.catch_up()
-        idle, self.executor = self.executor.idle_states, self.host_executor()
-        self.executor.idle_states = idle
 
     def _device_rates(self) -> dict[int, tuple[torch.Tensor, float]]:
         """By group, each rate that is a factor on a tensor which the host need not read."""
@@ -205,52 +197,6 @@ class TorchRun(Membership):
             keys = self._key_scales = pending_keys(groups, rates, base, blind)
             rates = [*map(mul, rates, keys)]
         return settings if rates == given else [*map(GroupReader.at_rate, readers, rates)]
-
-    def _yield_to_swa(self) -> None:
-        """`SWALR` may be made long before it is used, so it gets the rate when it first moves it.
-
-        Lightning makes one just when it would drop its own scheduler.
-        """
-        if self.rate_yielded:
-            return
-        self.rate_yielded = self._rates_were_written() or (not self._swa_seen and is_averaging())
-        self._swa_seen = True
-
-    def _rates_were_written(self) -> bool:
-        """Whether a scheduled rate is not the schedule's."""
-        scheduled = self.scheduled()
-        return any(
-            not math.isclose(group["lr"], scheduled[driver[0]] * driver[1], rel_tol=1e-12)
-            for reader, group in zip(self.readers(), self.param_groups, strict=True)
-            if (driver := drivers(reader.metadata, False).get("lr"))
-        )
-
-    def _follow_rate_finder(self) -> bool:
-        """Say whether Lightning's rate finder wrote the rates, and if so, go along with it.
-
-        It owns them for its search, and then loads the run's earlier state. The rate that it writes
-        after that is the one that it found, from which the schedule then starts.
-        """
-        if is_finding_rate():
-            self.rate_yielded = self._searched = True
-            return True
-        rates = {float(group["lr"]) for group in self.param_groups}
-        if not self._searched or len(rates) > 1 or not self._rates_were_written():
-            return False
-        self._searched, self.defaults["lr"] = False, rates.pop()
-        optimizer = self.recipe.optimizer.with_options({"lr": self.defaults["lr"]})
-        self.recipe = replace(self.recipe, optimizer=optimizer)
-        self._last_scheduled = None, {}
-        if isinstance(self.executor, DeviceExecutor):  # It has compiled the schedule in.
-            self._leave_device()
-        self.write_scheduled(self.scheduled())
-        return True
-
-    def catch_up(self, groups: Sequence[GroupTensors] | None = None, wait: bool = True) -> None:
-        if groups is None and self.recipe.all_schedules:
-            if any("swa_lr" in group for group in self.param_groups[:1]):
-                self._yield_to_swa()  # Before a schedule's value is written over its rate.
-        super().catch_up(groups, wait)
 
     def _follow_tensors(self, unread: Collection[int] = ()) -> None:
         rules = {id(reader.metadata): reader.rule for reader in self.readers()}

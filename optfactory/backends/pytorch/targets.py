@@ -63,7 +63,7 @@ def read_target(target: Any) -> list[GivenGroup]:
     for group in given:
         if not isinstance(group, Mapping) or "params" not in group:
             raise TargetError(f"A parameter group is a dict with 'params', not {shown(group)}.")
-        params = (
+        params: list[Any] = (
             [group["params"]] if torch.is_tensor(group["params"]) else _ordered(group["params"])
         )
         if len(group.get("param_names", ())) == len(params):
