@@ -104,6 +104,7 @@ class GroupReader:
         recipe = recipe.with_policies(self.metadata.get("policies", {}).items())
         self._settings = self._scaled = Settings(recipe, spec)
         self.is_scaled = self.is_keyed = False
+        self.drivers = {but_rate: drivers(self.metadata, but_rate) for but_rate in (False, True)}
 
     @property
     def settings(self) -> Settings:
@@ -146,7 +147,7 @@ class GroupReader:
         self, group: dict[str, Any], scheduled: Mapping[str, float], but_rate: bool
     ) -> None:
         """Write the schedules' values into the group."""
-        for name, (key, factor) in drivers(self.metadata, but_rate).items():
+        for name, (key, factor) in self.drivers[but_rate].items():
             write(self.rule, group, name, scheduled[key] * factor)
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:

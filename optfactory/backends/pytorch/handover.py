@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from optfactory.backends.pytorch.groups import drivers
 from optfactory.backends.pytorch.membership import Membership
 from optfactory.backends.pytorch.trainers import is_averaging, is_finding_rate
 from optfactory.engines.in_place.device.executor import DeviceExecutor
@@ -36,7 +35,7 @@ class RateHandover(Membership):
         return any(
             not math.isclose(group["lr"], scheduled[driver[0]] * driver[1], rel_tol=1e-12)
             for reader, group in zip(self.readers(), self.param_groups, strict=True)
-            if (driver := drivers(reader.metadata, False).get("lr"))
+            if (driver := reader.drivers[False].get("lr"))
         )
 
     def _follow_rate_finder(self) -> bool:

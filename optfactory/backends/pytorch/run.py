@@ -164,8 +164,7 @@ class TorchRun(RateHandover):
             if "swa_lr" in groups[0]:
                 self._yield_to_swa()
             for index, own in enumerate(settings):
-                metadata = groups[index][METADATA]
-                for name, (key, factor) in drivers(metadata, self.rate_yielded).items():
+                for name, (key, factor) in readers[index].drivers[self.rate_yielded].items():
                     if own.options[name] != scheduled[key] * factor:
                         if name == "lr" and self._follow_rate_finder():
                             return self._settings(stepping, unread)
