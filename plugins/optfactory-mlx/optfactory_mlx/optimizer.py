@@ -12,11 +12,12 @@ from optfactory.errors import ArgumentError, at
 from optfactory.recipe.model import Recipe
 from optfactory_mlx.parameters import assign
 from optfactory_mlx.run import Described, MlxRun
+from optfactory_mlx.schedules import with_schedules
 from optfactory_mlx.state import TWO_OWNERS, evaluate
 
 
 class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
-    """Use it as any of MLX's own. `state` is allocated from the start, ready for `mx.compile`.
+    """Use it as any of MLX's own. Without a target, `init` or the first update allocates `state`.
 
     The rule's options are attributes, such as `learning_rate`, `betas` and `weight_decay`. A new
     value for a number also reaches a step that is already compiled.
@@ -25,14 +26,22 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
     optfactory_run: MlxRun
 
     def __init__(
-        self, recipe: Recipe, target: Any, engine: str = "auto", described: Described | None = None
+        self,
+        recipe: Recipe,
+        target: Any,
+        engine: str = "auto",
+        described: Described | None = None,
+        **schedules: Any,
     ) -> None:
         check_traceable(recipe, engine)
         super().__init__()
-        self.optfactory_run = MlxRun(recipe, target, engine, described)
+        self.optfactory_run = MlxRun(with_schedules(recipe, schedules), target, engine, described)
 
     def init(self, parameters: Any) -> None:
-        """Do nothing: the state was allocated when the optimizer was built."""
+        """Allocate the state for a module or a dict of arrays, unless that is done."""
+        # A `MultiOptimizer` may have no share for this one.
+        if self.optfactory_run.described is None and parameters:
+            self.optfactory_run.bind(parameters)
 
     def update(self, model: Any, gradients: Any) -> None:
         assign(model, self.apply_gradients(gradients, model))
@@ -42,7 +51,12 @@ class Optimizer(optimizers.Optimizer):  # type: ignore[misc]
         if run.evaluating:  # The model's arrays may change, so ahead of reading them.
             run.check_training("step")
         # There, a parameter without a gradient is another optimizer's, which returns it too.
-        if not isinstance(sys._getframe(1).f_locals.get("self"), optimizers.MultiOptimizer):
+        is_one_of_many = isinstance(
+            sys._getframe(1).f_locals.get("self"), optimizers.MultiOptimizer
+        )
+        if run.described is None and (gradients or not is_one_of_many):
+            run.bind(parameters, only=gradients if is_one_of_many else None)
+        if not is_one_of_many:
             gradients = run.with_window(gradients, parameters)
         return run.step(gradients, parameters)
 

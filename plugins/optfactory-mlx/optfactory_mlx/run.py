@@ -63,29 +63,63 @@ class MlxRun(TracedRun):
     def __init__(
         self, recipe: Recipe, target: Any, engine: str, described: Described | None
     ) -> None:
-        self.target, self.engine = target, engine
-        self.described = infos, dtypes = described or (
-            describe(target),
-            [dtype_name(param) for param in leaves(target).values()],
-        )
-        if not infos:
-            raise TargetError("The target holds no trainable parameters.")
+        self.recipe, self.target, self.engine = recipe, target, engine
+        self.described = described or (None if target is None else _described(target))
+        self._lay_out(self.described or ([], []))
+        super().__init__(recipe, self._current)
+        self.state = State(self._current, marked=self._former is not None)
+        self._before_regroup: dict[str, Any] | None = None
+        self._unchecked: dict[str, Any] = {}
+        """A state that was assigned before there were parameters to check it against."""
+        self._compile()
+
+    def _lay_out(self, described: Described) -> None:
+        recipe, (infos, dtypes) = self.recipe, described
         self._forms = {
             info.name: (dtype_named(dtype), info.shape)
             for info, dtype in zip(infos, dtypes, strict=True)
         }
         # MLX fuses each tensor's update into one kernel, which packing would only add to.
         apart = range(len(infos))
-        update = self._current = TracedUpdate(recipe, infos, dtypes, _FUNCTIONS, apart=apart)
+        update = self._current = TracedUpdate(
+            recipe, infos, dtypes, _FUNCTIONS, groups=None if infos else [], apart=apart
+        )
         self._former = None
-        if old := former_reading(recipe, update.original_infos, update.groups):
+        if old := infos and former_reading(recipe, update.original_infos, update.groups):
             self._former = TracedUpdate(
                 recipe, old[0], dtypes, _FUNCTIONS, groups=old[1], apart=apart
             )
-        super().__init__(recipe, update)
-        self.state = State(update, marked=self._former is not None)
-        self._before_regroup: dict[str, Any] | None = None
+
+    def bind(self, target: Any, only: Any = None) -> None:
+        """Allocate the state for a target that came late, or for its leaves that `only` has."""
+        entries, described = self.state.entries, _described(target, only)
+        # Under `mx.compile` these are traced, and must stay the step's inputs.
+        held = {key: x for key, x in entries.items() if not key.startswith(SAVED_KEYS)}
+        self._start_on(described)
+        self.target = target if isinstance(target, nn.Module) else {}
+        self.described = described
+        try:
+            # A copy of an optimizer that had no target yet brings nothing to check.
+            if self._unchecked.get("step") or any(x.startswith("batch") for x in self._unchecked):
+                self.load(self._unchecked)
+        except StateError:  # Each update raises this, until a state that fits is assigned.
+            self.described = None
+            raise
+        finally:
+            dict.update(entries, held)
+        self._unchecked = {}
+
+    def _start_on(self, described: Described) -> None:
+        self._lay_out(described)
+        self.update = self._current
+        self.state.start(self.update, marked=self._former is not None)
         self._compile()
+
+    def _check_bound(self) -> None:
+        if self.described is None:
+            raise StateError(
+                "This optimizer has seen no parameters yet. Call opt.init(model) first."
+            )
 
     def _compile(self) -> None:
         # MLX keeps a function's traces by its identity, so this must be a new one.
@@ -107,6 +141,12 @@ class MlxRun(TracedRun):
     def load(self, entries: Mapping[str, Any]) -> None:
         """Take over the `state` of an equal optimizer, or raise with nothing changed."""
         self.check_loadable()
+        if self.described is None:
+            self._unchecked = dict(entries)
+            self.state.entries.clear()
+            self._start_on(([], []))
+            dict.update(self.state.entries, self._unchecked)
+            return
         kept = {
             name: Kept(entries[f"{TRAINING}{i}"], int(entries[f"{FINGERPRINT}{i}"].item()))
             for i, name in enumerate(self._forms)
@@ -127,7 +167,12 @@ class MlxRun(TracedRun):
             warn_of_former_reading()
 
     def snapshot(self, state: Any) -> Snapshot:
+        self._check_bound()
         return replace(super().snapshot(state), former=self.update is self._former)
+
+    def engine_report(self) -> dict[str, tuple[str, str]]:
+        self._check_bound()
+        return super().engine_report()
 
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         super().restore(snapshot, state)
@@ -202,6 +247,7 @@ class MlxRun(TracedRun):
 
     @contextmanager
     def weights(self, params: Any = None) -> Iterator[Weights]:
+        self._check_bound()
         if params is None and not isinstance(self.target, nn.Module):
             raise ArgumentError("Pass params= with the current dict, and eval_weights returns one.")
         if self.state.is_traced():
@@ -250,6 +296,8 @@ class MlxRun(TracedRun):
             weights.put_back(weights.due(weights.unpack(slots)))
 
     def slots(self, state: Any) -> TracedSlots:
+        self._check_bound()
+
         def param(position: int) -> Any:
             return dict(tree_flatten(self.target.parameters()))[self.update.infos[position].name]
 
@@ -259,6 +307,7 @@ class MlxRun(TracedRun):
         )
 
     def eval_weights(self, state: Any, params: Any) -> Any:
+        self._check_bound()
         tree = params.parameters() if isinstance(params, nn.Module) else params
         weights, (update, arrays, numbers) = dict(tree_flatten(tree)), self.read(state)
         if missing := self._forms.keys() - weights.keys():
@@ -268,12 +317,22 @@ class MlxRun(TracedRun):
 
     def flush(self, state: Any, params: Any) -> None:
         """Update the module, or the dict `params`, in place."""
+        self._check_bound()
         if params is None and not isinstance(self.target, nn.Module):
             raise ArgumentError("Pass params= with the current dict, which flush updates in place.")
         target = self.target if params is None else params
         if self.recipe.accumulate > 1:
             no_gradients = tree_map(lambda _: None, trainable(target))
             assign(target, self.step(no_gradients, target, flush=True))
+
+
+def _described(target: Any, only: Any = None) -> Described:
+    params = leaves(target)
+    names = params if only is None else dict(tree_flatten(only))
+    infos = [info for info in describe(target) if info.name in names]
+    if not infos:
+        raise TargetError("The target holds no trainable parameters.")
+    return infos, [dtype_name(params[info.name]) for info in infos]
 
 
 def _in_its_own_kernel(array: mx.array) -> mx.array:
