@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -116,15 +117,8 @@ def build(spec: Spec, target: Any = None, *, backend: str | None = None, **setti
         >>> isinstance(opt, torch.optim.Optimizer)
         True
     """
-    target, own = _listed(target), {}
-    try:
-        recipe, engine, given = resolve(spec, **settings)
-    except ArgumentError:
-        spec, settings, own = _split_own_arguments(spec, settings, target, backend)
-        if not own:
-            raise
-    if own:
-        recipe, engine, given = resolve(spec, **settings)
+    target = _listed(target)
+    recipe, engine, given, own = _resolve_for_backend(spec, settings, target, backend)
     backend = _backend_name(target, backend)
     if recipe.optimizer.declared is not None:
         adapter = registry.find("backends", backend, Backend)
@@ -154,6 +148,23 @@ def _backend_name(target: Any, backend: str | None) -> str:
             "backend=, such as backend='jax'."
         )
     return infer_backend(target)
+
+
+def _resolve_for_backend(
+    spec: Spec, settings: dict[str, Any], target: Any, backend: str | None
+) -> tuple[Recipe, str, dict[str, Any], dict[str, Any]]:
+    """As `resolve`, and then the arguments that the backend translates.
+
+    It is asked only about arrays and what the recipe refuses, so a native optimizer keeps its own.
+    """
+    with suppress(ArgumentError):
+        recipe, engine, given = resolve(spec, **settings)
+        if recipe.optimizer.declared is None or not any(
+            hasattr(x, "shape") for x in given.values()
+        ):
+            return recipe, engine, given, {}
+    spec, settings, own = _split_own_arguments(spec, settings, target, backend)
+    return *resolve(spec, **settings), own
 
 
 def _split_own_arguments(

@@ -259,8 +259,6 @@ def test_it_is_copied_and_pickled_with_a_python_float_as_a_leaf():
     )
     assert jax.tree.structure(copy.deepcopy(state)) == jax.tree.structure(state)
     assert pickle.loads(pickle.dumps(state)).apply_gradients(grads={"w": 3.0}).params == {"w": -2}
-    with pytest.raises(of.OptFactoryError, match="give the recipe a schedule"):
-        of.build("sgd", state.params, backend="jax", lr=optax.linear_schedule(1, 0, 5))
 
 
 def test_flush_updates_an_nnx_module():
@@ -309,13 +307,6 @@ def test_the_backend_is_found_inside_dataclasses():
     for params in (layer, [layer, layer], {"outer": Layer("outer", layer)}):
         tx = of.build("sgd", params, lr=0.5)
         assert jax.tree.leaves(tx.update(params, tx.init(params))[0])[0].tolist() == [-0.5, -0.5]
-
-
-def test_inject_hyperparams_is_pointed_to_the_state():
-    params = {"w": jnp.ones(2)}
-    tx = optax.inject_hyperparams(lambda rate: of.build("sgd", params, lr=rate))(0.1)
-    with pytest.raises(of.OptFactoryError, match="lr: .*state.hyperparams"):
-        jax.jit(tx.update)(params, tx.init(params), params)
 
 
 def test_unusable_targets_and_states_are_named():

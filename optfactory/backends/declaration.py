@@ -33,8 +33,9 @@ class Backend:
     `captures` honours `capturable=True`. One that `binds_later` is given None for a target that
     the user left out.
 
-    `translates(name, value)` picks, from arguments that a recipe refuses, those of the framework's
-    own optimizers. `build` gets them as keywords, and puts their meaning into the recipe.
+    `translates(name, value)` picks, from arrays and from arguments that a recipe refuses, those
+    that only the framework's optimizers take. `build` gets them as keywords, and puts their meaning
+    into the recipe.
     """
 
     plugin_kind: ClassVar[str] = "backends"

@@ -1,6 +1,7 @@
 """Which arrays a state holds, for each tree of parameters that a transformation meets."""
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,27 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optfactory.backends.jax.parameters import describe
+from optfactory.backends.jax import narrowing
+from optfactory.backends.jax.masks import masked_groups
+from optfactory.backends.jax.parameters import describe, with_paths
 from optfactory.backends.jax_functions import FUNCTIONS
 from optfactory.backends.traced import TracedUpdate
-from optfactory.errors import TargetError
 from optfactory.recipe.former import Reading, differ, former_reading
 from optfactory.recipe.groups import assign_groups
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.stacks import with_structure
 
 _BOX = jax.tree_util.GetAttrKey("value")
-
-
-def with_paths(tree: Any) -> list[tuple[str, Any]]:
-    """A tree's leaves, with paths that Flax's boxes and a checkpoint's containers do not change."""
-    found = []
-    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
-        text = "." + jax.tree_util.keystr(path, simple=True, separator=".")
-        while text.endswith(".value"):
-            text = text.removesuffix(".value")
-        found.append((text, leaf))
-    return found
+# Keras shares the functions, and adds an increment before it casts.
+_FUNCTIONS = copy(FUNCTIONS)
+_FUNCTIONS.narrowing = narrowing
 
 
 @dataclass(frozen=True)
@@ -53,13 +47,18 @@ class Layout:
 class Binding:
     """A recipe on one tree of shapes and dtypes. Sharding has no part in it."""
 
-    def __init__(self, recipe: Recipe, tree: Any, whole: "Binding | None" = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tree: Any,
+        whole: "Binding | None" = None,
+        mask: Any = None,
+        trains: bool = True,
+    ) -> None:
         """A wrapper such as `optax.masked` passes part of the target, which is then `whole`."""
         self.treedef: Any
         leaves, self.treedef = jax.tree.flatten(tree)
         infos = describe(tree)
-        if not (infos or whole):
-            raise TargetError("The target holds no parameters.")
         paths = [path for path, _ in with_paths(tree)]
         # Linen's outer collection is optional.
         self.prefix = ".params" if all(path.startswith(".params.") for path in paths) else ""
@@ -70,6 +69,7 @@ class Binding:
         ]
         """What indexes each leaf, in a tree of dicts and lists."""
         self._recipe, self._dtypes = recipe, [jnp.result_type(leaf) for leaf in leaves]
+        self._shapes = [jnp.shape(leaf) for leaf in leaves]
         self._layouts: dict[tuple[bool, Collection[str]], Layout] = {}
         self.current: Reading
         self.former: Reading | None
@@ -79,10 +79,18 @@ class Binding:
             self.current = _part(whole.current, positions)
             former = whole.former and _part(whole.former, positions)
             self.former = former if former and differ(recipe, former, self.current) else None
+        elif not (infos and trains):
+            self.current, self.former = (infos, [None] * len(infos)), None
+        elif mask is not None:
+            infos = with_structure(recipe, infos)
+            self.current, self.former = (infos, masked_groups(recipe, infos, mask, tree)), None
         else:
             infos = with_structure(recipe, infos)
             self.current = infos, assign_groups(recipe, infos)
             self.former = former_reading(recipe, *self.current)
+
+    def abstract_tree(self) -> Any:
+        return self.treedef.unflatten(map(jax.ShapeDtypeStruct, self._shapes, self._dtypes))
 
     def layout(self, former: bool = False, apart: frozenset[str] = frozenset()) -> Layout:
         """Release 0.1.0 packed no sharded leaf: `apart` holds their paths in one of its states."""
@@ -90,13 +98,13 @@ class Binding:
         key = reading is not self.current, apart
         if key not in self._layouts:
             # Counters and random keys may sit among the weights.
-            trains = [jnp.issubdtype(dtype, jnp.inexact) for dtype in self._dtypes]
+            floats = [jnp.issubdtype(dtype, jnp.inexact) for dtype in self._dtypes]
             update = TracedUpdate(
                 self._recipe,
                 reading[0],
                 [str(dtype) for dtype in self._dtypes],
-                FUNCTIONS,
-                groups=[g if ok else None for g, ok in zip(reading[1], trains, strict=True)],
+                _FUNCTIONS,
+                groups=[g if ok else None for g, ok in zip(reading[1], floats, strict=True)],
                 apart={i for i, path in enumerate(self.paths) if path in apart},
             )
             self._layouts[key] = Layout(self, update, key[0])

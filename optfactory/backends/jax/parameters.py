@@ -49,6 +49,17 @@ def own_copy(target: Any) -> Any:
     return nnx.clone(target) if nnx and isinstance(target, nnx.Module) else target
 
 
+def with_paths(tree: Any) -> list[tuple[str, Any]]:
+    """A tree's leaves, with paths that Flax's boxes and a checkpoint's containers do not change."""
+    found = []
+    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+        text = "." + jax.tree_util.keystr(path, simple=True, separator=".")
+        while text.endswith(".value"):
+            text = text.removesuffix(".value")
+        found.append((text, leaf))
+    return found
+
+
 def describe(target: Any) -> list[ParameterInfo]:
     """List a pytree's leaves, in the order of `jax.tree.leaves`."""
     found = jax.tree_util.tree_leaves_with_path(parameter_tree(target))

@@ -1,5 +1,6 @@
 """The transformation's state, and its conversion to the engine's flat form."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optfactory.backends.jax.layouts import Binding, Layout, with_paths
+from optfactory.backends.jax.layouts import Binding, Layout
+from optfactory.backends.jax.parameters import with_paths
 from optfactory.errors import ArgumentError, StateError, at, unknown
 
 
@@ -26,6 +28,7 @@ class State(NamedTuple):
 
 # Keys of `shared`. What the last update left in `hyperparams` shows what was written since.
 LEFT = "left:"
+# An integer, since wrappers such as `optax.contrib.sam` blend two states. 0.1.0 stored a boolean.
 CONFLICT = "schedule_overwritten"
 # Only a model that release 0.1.0 read otherwise has this key, which that release's states lack.
 READING = "reading"
@@ -38,6 +41,7 @@ def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, An
     def own(value: Any) -> jax.Array:
         return jnp.array(value, update.wide)
 
+    arrays = {key: _strongly_typed(array) for key, array in arrays.items()}
     leaves: dict[str, list[Any]] = {}
     shared = {CONFLICT: arrays[CONFLICT]} | ({READING: jnp.int32(1)} if layout.marked else {})
     for key, spec in update.specs.items():
@@ -51,6 +55,11 @@ def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, An
     shared |= {LEFT + name: own(numbers[name]) for name in ("lr", *update.recipe.schedules)}
     hyperparams = {name: own(x) for name, x in {"learning_rate": numbers["lr"], **numbers}.items()}
     return State(hyperparams, {n: treedef.unflatten(x) for n, x in leaves.items()}, shared)
+
+
+def _strongly_typed(array: Any) -> Any:
+    """A slot that copies a weakly typed weight would change its type, and compile the step anew."""
+    return jnp.asarray(array, array.dtype) if getattr(array, "weak_type", False) else array
 
 
 def disassemble(
@@ -84,6 +93,12 @@ def disassemble(
     for name in update.recipe.schedules:
         arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
     return layout, arrays, numbers
+
+
+def without_slots(state: State) -> State:
+    """The part of a state that is the same for every tree of parameters."""
+    kept = {key: x for key, x in state.shared.items() if not re.match(rf"batch\d|{READING}$", key)}
+    return state._replace(slots={}, shared=kept)
 
 
 def _misfit(place: str | tuple[str, str], fault: str) -> StateError:

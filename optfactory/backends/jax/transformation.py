@@ -13,10 +13,18 @@ import optax
 
 from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
-from optfactory.backends.jax.layouts import Binding, Layout, with_paths
-from optfactory.backends.jax.parameters import own_copy, parameter_tree, with_parameters
+from optfactory.backends.jax.arguments import translated
+from optfactory.backends.jax.layouts import Binding, Layout
+from optfactory.backends.jax.parameters import own_copy, parameter_tree, with_parameters, with_paths
 from optfactory.backends.jax.slots import JaxSlots
-from optfactory.backends.jax.state import CONFLICT, READING, State, assemble, disassemble
+from optfactory.backends.jax.state import (
+    CONFLICT,
+    READING,
+    State,
+    assemble,
+    disassemble,
+    without_slots,
+)
 from optfactory.backends.jax_functions import has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.backends.traced_weights import TracedWeights
@@ -26,6 +34,8 @@ from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
+_LARGEST = float(jnp.finfo(jnp.float32).max)
+"""Stands for an infinite first value, which a wrapper that blends two states would make NaN."""
 _NONE = object()
 """A missing gradient, as a leaf: to JAX, None is an empty tree."""
 
@@ -40,10 +50,14 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
         return self
 
 
-def build(recipe: Recipe, target: Any, engine: str) -> Transformation:
-    """Build the transformation for a pytree of parameters, or of their shapes and dtypes."""
+def build(recipe: Recipe, target: Any, engine: str, **arguments: Any) -> Transformation:
+    """Build the transformation for a pytree of parameters, of their shapes, or for any tree."""
     check_traceable(recipe, engine, LACKS)
-    run = JaxRun(recipe, parameter_tree(target))
+    recipe, mask = translated(recipe, arguments)
+    run = JaxRun(recipe, parameter_tree(target), mask=mask)
+    # An injected number makes a new transformation for each update, too many to compile.
+    if any(isinstance(value, jax.Array) for value in arguments.values()):
+        run.compiled_step = run.pure_step
     transformation = Transformation(run.init, run.step)
     transformation.optfactory_run = run
     return transformation
@@ -70,41 +84,62 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
 class JaxRun(TracedRun):
     """The functions behind a transformation.
 
-    A wrapper such as `optax.masked` hands them only part of the target, so each tree that they
-    meet gets a `Binding` of its own. The third argument is in the pickles of 0.1.0.
+    Each tree that they meet gets a `Binding` of its own. A wrapper such as `optax.masked` hands
+    them only part of the target, which keeps the groups that it has in the whole. The third
+    argument is in the pickles of 0.1.0.
     """
 
     framework = "jax"
     always_counts_skips = True
 
-    def __init__(self, recipe: Recipe, target: Any, _sharded: Any = None) -> None:
-        self._whole, self._numbers = Binding(recipe, target), adjustable(recipe)
-        self._bindings = {_signature(target): self._whole}
-        self._compiled = jax.jit(self._step, static_argnums=(3, 4), inline=True)
+    def __init__(self, recipe: Recipe, target: Any, _sharded: Any = None, mask: Any = None) -> None:
+        self._numbers, self._mask = adjustable(recipe), mask
+        self._whole = None if target is None else Binding(recipe, target, mask=mask)
+        if self._whole and not self._whole.paths:
+            raise TargetError("The target holds no parameters.")
+        self._bindings = {_signature(target): self._whole} if self._whole else {}
+        self._main = self._whole or Binding(recipe, {})
+        """The target's binding or, without a target, that of the latest `init`."""
+        self.compiled_step: Callable[..., Any]
+        self.compiled_step = jax.jit(self.pure_step, static_argnums=(3, 4), inline=True)
         self._evaluated = jax.jit(self._eval_weights, inline=True)
-        self._shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), target
-        )
         self._checked: list[Any] = []
         self._has_warned = False
-        super().__init__(recipe, self._whole.layout().update)
+        super().__init__(recipe, self._main.layout().update)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JaxRun, (self.recipe, self._shapes)
+        target = self._whole and self._whole.abstract_tree()
+        met = [binding.abstract_tree() for binding in self._bindings.values()]
+        return JaxRun, (self.recipe, target, None, self._mask), met
 
-    def _bind(self, tree: Any) -> Binding:
+    def __setstate__(self, met: list[Any]) -> None:
+        for tree in met:
+            self._bind(tree)
+
+    def _bind(self, tree: Any, is_new_run: bool = False) -> Binding:
         if (key := _signature(tree)) not in self._bindings:
-            self._bindings[key] = Binding(self.recipe, tree, self._whole)
+            self._bindings[key] = Binding(self.recipe, tree, self._whole, self._mask)
+        if not self._whole and (is_new_run or not self._main.paths):
+            self._main = self._bindings[key]
+            self.update = self._main.layout().update
         return self._bindings[key]
+
+    def _check_bound(self) -> None:
+        if not self._bindings:
+            raise StateError(
+                "This transformation has no target, and has seen no parameters yet. Call "
+                "jax.eval_shape(tx.init, params) first."
+            )
 
     def init(self, params: Any) -> State:
         if type(params).__name__ == "_ParamsPlaceholder":
             # `optax.tree_map_params` is asking where the state mirrors the parameters.
+            self._check_bound()
             arrays = {key: jnp.array(x.initial, x.dtype) for key, x in self.update.specs.items()}
-            state = assemble(self._whole.layout(), {**arrays, CONFLICT: False}, self._numbers)
+            state = assemble(self._main.layout(), {**arrays, CONFLICT: 0}, self._numbers)
             return state._replace(slots=dict.fromkeys(state.slots, params))
         params = parameter_tree(params)
-        layout = self._bind(params).layout()
+        layout = self._bind(params, is_new_run=True).layout()
         likes: dict[int | None, Any] = {
             i: layout.update.as_real(i, x) for i, x in enumerate(jax.tree.leaves(params))
         }
@@ -114,7 +149,7 @@ class JaxRun(TracedRun):
     def step(self, updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
         if not isinstance(state, State):
             raise StateError(f"Expected the state that init returned, not {type(state).__name__}.")
-        result, new_state, seen = self._compiled(updates, state, params, self.measures)
+        result, new_state, seen = self.compiled_step(updates, state, params, self.measures)
         if isinstance(seen[0], jax.core.Tracer):
             self.forget_compiled = jax.clear_caches
             if self.observers:
@@ -139,7 +174,7 @@ class JaxRun(TracedRun):
         self.notify(*seen)
         return result, new_state
 
-    def _step(
+    def pure_step(
         self, grads: Any, state: State, params: Any, measure: bool, flush: bool = False
     ) -> tuple[Any, State, tuple[Any, ...]]:
         like = grads if params is None else params
@@ -158,7 +193,9 @@ class JaxRun(TracedRun):
             given, weights, arrays, used, measure=measure, flush=flush, usable=usable
         )
         increments = [
-            jnp.zeros_like(leaf) if increment is None else _sharded_like(leaf, increment)
+            jnp.zeros_like(leaf)
+            if increment is None
+            else _sharded_like(leaf, increment).astype(jnp.result_type(leaf))
             for leaf, increment in zip(leaves, step.increments, strict=True)
         ]
         new_state = _restructured(assemble(layout, step.state, numbers), like=state)
@@ -185,8 +222,13 @@ class JaxRun(TracedRun):
             self.check_state(arrays, state)
         return super().report_metric(metric, state)
 
+    def engine_report(self) -> dict[str, tuple[str, str]]:
+        self._check_bound()
+        return super().engine_report()
+
     def snapshot(self, state: Any) -> Snapshot:
         """The updates followed the schedule whatever was written, so the run is worth saving."""
+        self._check_bound()
         layout, arrays, _ = self._find(state)
         if self.recipe.schedules and arrays[CONFLICT]:
             warnings.warn(self._conflict, OptFactoryWarning, stacklevel=3)
@@ -204,7 +246,7 @@ class JaxRun(TracedRun):
         if self.recipe.accumulate == 1:
             return params, state
         tree = parameter_tree(params)
-        increments, new, seen = self._compiled(None, own, tree, self.measures, True)
+        increments, new, seen = self.compiled_step(None, own, tree, self.measures, True)
         if self.observers:
             jax.debug.callback(self.notify, *seen)
         return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
@@ -264,10 +306,11 @@ class JaxRun(TracedRun):
         return state if params is None else (self._on_parts(state, params, trained), state)
 
     def slots(self, state: Any) -> JaxSlots:
+        self._check_bound()
         own = _own_state(state)
         # Checking the whole state takes time in proportion to the model.
-        alone = len(self._bindings) == 1 and (READING in own.shared or not self._whole.former)
-        layout = self._whole.layout() if alone else self._find(own)[0]
+        alone = len(self._bindings) == 1 and (READING in own.shared or not self._main.former)
+        layout = self._main.layout() if alone else self._find(own)[0]
         return JaxSlots(layout, own, lambda arrays: self.write(state, arrays, {}))
 
     def _eval_weights(self, state: State, tree: Any) -> Any:
@@ -279,6 +322,11 @@ class JaxRun(TracedRun):
     def _find(self, state: Any) -> tuple[Layout, dict[str, Any], dict[str, Any]]:
         """Open a state with no parameters at hand: for the latest tree that it fits best."""
         own, fits, errors = _own_state(state), [], []
+        if not self._bindings:  # The counters and hyperparameters can be read all the same.
+            wide = jax.tree.leaves(own.shared["grad_norm"])[0]
+            return disassemble(
+                Binding(self.recipe, wide, trains=False), without_slots(own), self._numbers
+            )
         for binding in reversed(self._bindings.values()):
             try:
                 fits.append(disassemble(binding, own, self._numbers))
@@ -296,6 +344,9 @@ class JaxRun(TracedRun):
         layout, old, numbers = self._find(state)
         placed = {key: _placed(array, like=old[key]) for key, array in arrays.items()}
         new = assemble(layout, {**old, **placed}, {**numbers, **hyperparams})
+        if not self._bindings:
+            own = _own_state(state)
+            new = new._replace(slots=own.slots, shared=own.shared | new.shared)
         return _replaced(state, _restructured(new, like=_own_state(state)))
 
     def regroup(self, former: bool, state: Any) -> Any:
@@ -320,10 +371,10 @@ def _signature(tree: Any) -> tuple[Any, ...]:
 
 def _fresh(update: TracedUpdate, likes: Mapping[int | None, Any]) -> dict[str, Any]:
     """The first arrays of a state. `likes` gives, by position, what a slot is sharded like."""
-    return {CONFLICT: jnp.array(False)} | {
+    return {CONFLICT: jnp.int32(0)} | {
         key: jnp.full_like(likes[spec.position], spec.initial, spec.dtype)
         if spec.position is not None and spec.position in likes
-        else jnp.full(spec.shape, spec.initial, spec.dtype)
+        else jnp.full(spec.shape, min(spec.initial, _LARGEST), spec.dtype)
         for key, spec in update.specs.items()
     }
 

@@ -1,12 +1,14 @@
 """A bucket's bound rule, with the arguments that it takes for each pack."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from optfactory.core import compensation
 from optfactory.core.bound_rule import CLIP_VALUE, Named
-from optfactory.core.slots import SIXTEEN_BIT, started_name, working_dtype
+from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, started_name, working_dtype
 from optfactory.engines.functional.arrays import StateArrays
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.layout import Bucket, Pack
@@ -86,10 +88,13 @@ class PackCall:
         grad, state = self._turned(grad, self._info.to_canonical), self.state | self._scalars.slots
         # The executor has started these.
         state |= {started_name(name): 1.0 for name, x in self._bucket.slots.items() if x.weights}
+        apply = partial(
+            self._bucket.bound.apply, xp, grad=grad, state=state, numbers=self._numbers, scale=scale
+        )
+        if self._arrays.functions.narrowing and COMPENSATION in state and not self._pack.compact:
+            return self._apply_narrowly(apply)
         try:
-            increment, changed = self._bucket.bound.apply(
-                xp, self._bucket.dtype, grad, self._param, state, self._numbers, scale
-            )
+            increment, changed = apply(self._bucket.dtype, param=self._param)
         except (TypeError, AttributeError, ValueError) as error:
             if self._param is None:
                 raise TargetError(
@@ -98,6 +103,22 @@ class PackCall:
             raise
         increment = self._arrays.spread(self._pack, increment, grad)
         return self._turned(increment, self._info.to_stored), changed
+
+    def _apply_narrowly(self, apply: Callable[..., Update]) -> Update:
+        """Update the exact weights, and let the backend round to an increment of 16 bits."""
+        arrays, dtype, info = self._arrays, self._bucket.dtype, self._info
+        narrowing, operand = arrays.functions.narrowing, partial(arrays.operand, self._pack)
+        remainder = self._stored[COMPENSATION]
+        stored = self._turned(self._param, info.to_stored)
+        wide = compensation.widened(arrays.xp, dtype, stored, operand(remainder))
+        param, usual = (arrays.trace.array(x, "float32") for x in wide)
+        weights = self._turned(
+            operand(narrowing.with_misses(param, remainder, usual)), info.to_canonical
+        )
+        increment, changed = apply("float32", param=weights)
+        exact = arrays.trace.array(self._turned(weights + increment, info.to_stored), "float32")
+        increment, remainder = map(operand, narrowing.narrowed(dtype, param, exact))
+        return increment, {**changed, COMPENSATION: self._turned(remainder, info.to_canonical)}
 
     def stored(self, changed: Named) -> dict[str, Array]:
         """By key, the new arrays of the slots that are not scalar."""

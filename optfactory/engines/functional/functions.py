@@ -23,6 +23,8 @@ class ArrayFunctions:
     """
 
     flushes_denormals = False
+    narrowing: Any = None
+    """Set by a backend that casts an increment to 16 bits before adding it. See JAX's."""
 
     def __init__(self, module: Any, **overrides: Any) -> None:
         self._module = module
