@@ -314,6 +314,9 @@ def infer_backend(target: Any) -> str:
         elif id(node) not in seen and is_dataclass(node):
             seen.add(id(node))
             pending += [getattr(node, field.name, None) for field in reversed(fields(node))]
+    first = target[0] if isinstance(target, list | tuple) and target else None
+    if isinstance(first, Mapping) and isinstance(first.get("params"), list) and not first["params"]:
+        return "pytorch"  # Only its groups may all be empty.
     if isinstance(target, list | tuple | Mapping) and not target:
         raise TargetError("The target holds no parameters. Was its generator already used up?")
     raise TargetError(

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import SWALR
 import optfactory as of
 from optfactory import optim
 
-MAKERS = [optim.AdamW, of.optimizer_class("adamw"), partial(of.build, "adamw", backend="pytorch")]
+MAKERS = [optim.AdamW, of.optimizer_class("adamw"), partial(of.build, "adamw")]
 CYCLES = [
     partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=9),
     partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1, step_size_up=2),
