@@ -48,6 +48,10 @@ class {name}({bases}):
 {arguments}
         )
 '''
+SPARSE_ADAM = """\
+Adam on the rows that a sparse gradient lists, as `torch.optim.SparseAdam`.
+
+The other rows and their moments are left alone. `eps` is added before bias correction."""
 RAISES = """\
 Raises:
     ValueError: An argument is out of range.
@@ -63,14 +67,15 @@ def lines(items):
     return "\n".join(f"{' ' * 8}{item}," for item in items)
 
 
-def source(name, names):
-    rule, title = find_rule(name), signatures.class_name(name)
+def source(title, name, names):
+    rule, is_sparse = find_rule(name), title == "SparseAdam"
     example = f"Example:\n    >>> opt = optim.{title}([model.weight], lr=0.01)"
     if native := getattr(torch.optim, title, None):
-        rule = rule.under("torch")
+        rule = rule.under("torch_sparse" if is_sparse else "torch")
         parameters = list(inspect.signature(native).parameters.values())[1:]
         parent = native.__base__.__name__
-        bases = f"{parent if parent.lower() in names else 'base.DropIn'}, native.classes.{title}"
+        drop_in = "base.SparseDropIn" if is_sparse else "base.DropIn"
+        bases = f"{parent if parent.lower() in names else drop_in}, native.classes.{title}"
         start, first = "_replace", [f"native.classes.{title}", f'"{name}"']
     else:
         parameters = signatures.parameters(rule, {k: x.default for k, x in rule.options.items()})
@@ -82,6 +87,9 @@ def source(name, names):
     if native and rule.fallback:  # PyTorch's class has no fallback, which the last line describes.
         doc = re.sub(r"\n.*\n\nArgs:", "\n\nArgs:", doc)
         doc = doc.replace(rule.summary, f"As `torch.optim.{title}`, for 2D parameters alone.")
+    if is_sparse:
+        formula = doc[doc.index("Formula:") : doc.index("Args:")]
+        doc = doc.replace(formula, "").replace(rule.summary, SPARSE_ADAM)
     passed = lines([*first, "params", *(f"{key}={key}" for key in keys)])
     return CLASS.format(
         name=title,
@@ -94,7 +102,7 @@ def source(name, names):
 
 
 def module(names):
-    own = [signatures.class_name(name) for name in names]
+    own = {signatures.class_name(name): name for name in names} | {"SparseAdam": "adam"}
     rest = sorted(set(torch.optim.__all__) - {*own, "lr_scheduler", "swa_utils"})
     kept = [name for name in rest if inspect.isclass(getattr(torch.optim, name))]
     head = HEAD.format(
@@ -104,5 +112,5 @@ def module(names):
             f'    "{x}",' for x in sorted([*own, *kept, "lr_scheduler", "swa_utils"])
         ),
     )
-    classes = [source(name, names) for name in names]
+    classes = [source(title, name, names) for title, name in own.items()]
     return "\n".join([head, *classes, "\nnative.add_the_rest(globals())\n"])

@@ -236,6 +236,7 @@ def test_every_declared_pair_has_cases():
         if rule.update.__module__.startswith("optfactory.rules")
         for convention in rule.conventions
         if convention not in ("timm", "transformers", "deepspeed")  # tests/dialects has those.
+        and convention != "torch_sparse"  # test_optim_db.py has that.
     }
     assert declared == {(case.rule, key) for key, cases in CASES.items() for case in cases}
 

@@ -15,7 +15,7 @@ from optfactory import optim, registry
 from optfactory.optim.signatures import class_name
 
 NATIVE = [name for name in torch.optim.__all__ if inspect.isclass(getattr(torch.optim, name))]
-REPLACED = sorted(set(NATIVE) - {"Optimizer", "LBFGS", "SparseAdam"})
+REPLACED = sorted(set(NATIVE) - {"Optimizer", "LBFGS"})
 RULES = [e.name for e in registry.entries("optimizers") if e.distribution == "optfactory"]
 RECIPE = {
     "optimizer": {"name": "adamw", "lr": 0.1},

@@ -52,6 +52,8 @@ def step(opts, seed, edit=lambda index, grad: grad):
         torch.manual_seed(seed)
         for index, param in enumerate(params_of(opt)):
             param.grad = edit(index, torch.randn_like(param))
+            if param.grad is not None and isinstance(opt, torch.optim.SparseAdam):
+                param.grad = param.grad.to_sparse()
         opt.step()
 
 
@@ -62,6 +64,8 @@ def assert_same(ours, theirs, case):
     for found, expected in zip(params_of(ours), params_of(theirs), strict=True):
         close(found, expected)
         state = {k: x for k, x in theirs.state.get(expected, {}).items() if x is not None}
+        if isinstance(state.get("step"), int):  # SparseAdam's.
+            state["step"] = torch.tensor(state["step"])
         close({key: ours.state[found][key] for key in state}, state)
     for found, expected in zip(ours.param_groups, theirs.param_groups, strict=True):
         for key in expected.keys() - {"params"}:

@@ -56,6 +56,12 @@ def outline(bound: BoundRule) -> Outline:
             f"state_dtype={bound.state_dtype!r} is for elementwise rules, such as adamw, and this "
             f"recipe has one that works on whole tensors. {bound.rule.summary}".strip()
         )
+    if bound.lazy_rows and (found.reductions or bound.shared or not found.local):
+        raise ArgumentError(
+            "lazy_rows is for elementwise rules, such as adam, and this recipe has a rule or "
+            "wrapper that needs all of a tensor's values. Set it only on a group with an "
+            f"elementwise rule. {bound.rule.summary}".strip()
+        )
     return found
 
 

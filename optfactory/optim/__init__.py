@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim import LBFGS, Optimizer
 
 from optfactory.optim import base, lr_scheduler, native, swa_utils
 
@@ -1266,6 +1266,46 @@ class SOAP(base.RuleOptimizer):
             normalize_grads=normalize_grads,
             data_format=data_format,
             correct_bias=correct_bias,
+            maximize=maximize,
+        )
+
+
+class SparseAdam(base.SparseDropIn, native.classes.SparseAdam):
+    """Adam on the rows that a sparse gradient lists, as `torch.optim.SparseAdam`.
+
+    The other rows and their moments are left alone. `eps` is added before bias correction.
+
+    Args:
+        params: Parameters, named parameters or group dicts.
+        lr: Learning rate.
+        betas: beta1: Decay of the running average of gradients. beta2: Decay of the running average
+            of squared gradients.
+        eps: Keeps the denominator away from zero.
+        maximize: Ascend the objective instead of descending it.
+
+    Raises:
+        ValueError: An argument is out of range.
+        TypeError: `params` is not an iterable of tensors or dicts.
+
+    Example:
+        >>> opt = optim.SparseAdam([model.weight], lr=0.01)
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-08,
+        maximize: bool = False,
+    ) -> None:
+        self._replace(
+            native.classes.SparseAdam,
+            "adam",
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
             maximize=maximize,
         )
 

@@ -6,9 +6,10 @@ Uses private interfaces: `Optimizer.add_param_group` without its decorator, whic
 
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -48,6 +49,8 @@ class DropIn(RuleOptimizer, _SkipsNative):
     That class checks the arguments and fills in the groups, so errors and keys are PyTorch's own.
     """
 
+    _settings: ClassVar[dict[str, Any]] = {"convention": "torch"}
+
     def _replace(
         self, native: type[torch.optim.Optimizer], name: str, params: Any, /, **arguments: Any
     ) -> None:
@@ -55,7 +58,7 @@ class DropIn(RuleOptimizer, _SkipsNative):
             params = [_unshared(item) for item in params]
         vars(self).pop("_run", None)
         checked = self._checked_by(native, params, arguments)
-        recipe, engine, _ = resolve(name, convention="torch", **arguments)
+        recipe, engine, _ = resolve(name, **self._settings, **arguments)
         defaults = arguments | checked.defaults
         Optimizer.__init__(
             self, recipe, [_plain(x, defaults) for x in checked.param_groups], engine
@@ -107,6 +110,29 @@ class DropIn(RuleOptimizer, _SkipsNative):
         ):
             new.update({key: old[key] for key in EXECUTION_HINTS if key in old})
         super().__setstate__(state)
+
+
+class SparseDropIn(DropIn):
+    """Takes the place of `torch.optim.SparseAdam`, and like it refuses a dense gradient."""
+
+    _settings = {"convention": "torch_sparse", "lazy_rows": True}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. A closure is run once, with gradients enabled, and its loss returned."""
+
+        def checked() -> Any:
+            loss = None if closure is None else closure()
+            for group in self.param_groups:
+                if not all(x.grad is None or x.grad.is_sparse for x in group["params"]):
+                    raise RuntimeError(
+                        "SparseAdam does not support dense gradients. Make the embedding with "
+                        "sparse=True, or give this parameter to Adam."
+                    )
+            return loss
+
+        return super().step(checked() if closure is None else checked)
+
+    step.hooked = DropIn.step.hooked  # type: ignore[attr-defined]
 
 
 @cache

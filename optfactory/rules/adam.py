@@ -77,6 +77,15 @@ NESTEROV = Switch(False, "Optax can use Nesterov momentum.")
 _EARLY_EPS = "eps is added before bias correction, so it acts 32 times larger at first."
 _ETA = Number(1.0, "Chainer multiplies both the step and the decay by it.")
 _DECAY_RATE = Number(0.0, "Chainer takes it off the weight without scaling it by lr.")
+_SPARSE_ADAM = Convention(
+    constants={
+        "eps_before_correction": True,
+        "weight_decay": 0.0,
+        "decoupled_weight_decay": False,
+        "amsgrad": False,
+    },
+    note=f"With lazy_rows, this is torch.optim.SparseAdam. {_EARLY_EPS}",
+)
 
 
 def _chainer(decoupled: bool) -> Convention:
@@ -116,6 +125,7 @@ def _declare(summary: str, decoupled: bool, decays: dict[str, float]) -> Rule:
         },
         conventions={
             "torch": Convention(),
+            **({} if decoupled else {"torch_sparse": _SPARSE_ADAM}),
             "chainer": _chainer(decoupled),
             "optax": Convention(
                 decay("optax"),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.numpy import native
-from optfactory.engines.in_place.library import Library, Watch, dense_order
+from optfactory.engines.in_place.library import Library, Rows, Watch, dense_order
 from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
@@ -56,7 +56,33 @@ class NumpyArrays(Library):
 
     def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
         check_writeable(name, param)
-        return super().gradient(name, as_array(name, grad), param, dtype, layout)
+        grad = as_array(name, grad) if self.as_rows(grad) is None else grad
+        return super().gradient(name, grad, param, dtype, layout)
+
+    def check_writeable(self, name: str, param: Array) -> None:
+        check_writeable(name, param)
+
+    def as_rows(self, grad: Any) -> Rows | None:
+        if type(grad) is Rows:
+            indices, values = (np.require(x, requirements=["C", "A"]) for x in grad[:2])
+            return grad._replace(indices=indices, values=values)
+        if type(grad) is np.ndarray or not type(grad).__module__.startswith("scipy.sparse"):
+            return None
+        coo = grad.tocoo()
+        indices = np.array(getattr(coo, "coords", None) or (coo.row, coo.col), np.int64)
+        return self.as_rows(Rows(indices, coo.data, coo.shape, grad))
+
+    def densified(self, grad: Array) -> Array:
+        return as_array("", grad)
+
+    def coalesced(self, rows: Rows) -> Rows:
+        if rows.distinct:
+            return rows
+        flat = np.ravel_multi_index(rows.index, rows.shape[: len(rows.indices)])
+        _, first, places = np.unique(flat, return_index=True, return_inverse=True)
+        values = np.zeros((len(first), *rows.values.shape[1:]), rows.values.dtype)
+        np.add.at(values, places, rows.values)
+        return rows._replace(indices=rows.indices[:, first], values=values, distinct=True)
 
     def writeable(self, array: Array) -> Array:
         return array if _is_writeable(array) else np.array(array)

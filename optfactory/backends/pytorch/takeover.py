@@ -39,7 +39,7 @@ def check_formula(rule: Rule, metadata: Mapping[str, Any], saved: SavedGroup) ->
         return
     declared = lookup.find_rule(name)
     if declared and "torch" in declared.conventions:
-        native = declared.under("torch")
+        native = declared.under(convention if convention == "torch_sparse" else "torch")
         if absent := {native_key(native, own) for own in native.numbers} - saved.keys():
             raise StateError(f"The saved groups have no {min(absent)!r}, so they are not {name}'s.")
         # RAdam's state has the same slots as Adam's.

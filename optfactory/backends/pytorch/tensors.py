@@ -1,6 +1,7 @@
 """PyTorch's tensors, as the engines need them.
 
-Uses private interfaces: `_foreach_norm`, and `_is_zerotensor` for a tensor without memory.
+Uses private interfaces: `_foreach_norm`, `_is_zerotensor` for a tensor without memory, and the
+`_indices` and `_values` of a sparse tensor that is not coalesced.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch import Tensor
 from optfactory.backends.pytorch import foreach, native
 from optfactory.backends.pytorch.batch import XP, Batch, on_stacks
 from optfactory.engines.in_place.device.vectors import wide_dtype
-from optfactory.engines.in_place.library import FREED, Library, Watch, dense_order
+from optfactory.engines.in_place.library import FREED, Library, Rows, Watch, dense_order
 from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import EngineError, TargetError
 from optfactory.rules import Array
@@ -64,6 +65,28 @@ class TorchTensors(Library):
             and not _lacks_memory(grad)
         )
         return grad if ready else super().gradient(name, grad, param, dtype, layout)
+
+    def as_rows(self, grad: Any) -> Rows | None:
+        if type(grad) is Rows:
+            return grad._replace(indices=grad.indices.contiguous(), values=grad.values.contiguous())
+        if not isinstance(grad, Tensor) or grad.layout == torch.strided or grad.is_mkldnn:
+            return None
+        coo = grad if grad.is_sparse else grad.to_sparse_coo()
+        indices, values = coo._indices().contiguous(), coo._values().contiguous().resolve_neg()
+        return Rows(indices, values, coo.shape, grad, coo.is_coalesced())
+
+    def densified(self, grad: Tensor) -> Tensor:
+        return grad.to_dense()
+
+    def coalesced(self, rows: Rows) -> Rows:
+        if rows.distinct:
+            return rows
+        # A sum by index would use atomics on a GPU, and its replicas would drift apart.
+        coo = torch.sparse_coo_tensor(*rows[:3], check_invariants=False).coalesce()
+        return rows._replace(indices=coo._indices(), values=coo._values(), distinct=True)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
 
     def full(self, like: Tensor, shape: tuple[int, ...], dtype: str, value: float) -> Tensor:
         if shape == like.shape:

@@ -9,6 +9,7 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.plan import Placed, Plan, any_given
 from optfactory.engines.in_place.planning import Engines
+from optfactory.engines.in_place.sparse import SparseRouter
 from optfactory.engines.in_place.two_reals import RealViews, is_complex
 from optfactory.errors import TargetError
 from optfactory.rules import Array
@@ -34,6 +35,7 @@ class Dispatcher:
     ) -> None:
         self._library, self._engines = library, engines
         self._bound, self._wide_grads = bound, wide_grads
+        self.sparse = SparseRouter(library, engines, bound, wide_grads)
         self._forget()
 
     def _forget(self) -> None:

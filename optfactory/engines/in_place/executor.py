@@ -20,6 +20,9 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import GroupTensors, Part
 from optfactory.engines.in_place.planning import Engines
+from optfactory.engines.in_place.rows import RowsPart, sum_over
+from optfactory.engines.in_place.sparse import warn_if_all_dense
+from optfactory.engines.in_place.sparse_window import WindowRows
 from optfactory.errors import EngineError, NonFiniteError
 from optfactory.recipe.model import Recipe
 from optfactory.rules import Array
@@ -36,6 +39,9 @@ class InPlaceExecutor:
 
     xp = NUMBERS
     reading_passes = 0
+    in_graphs = False
+    """Whether a CUDA graph may replay the step."""
+    _is_new = True
     _bound_progress: Progress = {}
     progress: Any = None
     """A device's own copy of the run's progress, if it keeps one."""
@@ -58,6 +64,7 @@ class InPlaceExecutor:
             dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads),
         )
         self.updates, self._window = self._new_dispatchers()
+        self._window_rows = WindowRows(library)
         self._sharing: list[Part] = []
 
     def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
@@ -75,7 +82,7 @@ class InPlaceExecutor:
 
         `dispatchers` starts empty, and keeps their plan for the next time.
         """
-        usual = self.updates, self._window
+        usual, self._is_new = (self.updates, self._window), False
         dispatchers += () if dispatchers else self._new_dispatchers()
         self.groups, (self.updates, self._window) = groups, dispatchers
         try:
@@ -94,11 +101,12 @@ class InPlaceExecutor:
 
     def accumulate(self, scale: float, must_be_finite: bool) -> None:
         try:
-            self._window.bind_grads(self.groups)
+            self._route(self._window, self.groups)
             if must_be_finite and not math.isfinite(self._grad_powers(self._window, 2.0).sum()):
                 raise NonFiniteError(
                     f"{non_finite(self.groups, self.culprit())}. Nothing was changed."
                 )
+            self._window_rows.add(self.groups, self._window.busy)
             settings = [group.settings for group in self.groups]
             for part, _, _ in self._window.busy:
                 part.update(settings, scale)
@@ -113,14 +121,22 @@ class InPlaceExecutor:
         """`Settings` has already checked the hyperparameters."""
         groups = self.groups
         if self._accumulates:
-            groups = [group._replace(grads=self.window_sums(group.states)) for group in groups]
+            sums = (group._replace(grads=self.window_sums(group.states)) for group in groups)
+            groups = [*map(self._window_rows.narrowed, sums)]
         self._settings = [group.settings for group in groups]
         self._bind(groups, progress)
         return True
 
+    def _route(
+        self, dispatcher: Dispatcher, groups: Sequence[GroupTensors]
+    ) -> Sequence[GroupTensors]:
+        if self._is_new:
+            self._is_new = False
+            warn_if_all_dense(self._library, groups)
+        return dispatcher.sparse.bind_grads(dispatcher, groups, self.in_graphs)
+
     def _bind(self, groups: Sequence[GroupTensors], progress: Progress) -> None:
-        self.updates.bind_grads(groups)
-        self._bound_groups, self._bound_progress = groups, progress
+        self._bound_groups, self._bound_progress = self._route(self.updates, groups), progress
         self.reading_passes, self._sharing = 0, []
         for part, _, _ in self.updates.busy:
             if part.outline.passes > self.reading_passes:
@@ -144,7 +160,7 @@ class InPlaceExecutor:
                 own = part.grad_powers(p)
             except EngineError as error:  # A norm's kernel is compiled when it is first needed.
                 no_kernel(self.engines.name, str(error))
-                own = Part.grad_powers(part, p)
+                own = (RowsPart if isinstance(part, RowsPart) else Part).grad_powers(part, p)
             if len(own) == len(powers):
                 powers = self.vector(own)
             else:
@@ -175,7 +191,7 @@ class InPlaceExecutor:
                     grad = library.gradient(name, grads[row], param, dtype, False)
                     weights = param if library.dtype(param) == dtype else xp.astype(param, dtype)
                     info = group.layouts.get(name)
-                    grads[row] = clip.clipped(xp, info, grad, weights, _sum_over)
+                    grads[row] = clip.clipped(xp, info, grad, weights, sum_over)
             yield group._replace(grads=grads)
 
     def reduce(self, level: int, scale: Scale) -> None:
@@ -260,10 +276,6 @@ def non_finite(groups: Sequence[GroupTensors], position: int) -> str:
     names = [name for group in groups for name in group.names]
     whose = repr(names[position]) if position < len(names) else "a parameter"
     return f"The gradient of {whose} is not finite"
-
-
-def _sum_over(x: Array, axes: tuple[int, ...]) -> Array:
-    return x.sum(axes, keepdims=True)
 
 
 def _sum_in_any_order(values: NDArray[np.float64]) -> Array:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,30 @@ from optfactory.rules import Array, Namespace
 
 FREED = "its memory has been freed"
 """The one `Library.obstacle` that the array engine cannot get past either."""
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. Column `i` of `indices` says which row gets `values[i]`.
+
+    A row is what the leading `len(indices)` axes name, so it may be a single value. One that is
+    listed twice gets the sum, unless all are known to be `distinct`. `whole` is the gradient as
+    `Library.densified` takes it.
+    """
+
+    indices: Array
+    values: Array
+    shape: tuple[int, ...]
+    whole: Array
+    distinct: bool = False
+
+    @property
+    def index(self) -> tuple[Array, ...]:
+        """What selects the rows from an array of this shape."""
+        return tuple(self.indices)
+
+
+class SparseGradient(Exception):
+    """Tells `sparse.SparseRouter` that a part for dense gradients was given a sparse one."""
 
 
 class Watch(ABC):
@@ -92,18 +116,25 @@ class Library(ABC):
 
     def gradient(self, name: str, grad: Array, param: Array, dtype: str, layout: bool) -> Array:
         """Check a gradient against its parameter, and conform it."""
+        if self.as_rows(grad) is not None:
+            raise SparseGradient
         shape = getattr(grad, "shape", None)
         if shape != param.shape:
             found = f"a {type(grad).__name__}" if shape is None else f"of shape {tuple(shape)}"
             raise TargetError(
                 f"The gradient of {name!r} is {found}, not an array of shape {tuple(param.shape)}."
             )
-        is_real = self.dtype(grad).startswith(("float", "bfloat", "int", "uint"))
-        if not (is_real or (dtype in REAL_DTYPES and self.dtype(grad) in REAL_DTYPES)):
+        if not (self.is_real(grad) or (dtype in REAL_DTYPES and self.dtype(grad) in REAL_DTYPES)):
             raise TargetError(f"The gradient of {name!r} is {self.dtype(grad)}, not real numbers.")
         if self.is_freed(grad):
             raise TargetError(f"The gradient of {name!r} cannot be read: {FREED}.")
         return self.conform(grad, param, dtype, layout)
+
+    def is_real(self, array: Array) -> bool:
+        return self.dtype(array).startswith(("float", "bfloat", "int", "uint"))
+
+    def check_writeable(self, name: str, param: Array) -> None:  # noqa: B027
+        """Refuse a read-only parameter."""
 
     def is_freed(self, array: Any) -> bool:
         """Whether this is an array whose memory was taken away, so that reading it would crash."""
@@ -184,6 +215,24 @@ class Library(ABC):
     @abstractmethod
     def powers(self, arrays: Sequence[Array], p: float) -> list[float]:
         """Each array's sum of `|x|**p`, or its largest `|x|` when `p` is infinite."""
+
+    # Sparse gradients. A library that has none can leave these alone.
+
+    def as_rows(self, grad: Any) -> Rows | None:
+        """None, or for a sparse gradient or `Rows`: row-major arrays, with int64 indices."""
+        return None
+
+    def densified(self, grad: Array) -> Array:
+        """A sparse gradient as a dense array. Any other passes through."""
+        return grad
+
+    def coalesced(self, rows: Rows) -> Rows:
+        """The same gradient with each row once. Values are added in order, in their own dtype."""
+        raise NotImplementedError
+
+    def address(self, array: Array) -> int:
+        """Where a row-major array's values start."""
+        return self.span(array)[0]
 
     # Compact state.
 

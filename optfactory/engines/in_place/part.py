@@ -59,6 +59,8 @@ class Part(ABC):
 
     engine: str
     counts_on_device = False
+    when: Array = True
+    """On a device, the condition on which `update` changes anything. The executor sets it."""
 
     def __init__(
         self, library: Any, bound: BoundRule, members: list[Member], dtype: str, grad_dtype: str

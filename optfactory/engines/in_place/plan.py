@@ -43,6 +43,26 @@ def any_given(grads: Sequence[Array | None]) -> bool:
     return any(map(is_not, grads, repeat(None)))
 
 
+def fitted_member(
+    library: Library, bound: BoundRule, group: GroupTensors, index: int, row: int
+) -> Member:
+    """Give its state to parameter `row` of the group at `index`."""
+    name, param, state = group.names[row], group.params[row], group.states[row]
+    if library.is_freed(param):
+        raise TargetError(f"The parameter {name!r} cannot be updated: {FREED}.")
+    options, layout = group.settings.options, group.layouts.get(name)
+    try:
+        state.update(fitted_state(library, bound, options, name, param, state, layout))
+    except StateError:
+        if float(state.get(bound.counter, 1)):
+            raise
+        # The parameter was resized while its state held nothing, as an embedding may be.
+        state.update(fitted_state(library, bound, options, name, param, {}, layout))
+    if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
+        state.pop(COMPENSATION, None)
+    return Member(name, index, param, state, layout, group.whole_sizes.get(name))
+
+
 class Plan:
     """A position counts the parameters of all groups. Each is in one of `parts`, or `dormant`.
 
@@ -159,19 +179,7 @@ class Plan:
             if any(map(library.is_freed, (param, *state.values()))):
                 self.report[name] = "none", FREED
                 return None
-        elif library.is_freed(param):
-            raise TargetError(f"The parameter {name!r} cannot be updated: {FREED}.")
-        options, layout = group.settings.options, group.layouts.get(name)
-        try:
-            state.update(fitted_state(library, bound, options, name, param, state, layout))
-        except StateError:
-            if float(state.get(bound.counter, 1)):
-                raise
-            # The parameter was resized while its state held nothing, as an embedding may be.
-            state.update(fitted_state(library, bound, options, name, param, {}, layout))
-        if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
-            state.pop(COMPENSATION, None)
-        return Member(name, index, param, state, layout, group.whole_sizes.get(name))
+        return fitted_member(library, bound, group, index, row)
 
     def _place(
         self, awake: dict[int, tuple[BoundRule, Member]], groups: Sequence[GroupTensors]

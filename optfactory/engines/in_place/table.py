@@ -37,13 +37,18 @@ _NUMPY_NAMES = {
 }
 
 
+def host_function(op: str) -> Any:
+    """NumPy's function for one of a trace's operations."""
+    return getattr(np, _NUMPY_NAMES.get(op, op))
+
+
 def on_host(symbols: Iterable[Symbol], source: Callable[[str, Any], Any]) -> dict[str, Any]:
     """Evaluate symbols with NumPy, in double. `source(op, index)` gives the values that enter."""
     values: dict[str, Any] = {}
     with np.errstate(all="ignore"):
         for symbol in symbols:
             if symbol.operands:
-                function = getattr(np, _NUMPY_NAMES.get(symbol.op, symbol.op))
+                function = host_function(symbol.op)
                 values[symbol.name] = function(*(values[x.name] for x in symbol.operands))
             elif symbol.op == "constant":
                 values[symbol.name] = np.float64(symbol.args[0])

@@ -24,6 +24,7 @@ VALUES_PER_THREAD = 2**15
 VALUES_PER_SLEEPER = 2**17
 """The same for a thread of our own pool, which must be woken."""
 
+_SHARE_COUNT = list(FRAME).index("share_count")
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -92,6 +93,10 @@ class Launch:
         words |= {"numbers_bytes": part.numbers.strides[0], "share_count": len(shares) - 1}
         self._frame = np.array([words[name] for name in FRAME], np.int64)
         self._address = self._frame.ctypes.data
+
+    def limit(self, shares: int, cost: int) -> None:
+        """Run only the first shares from here on, which together cost as much as so many values."""
+        self._frame[_SHARE_COUNT], self._cost = shares, cost
 
     def __call__(self) -> None:
         self._tickets.fill(0)

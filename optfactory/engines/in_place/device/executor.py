@@ -20,7 +20,6 @@ from optfactory.core.report import StepReport
 from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
 from optfactory.core.step import both, norm_from_powers, step
 from optfactory.engines.in_place.device.array import DeviceArrayPart
-from optfactory.engines.in_place.device.part import DevicePart
 from optfactory.engines.in_place.device.progress import DeviceProgress
 from optfactory.engines.in_place.device.vectors import indices, is_capturing, scalar, wide_dtype
 from optfactory.engines.in_place.dispatch import Dispatcher
@@ -55,6 +54,7 @@ class DeviceExecutor(InPlaceExecutor):
         accumulates = recipe.accumulate > 1
         super().__init__(library, engines, accumulates, dispatcher, wide_grads, window_engines)
         self.recipe, self.device = recipe, device
+        self.in_graphs = recipe.capturable and device.type != "cpu"
         self.xp = library.xp.working_in(str(wide_dtype(device)).removeprefix("torch."))
         self.progress = DeviceProgress(recipe, device) if resident else None
         self._in_graphs: list[object] = []
@@ -160,8 +160,7 @@ class DeviceExecutor(InPlaceExecutor):
     def update(self, scale: Array, when: Array = True, in_range: Array = True) -> None:
         when = both(when, in_range)
         for part, _, _ in self.updates.busy:
-            if isinstance(part, DevicePart):
-                part.when = when
+            part.when = when
         self._when = when
         super().update(scale)
 

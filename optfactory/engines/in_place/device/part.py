@@ -17,7 +17,6 @@ class DevicePart(Part):
     """
 
     counts_on_device = True
-    when: Array = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
