@@ -273,25 +273,21 @@ def test_misuse_is_named():
     optimizer = of.build("sgd", [keras.Variable(1.0)])
     with pytest.raises(of.OptFactoryError, match="momentum: This decides the formula"):
         optimizer.momentum = 0.9
-    with pytest.raises(of.OptFactoryError, match="group instead"):
+    optimizer.build_on_target()
+    with pytest.raises(ValueError, match="before the optimizer is built"):
         optimizer.exclude_from_weight_decay(var_names=["bias"])
 
 
 @pytest.mark.parametrize("convention", [None, "keras"])
 @pytest.mark.parametrize(
-    ("attribute", "value", "advice"),
-    [
-        ("use_ema", True, "wrap"),
-        ("gradient_accumulation_steps", 2, "accumulate"),
-        ("clipnorm", 0.1, "{tensor_norm:"),
-        ("clipvalue", 0.1, "{value:"),
-        ("global_clipnorm", 0.1, "{norm:"),
-    ],
+    ("attribute", "value"),
+    [("use_ema", True), ("gradient_accumulation_steps", 2)]
+    + [(name, 0.1) for name in ("clipnorm", "clipvalue", "global_clipnorm")],
 )
-def test_what_keras_would_do_around_the_recipe_is_refused(attribute, value, advice, convention):
+def test_what_keras_would_do_around_the_recipe_is_refused(attribute, value, convention):
     weight = keras.Variable(1.0)
     optimizer = of.build("sgd", [weight], lr=0.25, convention=convention)
-    with pytest.raises(of.OptFactoryError, match=f"{attribute}: .*{advice}"):
+    with pytest.raises(of.OptFactoryError, match=f"{attribute}: .*Pass {attribute}= to build"):
         setattr(optimizer, attribute, value)
     setattr(optimizer, attribute, None)
     optimizer.ema_momentum, optimizer.ema_overwrite_frequency = 0.5, 1
@@ -692,4 +688,5 @@ if PLATFORM == "jax":
 
     def test_all_of_this_on_pytorch():
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        command.append(__file__.replace("test_keras.py", "test_keras_arguments.py"))
         subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "torch"}, check=True)

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from optfactory.backends.attributes import options_named, read_attribute
-from optfactory.backends.keras import checkpoints
+from optfactory.backends.keras import arguments, checkpoints
 from optfactory.backends.keras.layout import Layout
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
@@ -20,27 +20,36 @@ from optfactory.backends.traced import as_float, check_traceable
 from optfactory.core.hyperparameters import checked_value
 from optfactory.core.slots import SIXTEEN_BIT
 from optfactory.errors import ArgumentError, TargetError, at
+from optfactory.options import Number
 from optfactory.recipe.loading import load_recipe
 from optfactory.recipe.model import Recipe
-from optfactory.rules.unsupported import BY_FRAMEWORK
+from optfactory.recipe.schedules.function import split_functions
 
 _TWO_OWNERS = (
     "The recipe's schedule sets this value, and so does other code, such as a "
     "LearningRateScheduler or ReduceLROnPlateau callback. Keep one of the two."
 )
-# Keras would do these around the recipe, blind to its groups, windows and skips, and not save them.
-_NOT_ATTRIBUTES = {
-    name: BY_FRAMEWORK["keras"][name].advice
-    for name in "clipnorm clipvalue global_clipnorm gradient_accumulation_steps use_ema".split()
-} | {"weight_decay": "This optimizer's rule has no weight decay."}
 
 
-def build(recipe: Recipe, target: Any, engine: str) -> "RecipeOptimizer":
-    """Build the optimizer for a model, which need not be built yet, or for a list of variables."""
+def build(recipe: Recipe, target: Any, engine: str, **own: Any) -> "RecipeOptimizer":
+    """Build the optimizer for a model, which need not be built yet, a list of variables, or None.
+
+    `own` holds the arguments that `arguments.translates` picks.
+    """
     check_traceable(recipe, "auto" if PLATFORM.in_place else engine, LACKS)
-    optimizer = RecipeOptimizer(recipe, target)
+    name = own.pop("name", None)
+    with at("loss_scale_factor"):
+        loss_scale_factor = Number(None, above=True).check(own.pop("loss_scale_factor", None))
+    given = {key: own.pop(key) for key in arguments.ARGUMENTS if key in own}
+    if given:
+        recipe = arguments.with_arguments(recipe, given)
+    recipe, rate = arguments.with_schedules(recipe, own)
+    optimizer = RecipeOptimizer(recipe, target, name, given)
     optimizer.optfactory_run.engine = engine
-    if getattr(target, "built", True):
+    optimizer.loss_scale_factor = loss_scale_factor
+    if rate is not None:
+        optimizer.learning_rate = rate
+    if target is not None and getattr(target, "built", True):
         variables = find_variables(target)[0]
         if not variables:
             raise TargetError("The target holds no trainable variables.")
@@ -76,7 +85,13 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     _learning_rate: Any
 
-    def __init__(self, recipe: Recipe, target: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        target: Any = None,
+        name: str | None = None,
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
         name = name or recipe.optimizer.name.rpartition(":")[2]
         super().__init__(learning_rate=recipe.lr_at(0), name=name)
         # The recipe decays the weights, and the attribute shows its value.
@@ -86,6 +101,8 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             rate = keras.initializers.Constant(recipe.lr_at(0))
             self._learning_rate = self.add_variable((), rate, "float32", name="learning_rate")
         self.optfactory_run = KerasRun(self, recipe, target)
+        self.optfactory_run.arguments = dict(given or {})
+        vars(self).update(self.optfactory_run.arguments)
 
     def build(self, variables: Sequence[Any]) -> None:
         # A `LossScaleOptimizer` builds its inner optimizer whether or not that is built.
@@ -93,13 +110,21 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._check_variables_are_known(variables)
             return
         self.optfactory_run.allocate(list(variables))
+        # Keras would allocate sums and averages of its own.
+        vars(self).update(use_ema=False, gradient_accumulation_steps=None)
         super().build(list(variables))
+        vars(self).update(self.optfactory_run.arguments)
 
     def build_on_target(self) -> None:
         """Allocate the state for the target's trainable variables, unless that is done."""
         if not self.built:
-            target = self.optfactory_run.target
-            if target is None or not getattr(target, "built", True):
+            self.optfactory_run.bind()
+            if (target := self.optfactory_run.target) is None:
+                raise TargetError(
+                    "This optimizer has no variables yet. Compile a model with it, or call "
+                    "optimizer.build(variables)."
+                )
+            if not getattr(target, "built", True):
                 raise TargetError("The model has no variables yet. Build it, or call it once.")
             self.build(find_variables(target)[0])
 
@@ -145,6 +170,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
+        self.optfactory_run.bind()
         self.optfactory_run.fetch()
         super().save_own_variables(store)
         checkpoints.save(self.optfactory_run, store)
@@ -168,15 +194,26 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.optfactory_run.resume_training()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        raise ArgumentError("Give the recipe a group instead: {match: '*.bias', weight_decay: 0}.")
+        """Spare these variables, and those whose `name` holds one of these regular expressions.
+
+        As in Keras, call it before the optimizer is built. A call replaces any earlier one.
+        """
+        run = self.optfactory_run
+        if self.built:
+            raise ArgumentError("Call exclude_from_weight_decay before the optimizer is built.")
+        recipe = run.exclusions.in_recipe([], []) if run.exclusions else run.recipe
+        run.exclusions = arguments.DecayExclusions(recipe, var_list or (), var_names or ())
+        run.recipe = recipe
 
     def finalize_variable_values(self, var_list: Any) -> None:
         """Called at the end of `fit`, where the skips of a compiled step can first be seen."""
-        super().finalize_variable_values(var_list)
         run = self.optfactory_run
         # `fit` also calls this on its way out of an error, when the state may be gone.
         if run.state and sys.exc_info()[0] is None:
             run.check_skips(int(run.state["skips"].numpy()), warn=True)
+            if run.ends_on_average and not run.refuses_steps:
+                run.start_evaluating("resting")
+                run.keep(None, {})
 
     @property
     def iterations(self) -> Any:
@@ -209,13 +246,20 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             with at(attribute):
                 self._set_options(attribute, value)
             return
-        if attribute in _NOT_ATTRIBUTES and value:
+        if "optfactory_run" in vars(self):
             with at(attribute):
-                raise ArgumentError(_NOT_ATTRIBUTES[attribute])
+                self._check_settable(attribute, value)
         if attribute == "loss_scale_factor" and value != getattr(self, attribute, value):
             with at(attribute):
                 self.optfactory_run.recompile()
         super().__setattr__(attribute, value)
+
+    def _check_settable(self, attribute: str, value: Any) -> None:
+        if attribute == "weight_decay" and value:
+            raise ArgumentError("This optimizer's rule has no weight decay.")
+        fixed = (*arguments.IN_RECIPE, *(arguments.WITH_EMA if self.use_ema else ()))
+        if attribute in fixed and (value or None) != (getattr(self, attribute) or None):
+            raise ArgumentError(f"This is fixed when building. Pass {attribute}= to build.")
 
     def _set_options(self, attribute: str, value: Any) -> None:
         run, spec = self.optfactory_run, self.optfactory_run.recipe.optimizer
@@ -237,10 +281,15 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         run = self.optfactory_run
+        run.bind()
+        recipe, functions = split_functions(run.recipe)
+        schedules = {name: getattr(x, "schedule", x) for name, x in functions.items()}
         return {
             "name": self.name,
             "learning_rate": super().get_config()["learning_rate"],
-            "recipe": run.recipe.to_dict(),
+            "recipe": recipe.to_dict(),
+            "schedules": keras.saving.serialize_keras_object(schedules),
+            "arguments": keras.saving.serialize_keras_object(run.arguments),
             "numbers": dict(run.numbers),
             "loss_scale_factor": self.loss_scale_factor,
             **run.layout_to_save().to_config(),
@@ -255,7 +304,10 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         config = keras.saving.deserialize_keras_object(dict(config), custom_objects)
         recipe = load_recipe(config["recipe"])
         check_traceable(recipe, "auto", LACKS)
-        optimizer = cls(recipe, name=config["name"])
+        for name, schedule in config.get("schedules", {}).items():
+            recipe = arguments.with_function_of_batch(recipe, name, schedule)
+        given = {k: x for k, x in config.get("arguments", {}).items() if k in arguments.ARGUMENTS}
+        optimizer = cls(recipe, name=config["name"], given=given)
         optimizer.optfactory_run.layout = Layout.from_config(config)
         optimizer.loss_scale_factor = config.get("loss_scale_factor")
         for name, value in {**config["numbers"], "lr": config["learning_rate"]}.items():

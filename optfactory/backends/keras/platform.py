@@ -1,6 +1,7 @@
 """The little that differs between the frameworks that Keras runs on.
 
-Uses private interfaces: the call stack. A model that is not found there counts as none.
+Uses private interfaces: the call stack, where a model that is not found counts as none. On
+TensorFlow, a variable's fields.
 """
 
 import copy
@@ -33,6 +34,7 @@ class Platform:
     """`call_host(function, *arrays)` runs Python code from compiled code, where that can be.
 
     `forget_compiled(model)` has the step traced again. The model is the one that traced it, if any.
+    `as_step(count)` is what a user's schedule is given.
     """
 
     functions: ArrayFunctions = _OPS
@@ -45,6 +47,7 @@ class Platform:
     in_place: bool = False
     ascent: Callable[[Any], Any] = lambda grad: grad
     """The direction in which the loss rises, from a complex variable's gradient."""
+    as_step: Callable[[Any], Any] = lambda count: count
 
 
 def _jax() -> Platform:
@@ -102,12 +105,26 @@ def _tensorflow() -> Platform:
             )
         model.make_train_function(force=True)
 
+    class Step(keras.Variable):  # type: ignore[misc]
+        """Keras passes a schedule its variable, which unlike a tensor multiplies with floats."""
+
+        def __init__(self, count: Any) -> None:
+            self._value, self._dtype, self._shape = tf.cast(count, "int64"), "int64", ()
+            self._ndim, self._name, self._path, self._autocast = 0, "step", "step", False
+
     # The update never branches on a tensor, so AutoGraph has nothing to rewrite, and some to break.
     as_written = tf.autograph.experimental.do_not_convert
     functions = copy.copy(_OPS)
     vars(functions)["is_accelerated"] = lambda: bool(tf.config.get_visible_devices("GPU"))
     return Platform(
-        functions, dense, tf.is_symbolic_tensor, updating, None, forget_compiled, as_written
+        functions,
+        dense,
+        tf.is_symbolic_tensor,
+        updating,
+        None,
+        forget_compiled,
+        as_written,
+        as_step=Step,
     )
 
 

@@ -18,7 +18,9 @@ from optfactory.backends import traced
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.evaluation import Weights
 from optfactory.backends.keras import float8, windows
+from optfactory.backends.keras.arguments import DecayExclusions
 from optfactory.backends.keras.layout import Layout, sharding
+from optfactory.backends.keras.models import find_model
 from optfactory.backends.keras.parameters import find_variables
 from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.weights import KerasSlots, opened_weights
@@ -27,6 +29,7 @@ from optfactory.core.slots import working_dtype
 from optfactory.errors import ArgumentError
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
+from optfactory.recipe.wrappers import wrapped
 
 LACKS = {
     **{feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"},
@@ -41,6 +44,7 @@ class KerasRun(TracedRun):
 
     Until the state is allocated, `layout` is empty or a saved optimizer's. `variables` has None
     for each that the layout calls absent. `model` is the one whose `fit` runs the steps.
+    `arguments` are those of Keras's that the recipe was made from.
     """
 
     framework = "keras"
@@ -54,10 +58,34 @@ class KerasRun(TracedRun):
         self.variables: list[Any] = []
         self.state: dict[str, Any] = {}
         self.engine = "auto"
+        self.arguments: dict[str, Any] = {}
+        self.exclusions: DecayExclusions | None = None
+        self._binds_later = target is None
         self.after_loading: Callable[[int], None] | None = None
         self._frozen_weights: list[Any] = []
         self._in_place: Any = None
         self._before_regroup: tuple[Layout, TracedUpdate, dict[str, Any]] | None = None
+
+    @property
+    def ends_on_average(self) -> bool:
+        """Keras's `use_ema`: `fit` validates the training weights, and then overwrites them."""
+        inside = (wrapped(spec.rule, self.recipe.wrap[:-1]) for spec in self.recipe.optimizers())
+        return bool(self.arguments.get("use_ema")) and not any(x.eval_weights for x in inside)
+
+    def bind(self, variables: Sequence[Any] = ()) -> None:
+        """Until there is state: find the model, and name the variables that are not to decay."""
+        if self.state:
+            return
+        if self._binds_later and not self.layout.infos:
+            self.target = self.model = find_model(self.optimizer, variables)
+        if self.exclusions and (variables or self.target is not None):
+            variables = variables or find_variables(self.target)[0]
+            names = [info.name for info in Layout.of(variables, self.target).infos]
+            self.recipe = self.exclusions.in_recipe(variables, names)
+
+    def check_loadable(self) -> None:
+        super().check_loadable()
+        self.bind()  # The saved recipe is compared with this one.
 
     def layout_of(self, variables: Sequence[Any]) -> Layout:
         """A saved optimizer's layout if it fits these variables, or else their own."""
@@ -83,6 +111,7 @@ class KerasRun(TracedRun):
         return [weight for weight in self._frozen_weights if weight.trainable]
 
     def allocate(self, variables: Sequence[Any]) -> None:
+        self.bind(variables)
         self.model = calling_model() or self.model
         if self.target is None and self.model is not None:
             # A loaded optimizer's target is its model, unless it went by other names.
@@ -273,6 +302,9 @@ class KerasRun(TracedRun):
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         super().restore(snapshot, state)
         self._before_regroup = None
+        # A schedule that was assigned to `learning_rate` reads Keras's own count of batches.
+        batches = snapshot.progress["updates"] * self.recipe.accumulate
+        self.optimizer._iterations.assign(int(batches + snapshot.progress["micro_batches"]))
         if snapshot.overflowed and self.recipe.accumulate > 1:
             taken = int(snapshot.progress["micro_batches"])
             self._assign(windows.discarded(self.update, self._arrays(), taken))
