@@ -1,4 +1,4 @@
-optimizer: {name: adamw, lr: 6e-3, betas: [0.9, 0.95], weight_decay: 0.1}
+optimizer: {name: adamw, lr: 0.01, betas: [0.9, 0.95], weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 10%}
 clip: 1.0
 groups:

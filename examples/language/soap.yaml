@@ -1,4 +1,4 @@
-optimizer: {name: soap, lr: 6e-3, weight_decay: 0.1}
+optimizer: {name: soap, lr: 0.02, weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 10%}
 clip: 1.0
 groups:
