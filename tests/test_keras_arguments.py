@@ -86,6 +86,7 @@ RATES = [
     schedules.PolynomialDecay(0.1, 3, cycle=True),
     schedules.CosineDecay(0.0, 4, alpha=0.1, warmup_target=0.1, warmup_steps=2),
     schedules.CosineDecayRestarts(0.1, 2, t_mul=1.7, m_mul=0.5),
+    schedules.CosineDecayRestarts(0.1, 2, m_mul=0.5),
     Falling(0.1),
     fixed_rate,
 ]

@@ -79,7 +79,7 @@ class ByBatch:
 def _with_schedule(recipe: Recipe, key: str, schedule: Any) -> Recipe:
     """The recipe with a function of the batch count as the schedule of the number `key`."""
     is_rate = recipe.optimizer.rule.spellings.get(spelled(key)) == "lr"
-    if is_rate and "lr" not in recipe.schedules and _is_built_in(schedule):
+    if is_rate and "lr" not in recipe.schedules and _is_in_dialect(schedule):
         with suppress(ArgumentError):  # What the dialect cannot say runs as a function.
             steps = {"gradient_accumulation_steps": recipe.accumulate}
             own = _read({"learning_rate": schedules.serialize(schedule), **steps})
@@ -108,8 +108,10 @@ def with_function_of_batch(recipe: Recipe, key: str, schedule: Any) -> Recipe:
     return with_function(recipe, key, ByBatch(schedule, recipe.accumulate), sampled=False)
 
 
-def _is_built_in(schedule: Any) -> bool:
-    return getattr(schedules, type(schedule).__name__, None) is type(schedule)
+def _is_in_dialect(schedule: Any) -> bool:
+    is_built_in = getattr(schedules, type(schedule).__name__, None) is type(schedule)
+    # Where a cycle ends between two steps, `cosine_restarts` rounds, and Keras does not.
+    return is_built_in and schedule.get_config().get("t_mul", 1) % 1 == 0
 
 
 def with_schedules(recipe: Recipe, given: Mapping[str, Any]) -> tuple[Recipe, Any]:

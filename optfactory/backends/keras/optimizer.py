@@ -102,7 +102,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._learning_rate = self.add_variable((), rate, "float32", name="learning_rate")
         self.optfactory_run = KerasRun(self, recipe, target)
         self.optfactory_run.arguments = dict(given or {})
-        vars(self).update(self.optfactory_run.arguments)
+        self.__dict__.update(self.optfactory_run.arguments)
 
     def build(self, variables: Sequence[Any]) -> None:
         # A `LossScaleOptimizer` builds its inner optimizer whether or not that is built.
@@ -111,9 +111,9 @@ class RecipeOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             return
         self.optfactory_run.allocate(list(variables))
         # Keras would allocate sums and averages of its own.
-        vars(self).update(use_ema=False, gradient_accumulation_steps=None)
+        self.__dict__.update(use_ema=False, gradient_accumulation_steps=None)
         super().build(list(variables))
-        vars(self).update(self.optfactory_run.arguments)
+        self.__dict__.update(self.optfactory_run.arguments)
 
     def build_on_target(self) -> None:
         """Allocate the state for the target's trainable variables, unless that is done."""
