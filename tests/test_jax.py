@@ -179,6 +179,21 @@ def test_float64_and_integer_leaves():
         assert (new["half"][0], new["half"].dtype, new["count"]) == (1, "float16", 7)
 
 
+def test_many_rates_stay_out_of_the_kernels():
+    """XLA compiles equal kernels once, and a constant would make each layer's its own."""
+    params = {f"layers_{i}": jnp.ones(2) for i in range(10)}
+    groups = [{"layer_decay": 0.75}, {"match": "layers_8", "lr": 0.25, "weight_decay": 3}]
+    sgd = {"name": "sgd", "lr": 0.5, "weight_decay": 1}
+    tx = of.build({"optimizer": sgd, "groups": groups}, params)
+    state = tx.init(params)
+    state.hyperparams["lr"] = jnp.float32(1)
+    update = jax.jit(tx.update).lower(params, state, params).compile()
+    expected = {f"layers_{i}": -2 * 0.75 ** (9 - i) for i in range(10)} | {"layers_8": -1.5}
+    assert_trees_close(update(params, state, params)[0], expected)
+    kernels = [x for x in update.as_text().split("\n\n") if x.startswith("%fused_computation")]
+    assert kernels and not any("constant(0.5625)" in kernel for kernel in kernels)
+
+
 def test_observers_attach_to_a_compiled_step():
     driver = Driver({"optimizer": "sgd", "accumulate": 2}, ONE)
     driver.run([ONE] * 2)

@@ -23,17 +23,28 @@ def _computed_once(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
 
 
+def _shares_kernels(counter: jax.Array) -> bool:
+    return isinstance(counter, jax.core.Tracer) and jax.default_backend() == "cpu"
+
+
+def _hidden(constants: Any, counter: jax.Array) -> Any:
+    """Hide a tree of constants from XLA, behind a condition that always holds."""
+    return jax.lax.cond(
+        counter >= 0, lambda: constants, lambda: jax.tree.map(np.zeros_like, constants)
+    )
+
+
+def _variables(values: Sequence[float], dtype: str, counter: jax.Array) -> Any:
+    return _hidden([*np.array(values, dtype)], counter) if _shares_kernels(counter) else values
+
+
 def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
-    """Hide constant offsets from XLA, behind a condition that always holds.
+    """Hide constant offsets from XLA.
 
     On a CPU it compiles equal kernels once, but each constant offset makes a kernel of its own:
     for 600 leaves, that is half a minute instead of a second.
     """
-    if (
-        len(values) < 2
-        or not isinstance(counter, jax.core.Tracer)
-        or jax.default_backend() != "cpu"
-    ):
+    if len(values) < 2 or not _shares_kernels(counter):
         return int
 
     def digits_in(unit: int) -> list[dict[int, Any]]:
@@ -42,10 +53,7 @@ def _offsets(values: Sequence[int], counter: jax.Array) -> Callable[[int], Any]:
 
     # Each offset is the sum of two digits. Layers repeat, so some unit leaves few digits to hide.
     unit = min(values[1:64], key=lambda unit: sum(map(len, digits_in(unit))))
-    digits = digits_in(unit)
-    low, high = jax.lax.cond(
-        counter >= 0, lambda: digits, lambda: jax.tree.map(np.zeros_like, digits)
-    )
+    low, high = _hidden(digits_in(unit), counter)
     return cache(lambda v: jax.lax.add(low[v % unit], high[v - v % unit]))
 
 
@@ -98,6 +106,7 @@ FUNCTIONS = ArrayFunctions(
     reshape=_reshape,
     computed_once=_computed_once,
     offsets=_offsets,
+    variables=_variables,
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),
     take=lambda x, indices, axis=0: jnp.take(_whole(x), indices, axis, mode="clip"),
     take_along_axis=lambda x, at, axis: jnp.take_along_axis(_whole(x), _whole(at), axis, "clip"),

@@ -32,6 +32,13 @@ class StateArrays:
         # All are traced now, since one that a side of a `cond` traced could not be used outside.
         return {start: offset(start) for start in starts}.__getitem__
 
+    @cached_property
+    def variables(self) -> dict[float, Array]:
+        """What stands for each of the layout's `varied` numbers."""
+        values, counter = self.layout.varied, self.progress["updates"].array
+        found = self.functions.variables(values, self.trace.wide, counter) if values else ()
+        return dict(zip(values, map(self.trace.number, found), strict=True))
+
     def pick(self, pack: Pack) -> Pick:
         return partial(pack.pick, self.functions, self.offset)
 

@@ -1,6 +1,7 @@
 """A bucket's bound rule, with the arguments that it takes for each pack."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,23 @@ from optfactory.core.bound_rule import CLIP_VALUE, Named
 from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, started_name, working_dtype
 from optfactory.engines.functional.arrays import StateArrays
 from optfactory.engines.functional.compact import PackCoder
-from optfactory.engines.functional.layout import Bucket, Pack
+from optfactory.engines.functional.layout import Bucket, Pack, own_rates
 from optfactory.errors import TargetError
+from optfactory.recipe.groups import Group
 from optfactory.rules import Array, Namespace, Update
 from optfactory.rules.ieee import ieee
+
+
+def _options(
+    group: Group, main: Mapping[str, Array], base_lr: float, variables: Mapping[float, Array]
+) -> dict[str, Array]:
+    """`group.options`, computed from the variables that stand for its numbers."""
+    if not variables:
+        return group.options(main, base_lr)
+    own = {name: variables.get(x, x) for name, x in own_rates(group).items()}
+    unscaled = replace(group, optimizer=group.optimizer.with_options(own), lr_scale=1.0)
+    options = unscaled.options(main, base_lr)
+    return options | {"lr": options["lr"] * variables.get(group.lr_scale, group.lr_scale)}
 
 
 class BucketScalars:
@@ -22,7 +36,7 @@ class BucketScalars:
 
     def __init__(self, arrays: StateArrays, bucket: Bucket, main: Mapping[str, Array]) -> None:
         bound, recipe, trace = bucket.bound, arrays.layout.recipe, arrays.trace
-        options = bucket.group.options(main, recipe.optimizer.options["lr"])
+        options = _options(bucket.group, main, recipe.optimizer.options["lr"], arrays.variables)
         options[CLIP_VALUE] = recipe.clip_value
         self.numbers = {name: ieee(options[name]) for name in bound.numbers}
         self.keys = {

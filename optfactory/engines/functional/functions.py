@@ -55,6 +55,10 @@ class ArrayFunctions:
         """What turns these integers into offsets for `rows`. `counter` is never negative."""
         return int
 
+    def variables(self, values: Sequence[float], dtype: str, counter: Array) -> Sequence[Array]:
+        """These numbers, or scalars for them, if kernels that differ in no more can then be one."""
+        return values
+
     def computed_once(self, x: Array) -> Array:
         """The same array, with a hint not to merge its computation into what reads it."""
         return x

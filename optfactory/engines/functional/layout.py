@@ -29,6 +29,8 @@ SMALL = 16384
 """Up to this many values, copying a tensor into a pack costs less than its own kernels."""
 MANY, MANY_SHAPES = 16, 4
 """The fewest small tensors worth packing, to run fewer kernels, or shapes, to compile fewer."""
+MANY_RATES = 8
+"""The fewest different rates that are worth keeping out of the kernels, to compile fewer."""
 ROW = 32
 """The least width of a pack. Narrower rows would not fill a processor's vectors."""
 
@@ -217,6 +219,13 @@ class StateLayout:
         ]
         self.may_skip = recipe.nonfinite == "skip" or bool(self.guarded)
 
+    @cached_property
+    def varied(self) -> list[float]:
+        """The groups' factors on the rate, own rates and own decays, if there are many."""
+        groups = [bucket.group for bucket in self.buckets]
+        found = {x for group in groups for x in (group.lr_scale, *own_rates(group).values())}
+        return sorted(found - {0.0}) if len(found) >= MANY_RATES else []
+
     def as_real(self, position: int, array: Array) -> Array:
         """A parameter or its gradient, as the executor takes it."""
         if array is None or position not in self.complex_dtypes:
@@ -228,6 +237,12 @@ class StateLayout:
         if array is None or position not in self.complex_dtypes:
             return array
         return self.functions.as_complex(array)
+
+
+def own_rates(group: Group) -> dict[str, float]:
+    """Of the numbers that often differ from layer to layer, those that the group sets itself."""
+    names = {"lr", "weight_decay"} & group.optimizer.options.keys() - group.follows
+    return {name: group.optimizer.options[name] for name in names}
 
 
 def _buckets(
