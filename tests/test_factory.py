@@ -198,3 +198,12 @@ def test_the_items_of_named_parameters_are_a_target():
 def test_a_setting_in_the_wrong_place_is_pointed_to_the_right_one(spec, arguments, advice):
     with pytest.raises(of.OptFactoryError, match=advice):
         of.build(spec, {"w": np.ones(2)}, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [(None, "without a target"), ("pytorch", "built on its parameters"), ("numpy", "On numpy")],
+)
+def test_a_missing_target_is_named(backend, message):
+    with pytest.raises(of.OptFactoryError, match=message):
+        of.build("adam", backend=backend)

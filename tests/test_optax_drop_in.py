@@ -112,6 +112,20 @@ def test_an_injected_number_wins_outside_jit_too():
     assert tx.update(params, state, params)[0]["w"].tolist() == [-0.25] * 2
 
 
+def test_an_injected_beta_that_bfloat16_rounds_to_one_is_refused():
+    tx = optax.inject_hyperparams(lambda b2: ours("adam")(0.1, b2=b2))(0.999)
+    with pytest.raises(of.OptFactoryError, match="b2: Expected a number"):
+        tx.init(tree("bfloat16"))
+
+
+def test_weights_are_evaluated_where_the_groups_fit_only_a_part():
+    recipe = {"optimizer": "sgd", "wrap": {"name": "ema", "decay": 0.5}}
+    inner = of.build(recipe, backend="jax", mask={"params": {"a": True}})
+    params, tx = {"a": jnp.ones(1), "b": jnp.ones(1)}, optax.masked(inner, {"a": True, "b": False})
+    new, state = stepper(tx)(params, tx.init(params), params)
+    assert_close(of.eval_weights(inner, state=state, params=new), [jnp.float32([0.5]), new["b"]])
+
+
 def test_a_sweep_under_vmap():
     def run(adamw, peak):
         return trained(adamw(optax.linear_schedule(peak, 0.0, 6), b2=1 - peak), tree())[0]
@@ -217,7 +231,7 @@ def test_a_file_resumes_only_under_the_same_function_and_mask(tmp_path):
     ("spec", "arguments", "message"),
     [
         ({"optimizer": "sgd", "schedule": "constant"}, {"lr": RATE}, "two schedules"),
-        ("sgd", {"nesterov": RATE}, "Unknown numeric hyperparameter 'nesterov'"),
+        ("sgd", {"nesterov": RATE}, "nesterov: This is fixed"),
         ("sgd", {"lr": lambda count: 0.1 if count else 0.2}, "lr: .*traced count"),
         ("sgd", {"lr": lambda count: jnp.ones(2)}, "must return one number"),
         ("adam", {"b2": lambda count: 1.5}, "beta2: Expected a number"),

@@ -47,6 +47,8 @@ def translated(recipe: Recipe, arguments: Mapping[str, Any]) -> tuple[Recipe, An
         if name not in MASKS:
             function = partial(_scheduled, name, value)
             recipe = with_function(recipe, name, function, sampled=callable(value))
+            if not (callable(value) or isinstance(value, jax.core.Tracer)):
+                recipe.optimizer.normalise({name: value})  # bfloat16 rounds a beta up to 1.
     return recipe, next(iter(masks.values()), None)
 
 

@@ -39,10 +39,13 @@ def _marks(mask: Any, tree: Any) -> list[bool]:
     marks = {path.rstrip("."): mark for path, mark in with_paths(mask)}
 
     def mark_of(path: str) -> bool:
-        above = path.rstrip(".")
-        while above and above not in marks:
-            above = above.rpartition(".")[0]
-        if above not in marks:
+        # Linen's outer collection is optional.
+        for above in (path, path.removeprefix(".params"), ".params" + path):
+            while above and above not in marks:
+                above = above.rpartition(".")[0]
+            if above in marks:
+                break
+        else:
             raise ArgumentError(f"It has no True or False for {path[1:]!r}.")
         mark = marks[above]
         if isinstance(mark, jax.core.Tracer | str) or np.ndim(mark) or mark not in (False, True):

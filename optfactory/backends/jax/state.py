@@ -117,3 +117,35 @@ def _numbers(hyperparams: Mapping[str, Any], names: list[str], dtype: str) -> di
         if missing := set(names) - hyperparams.keys():
             raise ArgumentError(f"{min(missing)!r} is missing. Change values, and keep every key.")
     return {name: jnp.asarray(jax.tree.leaves(hyperparams[name])[0], dtype) for name in names}
+
+
+def restructured(new: State, like: State) -> State:
+    """The new leaves in the old containers, as `scan` and Flax NNX require."""
+    state: State = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(new))
+    return state
+
+
+def is_state(node: Any) -> bool:
+    return isinstance(node, State)
+
+
+def states_in(state: Any) -> list[State]:
+    return [x for x in jax.tree.leaves(state, is_leaf=is_state) if is_state(x)]
+
+
+def own_state(state: Any) -> State:
+    """Find the state, which may be inside a chain's or a trainer's."""
+    if len(found := states_in(state)) != 1:
+        raise not_one_state(len(found))
+    return found[0]
+
+
+def not_one_state(count: int) -> ArgumentError:
+    return ArgumentError(
+        "On JAX, pass state= with the state of this one transformation, or something that "
+        f"holds it. Found {count} such states."
+    )
+
+
+def replaced(state: Any, new: State) -> Any:
+    return jax.tree.map(lambda node: new if is_state(node) else node, state, is_leaf=is_state)

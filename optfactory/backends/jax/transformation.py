@@ -23,13 +23,25 @@ from optfactory.backends.jax.state import (
     State,
     assemble,
     disassemble,
+    is_state,
+    not_one_state,
+    own_state,
+    replaced,
+    restructured,
+    states_in,
     without_slots,
 )
 from optfactory.backends.jax_functions import has_sharded_type
 from optfactory.backends.traced import TracedRun, TracedUpdate, adjustable, check_traceable
 from optfactory.backends.traced_weights import TracedWeights
 from optfactory.control import run_of
-from optfactory.errors import ArgumentError, OptFactoryWarning, StateError, TargetError
+from optfactory.errors import (
+    ArgumentError,
+    OptFactoryError,
+    OptFactoryWarning,
+    StateError,
+    TargetError,
+)
 from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
 
@@ -70,11 +82,11 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
     """
 
     def is_saved_state(node: Any) -> bool:
-        return _is_state(node) or (isinstance(node, dict) and node.keys() == set(State._fields))
+        return is_state(node) or (isinstance(node, dict) and node.keys() == set(State._fields))
 
     found = [x for x in jax.tree.leaves(saved, is_leaf=is_saved_state) if is_saved_state(x)]
     run = run_of(tx)
-    snapshot = run.snapshot([x if _is_state(x) else State(**x) for x in found])
+    snapshot = run.snapshot([x if is_state(x) else State(**x) for x in found])
     state = run.restore(snapshot, run.regroup(snapshot.former, state))
     if snapshot.former:
         warn_of_former_reading()
@@ -198,7 +210,7 @@ class JaxRun(TracedRun):
             else _sharded_like(leaf, increment).astype(jnp.result_type(leaf))
             for leaf, increment in zip(leaves, step.increments, strict=True)
         ]
-        new_state = _restructured(assemble(layout, step.state, numbers), like=state)
+        new_state = restructured(assemble(layout, step.state, numbers), like=state)
         return jax.tree.unflatten(treedef, increments), new_state, step.seen
 
     def _is_idle_decay(self, name: str) -> bool:
@@ -242,14 +254,14 @@ class JaxRun(TracedRun):
         """Return the new parameters and the new state."""
         if params is None:
             raise ArgumentError("On JAX, flush needs params=, and returns (params, state).")
-        own = _own_state(state)
+        own = own_state(state)
         if self.recipe.accumulate == 1:
             return params, state
         tree = parameter_tree(params)
         increments, new, seen = self.compiled_step(None, own, tree, self.measures, True)
         if self.observers:
             jax.debug.callback(self.notify, *seen)
-        return with_parameters(params, optax.apply_updates(tree, increments)), _replaced(state, new)
+        return with_parameters(params, optax.apply_updates(tree, increments)), replaced(state, new)
 
     def weights(self) -> NoReturn:
         raise ArgumentError(
@@ -267,11 +279,15 @@ class JaxRun(TracedRun):
         `optax.masked` and `multi_transform` give it some leaves, and others may have the rest.
         """
         tree = parameter_tree(params)
-        whole, states = self._bind(tree), _states(state)
-        leaves, errors = dict(with_paths(tree)), []
+        states, leaves = states_in(state), dict(with_paths(tree))
+        errors: list[OptFactoryError] = []
+        try:
+            bindings = [self._bind(tree), *reversed(self._bindings.values())]
+        except (ArgumentError, TargetError) as error:  # The groups or the mask may fit only a part.
+            bindings, errors = [*reversed(self._bindings.values())], [error]
         done: set[str] = set()
         for own in states:
-            for binding in (whole, *reversed(self._bindings.values())):
+            for binding in bindings:
                 paths = [binding.prefix + path for path in binding.paths]
                 if not leaves.keys() >= set(paths) or not done.isdisjoint(paths):
                     continue
@@ -285,8 +301,8 @@ class JaxRun(TracedRun):
                 done.update(paths)
                 break
         if not done:
-            raise errors[0] if errors else _not_one_state(len(states))
-        return with_parameters(params, jax.tree.unflatten(whole.treedef, leaves.values()))
+            raise errors[0] if errors else not_one_state(len(states))
+        return with_parameters(params, jax.tree.structure(tree).unflatten(leaves.values()))
 
     def check_params(self, params: Any, needed: bool) -> None:
         if needed and params is None:
@@ -307,7 +323,7 @@ class JaxRun(TracedRun):
 
     def slots(self, state: Any) -> JaxSlots:
         self._check_bound()
-        own = _own_state(state)
+        own = own_state(state)
         # Checking the whole state takes time in proportion to the model.
         alone = len(self._bindings) == 1 and (READING in own.shared or not self._main.former)
         layout = self._main.layout() if alone else self._find(own)[0]
@@ -321,7 +337,7 @@ class JaxRun(TracedRun):
 
     def _find(self, state: Any) -> tuple[Layout, dict[str, Any], dict[str, Any]]:
         """Open a state with no parameters at hand: for the latest tree that it fits best."""
-        own, fits, errors = _own_state(state), [], []
+        own, fits, errors = own_state(state), [], []
         if not self._bindings:  # The counters and hyperparameters can be read all the same.
             wide = jax.tree.leaves(own.shared["grad_norm"])[0]
             return disassemble(
@@ -345,9 +361,9 @@ class JaxRun(TracedRun):
         placed = {key: _placed(array, like=old[key]) for key, array in arrays.items()}
         new = assemble(layout, {**old, **placed}, {**numbers, **hyperparams})
         if not self._bindings:
-            own = _own_state(state)
+            own = own_state(state)
             new = new._replace(slots=own.slots, shared=own.shared | new.shared)
-        return _replaced(state, _restructured(new, like=_own_state(state)))
+        return replaced(state, restructured(new, like=own_state(state)))
 
     def regroup(self, former: bool, state: Any) -> Any:
         """Where the reading changes, the slots start afresh, for `restore` to fill."""
@@ -359,9 +375,9 @@ class JaxRun(TracedRun):
         kept = {key: arrays[key] for key in (*old.update.progress, CONFLICT)}
         new = assemble(layout, _fresh(layout.update, likes) | kept, numbers)
         nnx = sys.modules.get("flax.nnx")
-        if nnx and isinstance(_own_state(state).shared[CONFLICT], nnx.Variable):
+        if nnx and isinstance(own_state(state).shared[CONFLICT], nnx.Variable):
             new = nnx.optimizer.to_opt_state(new)
-        return _replaced(state, new)
+        return replaced(state, new)
 
 
 def _signature(tree: Any) -> tuple[Any, ...]:
@@ -406,35 +422,3 @@ def _sharded_like(leaf: Any, increment: Any) -> Any:
 def _placed(array: Any, like: Any) -> Any:
     committed = not isinstance(like, jax.core.Tracer) and getattr(like, "committed", False)
     return jax.device_put(array, like.sharding) if committed else jnp.asarray(array)
-
-
-def _restructured(new: State, like: State) -> State:
-    """The new leaves in the old containers, as `scan` and Flax NNX require."""
-    restructured: State = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(new))
-    return restructured
-
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, State)
-
-
-def _states(state: Any) -> list[State]:
-    return [x for x in jax.tree.leaves(state, is_leaf=_is_state) if _is_state(x)]
-
-
-def _own_state(state: Any) -> State:
-    """Find the state, which may be inside a chain's or a trainer's."""
-    if len(found := _states(state)) != 1:
-        raise _not_one_state(len(found))
-    return found[0]
-
-
-def _not_one_state(count: int) -> ArgumentError:
-    return ArgumentError(
-        "On JAX, pass state= with the state of this one transformation, or something that "
-        f"holds it. Found {count} such states."
-    )
-
-
-def _replaced(state: Any, new: State) -> Any:
-    return jax.tree.map(lambda node: new if _is_state(node) else node, state, is_leaf=_is_state)

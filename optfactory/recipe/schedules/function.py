@@ -82,8 +82,10 @@ def with_function(
     rule = recipe.optimizer.rule
     with at(key):
         name = rule.spellings.get(spelled(key))
-        if name is None or name not in rule.numbers:
+        if name is None:
             raise unknown("numeric hyperparameter", key, rule.numbers)
+        if name not in rule.numbers:
+            raise ArgumentError("This is fixed when the optimizer is built, so give a plain value.")
         if name in recipe.schedules:
             raise ArgumentError(f"{name} has two schedules: this function and another. Keep one.")
     spec = FunctionSpec(FUNCTION, Frozen(with_defaults(CLOCK, {})), function, sampled)
