@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optfactory.backends import traced
@@ -46,7 +47,7 @@ from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.model import Recipe
 
 LACKS = {feature: why for feature, why in traced.LACKS.items() if feature != "state_dtype"}
-_LARGEST = float(jnp.finfo(jnp.float32).max)
+_LARGEST = float(np.finfo(np.float32).max)
 """Stands for an infinite first value, which a wrapper that blends two states would make NaN."""
 _NONE = object()
 """A missing gradient, as a leaf: to JAX, None is an empty tree."""
@@ -302,7 +303,9 @@ class JaxRun(TracedRun):
                 break
         if not done:
             raise errors[0] if errors else not_one_state(len(states))
-        return with_parameters(params, jax.tree.structure(tree).unflatten(leaves.values()))
+        return with_parameters(
+            params, jax.tree.unflatten(jax.tree.structure(tree), leaves.values())
+        )
 
     def check_params(self, params: Any, needed: bool) -> None:
         if needed and params is None:

@@ -8,16 +8,30 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from optfactory.errors import ArgumentError, at, shown, unknown
 from optfactory.options import Frozen, spelled, with_defaults
-from optfactory.recipe.model import Recipe
+from optfactory.recipe.optimizer import OptimizerSpec
 from optfactory.recipe.schedules.declaration import CLOCK, Schedule
 from optfactory.recipe.schedules.spec import FUNCTION, ScheduleSpec
 from optfactory.rules.namespace import NUMBERS, Array, Namespace
 
 SAMPLED_UPDATES = (0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000)
+
+
+class _HasSchedules(Protocol):
+    """A `Recipe`, whose module imports this folder."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def optimizer(self) -> OptimizerSpec: ...
+    @property
+    def schedules(self) -> Frozen[ScheduleSpec]: ...
+
+
+Recipe = TypeVar("Recipe", bound=_HasSchedules)
 
 
 @dataclass(frozen=True)
