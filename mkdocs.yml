@@ -36,6 +36,7 @@ nav:
       - trainers.md
       - distributed.md
       - precision.md
+      - sparse.md
       - memory.md
   - Migrating:
       - from-chainer.md

@@ -78,7 +78,7 @@ class NumpyArrays(Library):
     def coalesced(self, rows: Rows) -> Rows:
         if rows.distinct:
             return rows
-        flat = np.ravel_multi_index(rows.index, rows.shape[: len(rows.indices)])
+        flat = np.ravel_multi_index(rows.selector, rows.shape[: len(rows.indices)])
         _, first, places = np.unique(flat, return_index=True, return_inverse=True)
         values = np.zeros((len(first), *rows.values.shape[1:]), rows.values.dtype)
         np.add.at(values, places, rows.values)

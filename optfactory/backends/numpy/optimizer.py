@@ -38,7 +38,8 @@ def _summed(name: str, total: Any, other: str, share: Any) -> Any:
     """Add a tied parameter's gradients, which `+` alone would broadcast."""
     if total is None:
         return share
-    total, share = as_array(name, total), as_array(other, share)
+    if ARRAYS.as_rows(total) is None or ARRAYS.as_rows(share) is None:  # Two sparse ones stay so.
+        total, share = as_array(name, total), as_array(other, share)
     if not hasattr(total, "shape") or total.shape != getattr(share, "shape", None):
         raise TargetError(
             f"{name!r} and {other!r} are tied, so their gradients must be arrays of one shape."

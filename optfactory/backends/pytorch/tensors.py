@@ -69,11 +69,10 @@ class TorchTensors(Library):
     def as_rows(self, grad: Any) -> Rows | None:
         if type(grad) is Rows:
             return grad._replace(indices=grad.indices.contiguous(), values=grad.values.contiguous())
-        if not isinstance(grad, Tensor) or grad.layout == torch.strided or grad.is_mkldnn:
+        if not getattr(grad, "is_sparse", False):  # A dense tensor takes no other sparse layout.
             return None
-        coo = grad if grad.is_sparse else grad.to_sparse_coo()
-        indices, values = coo._indices().contiguous(), coo._values().contiguous().resolve_neg()
-        return Rows(indices, values, coo.shape, grad, coo.is_coalesced())
+        indices, values = grad._indices().contiguous(), grad._values().contiguous().resolve_neg()
+        return Rows(indices, values, grad.shape, grad, grad.is_coalesced())
 
     def densified(self, grad: Tensor) -> Tensor:
         return grad.to_dense()

@@ -1,7 +1,7 @@
 """The executor for arrays that change in place. Its scalars are Python numbers."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -20,7 +20,7 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import GroupTensors, Part
 from optfactory.engines.in_place.planning import Engines
-from optfactory.engines.in_place.rows import RowsPart, sum_over
+from optfactory.engines.in_place.rows import sum_over
 from optfactory.engines.in_place.sparse import warn_if_all_dense
 from optfactory.engines.in_place.sparse_window import WindowRows
 from optfactory.errors import EngineError, NonFiniteError
@@ -59,7 +59,7 @@ class InPlaceExecutor:
         window_engines: Engines | None = None,
     ) -> None:
         self._library, self.engines, self._accumulates = library, engines, accumulates
-        self._new_dispatchers = lambda: (
+        self._new_dispatchers: Callable[[], tuple[Dispatcher, Dispatcher]] = lambda: (
             dispatcher(library, engines, None, wide_grads or accumulates),
             dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads),
         )
@@ -160,7 +160,7 @@ class InPlaceExecutor:
                 own = part.grad_powers(p)
             except EngineError as error:  # A norm's kernel is compiled when it is first needed.
                 no_kernel(self.engines.name, str(error))
-                own = (RowsPart if isinstance(part, RowsPart) else Part).grad_powers(part, p)
+                own = part.plain_powers(p)
             if len(own) == len(powers):
                 powers = self.vector(own)
             else:

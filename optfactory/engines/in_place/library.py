@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     distinct: bool = False
 
     @property
-    def index(self) -> tuple[Array, ...]:
+    def selector(self) -> tuple[Array, ...]:
         """What selects the rows from an array of this shape."""
         return tuple(self.indices)
 

@@ -110,6 +110,10 @@ class Part(ABC):
 
     def grad_powers(self, p: float) -> NDArray[np.float64]:
         """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""
+        return self.plain_powers(p)
+
+    def plain_powers(self, p: float) -> NDArray[np.float64]:
+        """The same, without a kernel."""
         powers, grads = np.zeros(len(self.members)), self.held
         if rows := [row for row, x in enumerate(grads) if x is not None and self.sizes[row]]:
             powers[rows] = self.library.powers([grads[row] for row in rows], p)

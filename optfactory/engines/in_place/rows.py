@@ -26,11 +26,11 @@ class RowsPart(Part):
 
     def coalesced(self, rows: Rows) -> Rows:
         """Each row once, in the dtype that the engine reads."""
-        library, rows = self.library, self.library.coalesced(rows)
-        values = library.conform(rows.values, rows.values, self.grad_dtype, False)
+        rows = self.library.coalesced(rows)
+        values = self.library.conform(rows.values, rows.values, self.grad_dtype, False)
         return rows._replace(values=values)
 
-    def grad_powers(self, p: float) -> NDArray[np.float64]:
+    def plain_powers(self, p: float) -> NDArray[np.float64]:
         values = self.coalesced(self.held[0]).values
         return np.zeros(1) if 0 in values.shape else np.array(self.library.powers([values], p))
 
@@ -39,7 +39,7 @@ class RowsPart(Part):
 
     def clip_units(self, clip: UnitClip) -> None:
         xp, dtype, rows = self.library.xp, working_dtype(self.dtype), self.coalesced(self.held[0])
-        grad, weights = (xp.astype(x, dtype) for x in (rows.values, self.params[0][rows.index]))
+        grad, weights = (xp.astype(x, dtype) for x in (rows.values, self.params[0][rows.selector]))
         clipped = clip.clipped(xp, self.members[0].layout, grad, weights, sum_over)
         self.bind_grads([self.library.as_rows(rows._replace(values=clipped))])
 
@@ -77,7 +77,7 @@ class GatheredPart(RowsPart):
 
     def update_rows(self, settings: Sequence[Settings], scale: Scale) -> None:
         (member,), (rows,) = self.members, self.held
-        index, leading = rows.index, rows.shape[: len(rows.indices)]
+        index, leading = rows.selector, rows.shape[: len(rows.indices)]
         tables: dict[str, Array] = {}
         for name, spec in self.slots.items():
             if spec.scope == "element":

@@ -119,7 +119,8 @@ class SparseRouter:
         width = math.prod(rows.shape[axes:])
         if self._in_graphs:
             return "with capturable=True every step must have one size, and the rows differ"
-        if not library.can_slice(param) or library.device(param) != library.device(rows.values):
+        is_plain = library.can_slice(param) and library.pack_one([param]) is param
+        if not is_plain or library.device(param) != library.device(rows.values):
             return "it is not a plain array on its gradient's device"
         if not axes or 0 in rows.shape:
             return "its gradient has no rows"

@@ -31,8 +31,8 @@ class _Listing:
 class WindowRows:
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._listings: dict[int, _Listing] = {}
-        """By the id of the state."""
+        self._listings: dict[str, _Listing] = {}
+        """By the parameter's name."""
 
     def add(self, groups: Sequence[GroupTensors], busy: Sequence[Placed]) -> None:
         """Note a micro-batch whose gradients are bound, and about to be added to the sums."""
@@ -41,16 +41,16 @@ class WindowRows:
             lazy = group.settings.bound.lazy_rows
             if not (lazy or sparse or self._listings):
                 continue
-            for state, grad in zip(group.states, group.grads, strict=True):
+            for name, state, grad in zip(group.names, group.states, group.grads, strict=True):
                 if part := sparse.get(id(state)):
                     (rows,) = part.held
-                    self._add_rows(state, rows, lazy)
+                    self._add_rows(name, state, rows, lazy)
                     part.bind_grads([rows._replace(values=rows.values + 0.0)])
-                elif grad is not None and (lazy or id(state) in self._listings):
-                    self._listings[id(state)] = _Listing(state[GRAD_SUM])
+                elif grad is not None and (lazy or name in self._listings):
+                    self._listings[name] = _Listing(state[GRAD_SUM])
 
-    def _add_rows(self, state: dict[str, Array], rows: Rows, lazy: bool) -> None:
-        total, listing, axes = state[GRAD_SUM], self._listing(state), len(rows.indices)
+    def _add_rows(self, name: str, state: dict[str, Array], rows: Rows, lazy: bool) -> None:
+        total, listing, axes = state[GRAD_SUM], self._listing(name, state), len(rows.indices)
         if not float(state[MICRO_BATCHES]):
             if listing and listing.axes:
                 total[tuple(self._indices(listing))] = -0.0
@@ -67,7 +67,7 @@ class WindowRows:
             )
         else:
             listing = _Listing(total)
-        self._listings[id(state)] = listing
+        self._listings[name] = listing
 
     def narrowed(self, group: GroupTensors) -> GroupTensors:
         """Put `Rows` in place of each sum of sparse gradients."""
@@ -75,22 +75,22 @@ class WindowRows:
         return group._replace(grads=[*self._sums(group, lazy)]) if lazy or self._listings else group
 
     def _sums(self, group: GroupTensors, lazy: bool) -> Iterator[Array]:
-        for state, total in zip(group.states, group.grads, strict=True):
-            listing = None if total is None else self._listing(state)
+        for name, state, total in zip(group.names, group.states, group.grads, strict=True):
+            listing = None if total is None else self._listing(name, state)
             if listing is None and total is not None and lazy and total.ndim > 1:
-                listing = self._listings[id(state)] = self._found(total, None)
+                listing = self._listings[name] = self._found(total, None)
             if listing and listing.axes:
                 indices = self._indices(listing)
                 shape = tuple(listing.total.shape)
                 rows = Rows(indices, indices[0], shape[: listing.axes], None)
                 rows = self._library.coalesced(rows)
-                yield Rows(rows.indices, listing.total[rows.index], shape, total, True)
+                yield Rows(rows.indices, listing.total[rows.selector], shape, total, True)
             else:
                 yield total
 
-    def _listing(self, state: dict[str, Array]) -> _Listing | None:
+    def _listing(self, name: str, state: dict[str, Array]) -> _Listing | None:
         """None if the sum was made elsewhere, as a loaded one is."""
-        listing = self._listings.get(id(state))
+        listing = self._listings.get(name)
         return listing if listing and listing.total is state[GRAD_SUM] else None
 
     def _indices(self, listing: _Listing) -> Array:
@@ -99,7 +99,7 @@ class WindowRows:
     def _found(self, total: Array, axes: int | None) -> _Listing:
         """Read a sum for its rows. Without a gradient's `axes`, a missing row shows it sparse."""
         library = self._library
-        if not library.can_slice(total):
+        if not library.can_slice(total) or 0 in total.shape:
             return _Listing(total)
         values = library.to_numpy(total)
         listed = (values != 0) | ~np.signbit(values)

@@ -1,8 +1,9 @@
 """The CPU kernels, on the rows that a sparse gradient lists.
 
-A first kernel finds the distinct rows with a hash table, and adds up those that repeat. Its
-*listing* has each row's first position in the parameter, and where its gradient would start if that
-were dense. The update's own loop then runs on each row, where that lies.
+A first kernel finds the distinct rows with a hash table. Its *listing* has three words for each:
+the row's first position in the parameter, and its first and last place in the gradient. `links`
+leads from each such place to the next. The update adds up a row's gradients in that order, and then
+runs its usual loop on the row, where that lies.
 """
 
 import math
@@ -29,8 +30,8 @@ from optfactory.engines.in_place.rows import GatheredPart, RowsPart
 from optfactory.engines.in_place.table import CHUNKS
 from optfactory.errors import TargetError
 
-COUNT, WIDTH, LISTING, TABLE, SUMS, AXES, SHAPE = range(7)
-"""The words that describe a gradient. `COUNT` is its rows, and then its distinct ones, or -1."""
+COUNT, VALUES, WIDTH, LISTING, LINKS, TABLE, SUMS, AXES, SHAPE = range(9)
+"""The words that describe a gradient. `COUNT` is its distinct rows, or -1 if one does not exist."""
 
 _MOST_CHUNKS = 64
 _ROWS_AHEAD = 16
@@ -39,14 +40,12 @@ _VALUES_PER_ROW = 32
 
 _LIST = f"""\
 {HEADER}
-load, store, _ = accessors({{dtype!r}})
-
 @njit(nogil=True, error_model="numpy")
-def kernel(at, values, frame):
+def kernel(at, count, frame):
     words, indices = int64s(frame), int64s(at)
-    count, width, sums = words[{COUNT}], words[{WIDTH}], words[{SUMS}]
-    listing, table = int64s(words[{LISTING}]), int64s(words[{TABLE}])
-    bits, length, distinct = 1, width * {{size}}, 0
+    listing, links = int64s(words[{LISTING}]), int64s(words[{LINKS}])
+    table, width, axes = int64s(words[{TABLE}]), words[{WIDTH}], words[{AXES}]
+    bits, used = 1, 0
     while 1 << bits < 4 * count:
         bits += 1
     mask = (1 << bits) - 1
@@ -54,33 +53,48 @@ def kernel(at, values, frame):
         table[place] = -1
     for k in range(count):
         row = 0
-        for axis in range(words[{AXES}]):
+        for axis in range(axes):
             index = indices[axis * count + k]
             if index < 0 or index >= words[{SHAPE} + axis]:
                 words[{COUNT}] = -1
                 return
             row = row * words[{SHAPE} + axis] + index
-        first, own = row * width, values + k * length
         place = (row * -7046029254386353131 >> 64 - bits) & mask
-        while table[place] >= 0 and listing[table[place]] != first:
+        while table[place] >= 0 and listing[table[place]] != row * width:
             place = (place + 1) & mask
-        entry = table[place]
+        entry, links[k] = table[place], -1
         if entry < 0:
-            table[place] = 2 * distinct
-            listing[2 * distinct], listing[2 * distinct + 1] = first, own - row * length
-            distinct += 1
-            continue
-        total = listing[entry + 1] + row * length
-        if values <= total < own:
+            table[place] = used
+            listing[used], listing[used + 1], listing[used + 2] = row * width, k, k
+            used += 3
+        else:
+            links[listing[entry + 2]] = k
+            listing[entry + 2] = k
+    words[{COUNT}] = used // 3
+"""
+
+# Each chunk adds up in a row of its own, with a cache line between two.
+_EACH_ROW = f"""\
+given = int64s(grads[row])
+count, values, width = given[{COUNT}], given[{VALUES}], given[{WIDTH}]
+listing, links, length = int64s(given[{LISTING}]), int64s(given[{LINKS}]), width * {{size}}
+total = given[{SUMS}] + chunk * (length + 64)
+for k in range(count * chunk // own[{CHUNKS}], count * (chunk + 1) // own[{CHUNKS}]):
+    ahead = listing[3 * min(k + {_ROWS_AHEAD}, count - 1)]
+    first, place = listing[3 * k], listing[3 * k + 1]
+    grad = values + place * length
+    while links[place] >= 0:
+        place = links[place]
+        prefetch(values + max(links[place], 0) * length, min((length + 63) // 64, 8))
+        other = values + place * length
+        if grad == total:
             for i in range(width):
-                store(sums, i, load(total, i) + load(own, i))
-            listing[entry + 1] = sums - row * length
-            sums += length
+                store_grad(total, i, load_grad(total, i) + load_grad(other, i))
         else:
             for i in range(width):
-                store(total, i, load(total, i) + load(own, i))
-    words[{COUNT}] = distinct
-"""
+                store_grad(total, i, load_grad(grad, i) + load_grad(other, i))
+        grad = total
+    grad -= first * {{size}}"""
 
 
 def _size(dtype: str) -> int:
@@ -101,27 +115,16 @@ class _RowsPrinter(Printer):
             f"prefetch({name} + ahead * {size}, min((width * {size} + 63) // 64, 8))"
             for name, size in zip(arrays, map(_size, arrays.values()), strict=True)
         ]
-        each_row = [
-            f"ahead = listing[2 * min(k + {_ROWS_AHEAD}, count - 1)]",
-            *fetches,
-            "first, grad = listing[2 * k], listing[2 * k + 1]",
-            *nested("for i in range(first, first + width):", body),
-        ]
-        begin, end = (f"count * {x} // own[{CHUNKS}]" for x in ("chunk", "(chunk + 1)"))
-        return [
-            "given = int64s(grads[row])",
-            f"count, width, listing = given[{COUNT}], given[{WIDTH}], int64s(given[{LISTING}])",
-            *nested(f"for k in range({begin}, {end}):", each_row),
-        ]
+        loop = [*fetches, *nested("for i in range(first, first + width):", body)]
+        head = _EACH_ROW.format(size=_size(self.grad_dtype)).splitlines()
+        return [*head[:-1], *nested(head[-1], loop)]
+
+    def source(self) -> str:
+        return f"{super().source()}\n_, store_grad, _ = accessors({self.grad_dtype!r})\n"
 
 
 class _CompactRowsPrinter(_RowsPrinter, CompactPrinter):
     """For bfloat16 state."""
-
-
-@cache
-def _list_kernel(grad_dtype: str) -> Any:
-    return native(_LIST.format(dtype=grad_dtype, size=_size(grad_dtype)))
 
 
 @cache
@@ -143,17 +146,18 @@ class CpuRowsPart(RowsPart, CpuPart):
         super().__init__(*arguments)
         self.chunks = np.tile(np.array([0, 0, VALUES_PER_SHARE], np.int64), (_MOST_CHUNKS, 1))
         self._update = Launch(_update_kernel(self.bound, self.dtype, self.grad_dtype), self)
-        self._list = _list_kernel(self.grad_dtype)
+        self._list = native(_LIST)
         self._shape = tuple(self.params[0].shape)
         self._words = np.array([*[0] * SHAPE, *self._shape], np.int64)
         self._frame = self.grads[0] = self._words.ctypes.data
         self._all_present, self._room = True, -1
 
     def _make_room(self, count: int, axes: int) -> None:
-        """At most half of the rows repeat. The router makes another part for other `axes`."""
+        """The router makes another part for other `axes`."""
         self._room, self._width = 2 * count, math.prod(self._shape[axes:])
-        sums = count * self._width * _size(self.grad_dtype) // 8
-        self._buffers = [np.empty(n + 1, np.int64) for n in (4 * count, 16 * count + 1, sums)]
+        sums = _MOST_CHUNKS * (self._width * _size(self.grad_dtype) + 64) // 8
+        sizes = 3 * self._room, self._room, 8 * self._room + 2, sums
+        self._buffers = [np.empty(size, np.int64) for size in sizes]
         addresses = [buffer.ctypes.data for buffer in self._buffers]
         self._words[WIDTH:SHAPE] = [self._width, *addresses, axes]
 
@@ -164,14 +168,16 @@ class CpuRowsPart(RowsPart, CpuPart):
         axes, count = rows.indices.shape
         if count > self._room:
             self._make_room(count, axes)
-        self.held, self._words[COUNT] = [rows], count
-        self._list(library.address(rows.indices), library.address(rows.values), self._frame)
+        self.held, self._words[VALUES] = [rows], library.address(rows.values)
+        self._list(library.address(rows.indices), count, self._frame)
         if (distinct := self._words.item(COUNT)) < 0:
             raise TargetError(
                 f"The gradient of {self.members[0].name!r} lists a row that it lacks."
             )
-        cost = distinct * (self._width + _VALUES_PER_ROW)
-        self.rows[0, CHUNKS] = chunks = min(cost // VALUES_PER_SHARE + 1, _MOST_CHUNKS)
+        cost = count * self._width + distinct * _VALUES_PER_ROW
+        self.rows[0, CHUNKS] = chunks = max(
+            min(cost // VALUES_PER_SHARE, distinct, _MOST_CHUNKS), 1
+        )
         self._extent = chunks, cost
 
     def grad_powers(self, p: float) -> NDArray[np.float64]:
