@@ -125,8 +125,20 @@ def test_a_checkpoint_from_outside_loads_in_eval_mode_and_other_weights_stay():
     assert torch.equal(train(2), expected)
     torch.nn.init.ones_(model.weight)
     opt.load_state_dict(inside)
-    opt.train()
+    with pytest.warns(of.OptFactoryWarning, match="'weight' holds neither"):
+        opt.train()
     assert (model.weight == 1).all()
+
+
+def test_weights_that_are_loaded_after_eval_stay():
+    model, opt, train = torch_run(FREE)
+    train(2)
+    bias = model.bias.detach().clone()
+    opt.eval()
+    torch.nn.init.ones_(model.weight)
+    with pytest.warns(of.OptFactoryWarning, match="'weight' holds neither"):
+        opt.train()
+    assert (model.weight == 1).all() and torch.equal(model.bias, bias)
 
 
 def test_eval_changes_nothing_for_a_rule_without_such_weights():

@@ -125,3 +125,9 @@ def test_prodigyopts_own_state_is_refused():
     theirs.step()
     with pytest.raises(of.OptFactoryError, match="lacks this rule's shared slots"):
         of.build("prodigy", [param]).load_state_dict(theirs.state_dict())
+
+
+def test_the_authors_other_arguments_are_taken_at_their_defaults():
+    assert of.build("prodigy", {"w": np.ones(1)}, slice_p=1, fsdp_in_use=False).lr == 1
+    with pytest.raises(of.OptFactoryError, match="state_dtype"):
+        of.build("prodigy", {"w": np.ones(1)}, slice_p=11)

@@ -113,3 +113,11 @@ def test_clearing_pytorchs_state_starts_the_shared_slots_afresh(capturable):
         each.run([GRADS] * 3)
     assert_same(driver.weights(), fresh.weights())
     assert torch.is_tensor(of.get_slot(driver.opt, "b", "exp_avg"))
+
+
+def test_an_average_that_is_written_before_the_first_step_is_evaluated():
+    param = torch.ones(3, requires_grad=True)
+    opt = of.build({"optimizer": "sgd", "wrap": "ema"}, [param])
+    of.set_slot(opt, param, "ema", 7.0)
+    with of.eval_weights(opt):
+        assert param.tolist() == [7] * 3

@@ -270,3 +270,9 @@ def test_soap_joins_axes_past_the_fifth():
 def test_soap_refuses_a_layout_that_it_would_not_honour():
     with pytest.raises(ArgumentError, match="channels_first"):
         of.build("soap", {"w": np.zeros(2)}, data_format="channels_last")
+
+
+def test_galore_projects_only_in_the_dicts_that_have_a_rank():
+    plain, projected = (torch.ones(6, 4, requires_grad=True) for _ in range(2))
+    opt = of.build("galore", [{"params": [plain]}, {"params": [projected], "rank": 2}])
+    assert [opt.state[x]["exp_avg"].shape for x in (plain, projected)] == [(6, 4), (6, 2)]

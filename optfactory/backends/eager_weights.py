@@ -5,7 +5,7 @@ from typing import Any
 
 from optfactory.backends.evaluation import Weights, fingerprint
 from optfactory.core.progress import Progress
-from optfactory.core.slots import STEP, working_dtype
+from optfactory.core.slots import STEP, started_name, working_dtype
 from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.in_place.evaluation import evaluated
 from optfactory.engines.in_place.library import Library
@@ -37,7 +37,8 @@ class EagerWeights(Weights):
         without_grads = [group._replace(grads=[None] * len(group.params)) for group in own]
         for group in RealViews(self._library).show(without_grads):
             for row, name in enumerate(group.names):
-                if float(group.states[row].get(STEP, 0)):
+                state, late = group.states[row], group.settings.rule.state
+                if any(float(state.get(key, 0)) for key in (STEP, *map(started_name, late))):
                     yield name, evaluated(self._library, group, row, self._progress)
 
     def copy(self, name: str) -> Array:

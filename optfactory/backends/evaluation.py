@@ -5,12 +5,13 @@ then holds the weights to evaluate, and may be loaded before or after the optimi
 array has a fingerprint of the weights that took its place, which tells when it is due back.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, NamedTuple
 
-from optfactory.errors import EngineError, StateError
+from optfactory.errors import EngineError, OptFactoryWarning, StateError
 from optfactory.recipe.model import Recipe
 from optfactory.rules import Array
 
@@ -98,6 +99,8 @@ class Evaluator:
     evaluating: Mode | None = None
     kept: Mapping[str, Kept] = {}
     _counts: object = None
+    _put_back: Mapping[str, int] = {}
+    """The fingerprints of the training weights that a loaded checkpoint has already put back."""
 
     def weights(self) -> AbstractContextManager[Weights]:
         """Open the model's parameters. What is assigned has reached the model on leaving."""
@@ -136,14 +139,27 @@ class Evaluator:
             self.keep(mode, {k: Kept(x.weights, weights.fingerprint(k)) for k, x in kept.items()})
 
     def resume_training(self, keep_changes: bool = False) -> None:
-        """Bring back the training weights. With `keep_changes`, not over others that were set."""
+        """Bring back the training weights. After `eval()`, or with `keep_changes`, not over
+        others that were set."""
         if not self.evaluating:
             return
         with self.weights() as weights:
             stepped = self.refuses_steps and weights.counts != self._counts
-            everywhere = self.refuses_steps and not keep_changes
-            weights.put_back(self.kept if everywhere else weights.due(self.kept))
+            everywhere = self.evaluating == "block" and not keep_changes
+            due = self.kept if everywhere else weights.due(self.kept)
+            is_asked = keep_changes or self.evaluating == "resting"
+            left = [name for name in self.kept if name in weights and not (is_asked or name in due)]
+            others = [x for x in left if weights.fingerprint(x) != self._put_back.get(x)]
+            weights.put_back(due)
         self.keep(None, {})
+        self._put_back = {}
+        if others and not stepped:
+            warnings.warn(
+                f"{others[0]!r} holds neither its weights to evaluate nor its training weights, as "
+                "after loading, pruning or rounding. Training goes on from what it holds.",
+                OptFactoryWarning,
+                stacklevel=3,
+            )
         if stepped:
             raise StateError("The optimizer has stepped inside eval_weights, which spoils it.")
 
@@ -211,6 +227,7 @@ class Evaluator:
             return {}
         with self.weights() as weights:
             weights.put_back(due := weights.due(kept))
+            self._put_back = {**self._put_back, **{x: weights.fingerprint(x) for x in due}}
         return due
 
     def copied_state(self) -> dict[str, Any]:

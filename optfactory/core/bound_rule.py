@@ -199,7 +199,9 @@ class BoundRule:
             weight = xp.where(finite, exact_weights(xp, dtype, param, state), weight)
         checked, own, h = self._arguments(xp, weight, state, numbers, t)
         other = xp.where(finite, self.rule.eval_weights(checked, weight, own, h), weight)
-        return xp.where(t > 0, other, weight)
+        # A slot that was written by hand counts before the first update.
+        begun = sum((state[started_name(name)] for name in self._late), t)
+        return xp.where(begun > 0, other, weight)
 
     def _arguments(
         self, xp: Namespace, weight: Array, state: Named, numbers: Named, t: Array

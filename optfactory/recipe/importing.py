@@ -57,7 +57,7 @@ def import_config(
         converted = as_mapping(_load(name).convert(config, run))
     except OptFactoryError as error:
         foreign = [key for key in foreign_keys(config, name) if not setting_of(key)]
-        if dialect is None and len(foreign) >= _MANY_KEYS:
+        if dialect is None and len(foreign) >= min(_MANY_KEYS, len(data) / 4):
             raise unknown_tool(data, name, f"Read as {name}: {error}") from None
         raise
     except Exception as error:

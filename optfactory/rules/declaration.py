@@ -158,6 +158,10 @@ class Rule:
     norms_only: bool = False
     eval_weights: Callable[[Namespace, Array, Values, Values], Array] | None = None
     added_options: tuple[str, ...] = ()
+    only_at_default: Mapping[str, Unsupported] = field(default_factory=dict)
+    """Arguments of the authors' package that the rule lacks."""
+    where_unstated: Mapping[str, Any] = field(default_factory=dict)
+    """An option's value for the group dicts that leave it out, if only other dicts state it."""
     keeps_layout: bool = False
     interface: int = 1
 
@@ -288,6 +292,7 @@ class Rule:
 
     def _is_unused_default(self, name: str, value: Any, convention: str | None) -> bool:
         argument = self.unsupported(convention).get(name) if convention else None
+        argument = argument or self.only_at_default.get(name)
         return argument is not None and argument.is_default(value)
 
     def _refuse_foreign(self, name: str, convention: str | None) -> None:
@@ -301,6 +306,8 @@ class Rule:
                 f"{name!r} belongs to another formula. {owner.options[owner.spellings[name]].doc} "
                 f"To use it, pass {' or '.join(f'convention={key!r}' for key in owners)}."
             )
+        if argument := self.only_at_default.get(name):
+            raise ArgumentError(f"{name!r} is not supported. {argument.advice}")
         for key in self.conventions:
             if argument := self.unsupported(key).get(name):
                 raise ArgumentError(f"{key}'s {name!r} is not supported. {argument.advice}")

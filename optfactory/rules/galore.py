@@ -132,6 +132,7 @@ galore = Rule(
         "right": slot("right"),
     },
     elementwise=False,
+    where_unstated={"rank": 0},  # The authors project only in the groups that have a rank.
     fallback=Fallback("adamw", is_table, {name: name for name in ("beta1", "beta2", "eps")}),
     conventions={
         "transformers": Convention(

@@ -27,6 +27,7 @@ CHANGES = [
     *({"opt": name} for name in f"{MORE} {CAUTIOUS} rmsproptfw nesterovw nadamw".split()),
     {"opt": "lookahead_adamw"},
     {"opt": "Lookahead_cadamw"},
+    {"opt": "adamwlegacy", "opt_kwargs": {"caution": True}},
     {"opt": "crmsproptf", "momentum": 0.0},
     {"opt": "lars", "opt_eps": 0.1, "opt_kwargs": {"trust_coeff": 0.1, "always_adapt": True}},
     {"opt": "adabelief", "opt_eps": 1e-3, "opt_betas": [0.8, 0.9]},
@@ -76,6 +77,10 @@ class Shapes(Toy):
         self.table, self.head = nn.Embedding(20, 18), nn.Linear(18, 5)
         self.wide, self.thin = nn.Conv2d(17, 18, 2), nn.Conv2d(2, 8, 3)
         self.depthwise, self.long = nn.Conv2d(8, 8, 3, groups=8), nn.Linear(4, 520)
+        self.latent, self.cube = (
+            nn.Parameter(torch.ones(1, 8, 32)),
+            nn.Parameter(torch.ones(4, 9, 9)),
+        )
         self.double()
         generator = torch.Generator().manual_seed(0)
         for param in self.parameters():
@@ -192,3 +197,10 @@ def test_a_plugins_rule_is_read_with_a_warning(monkeypatch):
     with pytest.warns(of.OptFactoryWarning, match="opt: .* not checked against timm's"):
         recipe = of.load_recipe(ARGS | {"opt": "my_adam", "sched": "none"})
     assert (recipe.optimizer.name, recipe.optimizer.options["momentum"]) == ("my_adam", 0.9)
+
+
+def test_no_word_of_a_name_is_dropped():
+    recipe = load(ARGS | {"opt": "lookahead_schedule_free_adamw"})
+    assert (recipe.optimizer.name, recipe.wrap[0].name) == ("schedule_free_adamw", "lookahead")
+    with pytest.raises(of.OptFactoryError, match="schedule_free_sgd"):
+        load(ARGS | {"opt": "schedule_free_sgd"})

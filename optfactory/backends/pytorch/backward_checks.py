@@ -67,7 +67,7 @@ def watch_loss_scalers() -> None:
                 loss.register_hook(mark)
         return result
 
-    torch.amp.GradScaler.scale = watched  # type: ignore[method-assign]
+    torch.amp.GradScaler.scale = watched  # type: ignore[method-assign, assignment]
 
 
 def check_loss_is_unscaled() -> None:

@@ -60,6 +60,11 @@ def make_groups(
         values = spec.normalise({key: defaults[key] for key in known if key in defaults})
     changed = {name: value for name, value in values.items() if value != spec.options[name]}
     others = {k: v for k, v in defaults.items() if k not in (*known, *EXECUTION_HINTS)}
+    unstated = {
+        name: value
+        for name, value in spec.rule.where_unstated.items()
+        if values[name] == spec.rule.options[name].default and any(name in x for x, _ in dicts)
+    }
     end = 0
     for index, (keys, size) in enumerate(dicts):
         start, end = end, end + size
@@ -68,7 +73,9 @@ def make_groups(
             parts = members(chosen) if size and PLAIN not in keys else {main: [*range(size)]}
             for group, rows in parts.items():
                 own = native_values(group.optimizer.rule, group.optimizer.options)
-                made = group_class(known, own)(others | _make_group(recipe, group, keys, changed))
+                made = group_class(known, own)(
+                    others | _make_group(recipe, group, keys, changed | unstated)
+                )
                 made[METADATA]["split"] = len(parts) > 1
                 if made.pop(PLAIN, False):
                     made[METADATA][PLAIN] = True

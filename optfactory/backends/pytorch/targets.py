@@ -49,8 +49,8 @@ def describe(target: Any) -> list[ParameterInfo]:
 def read_target(target: Any) -> list[GivenGroup]:
     """Read a module, parameters, named parameters or group dicts. Only a dict may be empty."""
     if isinstance(target, nn.Module):
-        params, infos = merge_tied(_from_module(target))
-        return [GivenGroup(params, infos, {})] if params else []
+        whole = GivenGroup(*merge_tied(_from_module(target)), {})
+        return [whole] if whole.params else []
     if isinstance(target, Mapping):
         is_state_dict = hasattr(target, "_metadata")
         if is_state_dict and not any(getattr(x, "requires_grad", 0) for x in target.values()):

@@ -20,7 +20,7 @@ _SETTINGS = {
     "arguments": _OPTIMIZER + _ARGUMENTS,
     "scheduler": rf"{_SCHEDULER}{_NAME}|lr_(policy|decay\w*)",
     "scheduler arguments": rf"({_SCHEDULER}|lr){_ARGUMENTS}",
-    "rate": r"((base|init|initial|max|peak)_)?(lr|learn(ing)?_?rate)",
+    "rate": r"((base|init|initial|max|peak)_)?(lr0?|learn(ing)?_?rate)",
     "decay": r"weight_?decay|wd",
     "momentum": r"momentum|nesterov|dampening",
     "betas": r"((adamw?|opt)_)?beta(s|_?[12])|adamw?_b[12]",

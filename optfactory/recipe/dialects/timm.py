@@ -67,14 +67,23 @@ def _convert(config: Config, run: RunLength) -> Section:
     config.refuse_if_on("start_epoch", why="This skips some of the schedule. Load a saved state.")
     accumulate = config.count("grad_accum_steps", 1, low=1)
     name = str(config.value("opt", "sgd")).lower()
-    words = [name] if registry.claims("optimizers", name) else name.split("_")
-    optimizer = _optimizer(config, words[-1], accumulate)
+    word = name.removeprefix("lookahead_")
+    is_cautious = word in _CAUTIOUS or config.section("opt_kwargs").flag("caution")
+    if is_cautious and word not in (*_CAUTIOUS, *_MASKABLE.split(), "adamwlegacy"):
+        raise config.refusal("opt_kwargs", f"caution is honoured for {_MASKABLE}.")
+    optimizer = _optimizer(config, word, accumulate)
     scaled = config.flag("amp") and config.value("amp_dtype", "float16") == "float16"
     schedule = read_schedule(config, optimizer["lr"], run)
     groups = without_decay(optimizer, _UNDECAYED)
     recipe = recipe_of(optimizer, accumulate, scaled, groups=groups, clip=_clip(config))
-    recipe |= {"schedule": schedule, "wrap": _wrappers(config, words, optimizer)}
+    recipe |= {
+        "schedule": schedule,
+        "wrap": _wrappers(config, is_cautious, word != name, optimizer),
+    }
     recipe |= _as_timms_lamb(config, recipe) if optimizer["name"] == "lamb" else {}
+    sees_stacks = not registry.find("optimizers", optimizer["name"]).fusable
+    if sees_stacks or "adaptive" in (recipe["clip"] or ()):  # timm knows none.
+        recipe["groups"].append({"match": "*", "stack": "none"})
     return recipe | {"groups": recipe["groups"] + _layer_decay(config, schedule)}
 
 
@@ -103,11 +112,11 @@ def _optimizer(config: Config, word: str, accumulate: int) -> Section:
     return optimizer | ({"eps_root": optimizer["eps"]} if name == "adabelief" else {})
 
 
-def _wrappers(config: Config, words: list[str], optimizer: Section) -> list[Section]:
+def _wrappers(config: Config, masks: bool, looks_ahead: bool, optimizer: Section) -> list[Section]:
     wrap: list[Section] = []
-    if words[-1] in _CAUTIOUS and optimizer.get("momentum") != 0:  # timm masks the momentum.
+    if masks and optimizer.get("momentum") != 0:  # timm masks the momentum.
         wrap.append({"name": "cautious"})
-    if words[0] == "lookahead":
+    if looks_ahead:
         wrap.append({"name": "lookahead", "k": 6, "copy_first": True})
         config.caution("opt", "timm's train.py also syncs Lookahead after each epoch.")
     if config.flag("model_ema"):

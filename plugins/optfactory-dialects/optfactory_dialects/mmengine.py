@@ -15,6 +15,13 @@ _OPTIMIZERS: dict[str, Section] = {
     **{name: {"name": name, "convention": "torch"} for name in _TORCH},
     "lion": {"name": "lion"},
     "lamb": {"name": "lamb"},
+    "torchadafactor": {"name": "adafactor", "convention": "torch"},
+    "adafactor": {"name": "adafactor", "convention": "transformers"},
+    **{
+        f"{paged}{name}8bit": {"name": name, "state_dtype": "int8"}
+        for name in ("adamw", "lion")
+        for paged in ("", "paged")
+    },
 }
 # What a gradient that is not finite does in each.
 _WRAPPERS = {"optimwrapper": "allow", "ampoptimwrapper": "skip"}
@@ -41,6 +48,7 @@ def _convert(config: Config, run: RunLength) -> Section:
     wrapper = config.section("optim_wrapper")
     _check(config, wrapper)
     optimizer = _optimizer(wrapper.section("optimizer"))
+    state_dtype = optimizer.pop("state_dtype", "float32")
     nonfinite = _WRAPPERS[class_name(wrapper, "type", _WRAPPERS, "OptimWrapper")]
     groups = read_groups(wrapper.section("paramwise_cfg"), optimizer)
     accumulate = wrapper.count("accumulative_counts", 1, low=1)
@@ -54,6 +62,7 @@ def _convert(config: Config, run: RunLength) -> Section:
         "clip": _clip(clip),
         "accumulate": accumulate,
         "nonfinite": nonfinite,
+        "state_dtype": state_dtype,
     }
     wrapper.ignore("loss_scale", "dtype", "use_fsdp", why="mixed precision is the loop's")
     wrapper.ignore("_scope_", "_delete_")
@@ -111,6 +120,9 @@ def _optimizer(given: Config) -> Section:
     if str(given.peek("type")).endswith("LARS"):
         raise given.refusal("type", "MMPreTrain's LARS has another formula than optfactory's.")
     name = class_name(given, "type", _OPTIMIZERS)
+    if "state_dtype" in _OPTIMIZERS[name]:
+        given.refuse_if_on("amsgrad", why="bitsandbytes does not apply this.")
+        given.remark("type", "the same method with other rounding: the state is int8")
     given.ignore("foreach", "fused", why="only chooses an implementation")
     given.ignore("_scope_", "_delete_")
     numbers = {key: given.number(key) for key in ("lr", "weight_decay") if key in given}

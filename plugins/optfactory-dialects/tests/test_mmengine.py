@@ -311,3 +311,19 @@ def test_refusals_name_the_key(data, message):
 def test_epochs_need_their_length():
     with pytest.raises(ArgumentError, match="steps_per_epoch="):
         of.load_recipe(config({"type": "PolyLR"}))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"type": "TorchAdafactor", "lr": 0.02, "weight_decay": 0.1},
+        {"type": "Adafactor", "lr": 0.02, "relative_step": False, "scale_parameter": False},
+    ],
+)
+def test_adafactor(optimizer):
+    assert_same_run(config(optimizer=optimizer))
+
+
+def test_eight_bits_become_int8_state():
+    recipe = load(config(optimizer=ADAMW | {"type": "PagedAdamW8bit"}))
+    assert (recipe.optimizer.name, recipe.state_dtype) == ("adamw", "int8")
