@@ -42,6 +42,8 @@ class InPlaceExecutor:
     in_graphs = False
     """Whether a CUDA graph may replay the step."""
     _is_new = True
+    _window_rows: WindowRows | None = None
+    """Made when it is first needed, so that a dense run pays nothing for it."""
     _bound_progress: Progress = {}
     progress: Any = None
     """A device's own copy of the run's progress, if it keeps one."""
@@ -64,7 +66,6 @@ class InPlaceExecutor:
             dispatcher(library, window_engines or engines, ACCUMULATION, wide_grads),
         )
         self.updates, self._window = self._new_dispatchers()
-        self._window_rows = WindowRows(library)
         self._sharing: list[Part] = []
 
     def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
@@ -99,14 +100,26 @@ class InPlaceExecutor:
         self.groups = self._bound_groups = ()
         self.updates.release()
 
+    def _begin(self) -> None:
+        """Look for `lazy_rows` in the first step's groups."""
+        self._is_new = False
+        if any(group.settings.bound.lazy_rows for group in self.groups):
+            warn_if_all_dense(self._library, self.groups)
+            self._window_rows = self._window_rows or WindowRows(self._library)
+
     def accumulate(self, scale: float, must_be_finite: bool) -> None:
+        if self._is_new:
+            self._begin()
         try:
-            self._route(self._window, self.groups)
+            self._window.sparse.bind_grads(self._window, self.groups, self.in_graphs)
             if must_be_finite and not math.isfinite(self._grad_powers(self._window, 2.0).sum()):
                 raise NonFiniteError(
                     f"{non_finite(self.groups, self.culprit())}. Nothing was changed."
                 )
-            self._window_rows.add(self.groups, self._window.busy)
+            if self._window.sparse.expects_sparse and not self._window_rows:
+                self._window_rows = WindowRows(self._library)
+            if self._window_rows:
+                self._window_rows.add(self.groups, self._window.busy)
             settings = [group.settings for group in self.groups]
             for part, _, _ in self._window.busy:
                 part.update(settings, scale)
@@ -119,24 +132,20 @@ class InPlaceExecutor:
 
     def bind(self, progress: Progress) -> bool:
         """`Settings` has already checked the hyperparameters."""
+        if self._is_new:
+            self._begin()
         groups = self.groups
         if self._accumulates:
-            sums = (group._replace(grads=self.window_sums(group.states)) for group in groups)
-            groups = [*map(self._window_rows.narrowed, sums)]
+            groups = [group._replace(grads=self.window_sums(group.states)) for group in groups]
+            if self._window_rows:
+                groups = [*map(self._window_rows.narrowed, groups)]
         self._settings = [group.settings for group in groups]
         self._bind(groups, progress)
         return True
 
-    def _route(
-        self, dispatcher: Dispatcher, groups: Sequence[GroupTensors]
-    ) -> Sequence[GroupTensors]:
-        if self._is_new:
-            self._is_new = False
-            warn_if_all_dense(self._library, groups)
-        return dispatcher.sparse.bind_grads(dispatcher, groups, self.in_graphs)
-
     def _bind(self, groups: Sequence[GroupTensors], progress: Progress) -> None:
-        self._bound_groups, self._bound_progress = self._route(self.updates, groups), progress
+        groups = self.updates.sparse.bind_grads(self.updates, groups, self.in_graphs)
+        self._bound_groups, self._bound_progress = groups, progress
         self.reading_passes, self._sharing = 0, []
         for part, _, _ in self.updates.busy:
             if part.outline.passes > self.reading_passes:

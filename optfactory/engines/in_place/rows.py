@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.slots import STEP, started_name, working_dtype
 from optfactory.core.units import UnitClip
-from optfactory.engines.in_place.library import Rows
+from optfactory.engines.in_place.library import Library, Rows
 from optfactory.engines.in_place.part import Part, Scale
 from optfactory.rules import Array
 
@@ -18,6 +18,7 @@ from optfactory.rules import Array
 class RowsPart(Part):
     """One parameter, under a rule that takes no sums. `held` has its gradient's `Rows`."""
 
+    library: Library
     held: Sequence[Rows]
 
     def __init__(self, *arguments: Any) -> None:

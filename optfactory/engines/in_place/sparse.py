@@ -40,7 +40,7 @@ class SparseRouter:
         self._bound, self._wide_grads = bound, wide_grads
         self._parts: dict[int, tuple[Placed, tuple[Any, ...]]] = {}
         self._inert: dict[int, tuple[Settings, bool]] = {}
-        self._expects_sparse = self._in_graphs = False
+        self.expects_sparse = self._in_graphs = False
 
     def bind_grads(
         self, dispatcher: DenseBinder, groups: Sequence[GroupTensors], in_graphs: bool
@@ -50,19 +50,19 @@ class SparseRouter:
         Return the groups, with the other sparse gradients made dense. A dense run pays for no
         search, since the first sparse gradient makes its part raise.
         """
-        if not self._expects_sparse:
+        if not self.expects_sparse:
             try:
                 dispatcher.bind_grads(groups)
                 return groups
             except SparseGradient:
                 dispatcher.release()
-        self._expects_sparse, self._in_graphs = False, in_graphs
+        self.expects_sparse, self._in_graphs = False, in_graphs
         library, seen, dense, listed, start = self._library, [*groups], [*groups], [], 0
         for index, group in enumerate(groups):
             for row, grad in enumerate(group.grads):
                 if grad is None or (rows := library.as_rows(grad)) is None:
                     continue
-                self._expects_sparse = True
+                self.expects_sparse = True
                 if dense[index] is group:
                     dense[index] = group._replace(grads=(dense_grads := list(group.grads)))
                 if entry := self._entry(group, index, row, start + row, rows):
