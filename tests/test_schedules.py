@@ -130,3 +130,11 @@ def test_a_tiny_one_cycle_is_finite(total):
 def test_what_is_missing_is_asked_for_by_name(schedule, message):
     with pytest.raises(of.OptFactoryError, match=message):
         rates(schedule)
+
+
+def test_a_cycle_that_ends_between_two_updates_restarts_at_the_later():
+    schedule = {"name": "cosine_restarts", "cycle_steps": 2, "cycle_growth": 1.7}
+    recipe = of.load_recipe({"optimizer": "sgd", "schedule": schedule})
+    # The second cycle runs from 2 to 5.4.
+    assert recipe.lr_at(5) == pytest.approx((1 + math.cos(math.pi * 3 / 3.4)) / 2)
+    assert recipe.lr_at(2) == 1 and recipe.lr_at(6) > 0.9

@@ -99,7 +99,8 @@ def _cycle_position(
 
     # The logarithm can round to the wrong side of a boundary, so test the nearest one directly.
     nearest = xp.floor(xp.log(t / first * (growth - 1) + 1) / math.log(growth) + 0.5)
-    cycle = xp.where(t + 0.5 > start(nearest), nearest, nearest - 1)
+    slack = xp.minimum(1e-5 * t, 0.5)  # For float32's error in a boundary that is a whole number.
+    cycle = xp.where(t + slack >= start(nearest), nearest, nearest - 1)
     return cycle, start(cycle), first * growth**cycle
 
 
