@@ -13,13 +13,14 @@ import optfactory
 
 ROUNDS = 15
 CASES = [
-    (weights, state)
+    (weights, state, "int16")
     for weights in ("float32", "bfloat16")
     for state in (None, "float32", "bfloat16", "int8")
 ]
+CASES += [("bfloat16", x, y) for x in ("float32", "int8") for y in ("int8", "stochastic")]
 
 
-def make(weights, state, tensors):
+def make(weights, state, compensation, tensors):
     """`state` None stands for PyTorch's fused AdamW, whose state has the weights' dtype."""
     dtype = getattr(torch, weights)
     params = [torch.nn.Parameter(torch.randn(1000, 1000).to(dtype)) for _ in range(tensors)]
@@ -27,7 +28,9 @@ def make(weights, state, tensors):
         param.grad = torch.randn(param.shape).to(dtype)
     if state is None:
         return torch.optim.AdamW(params, fused=True)
-    return optfactory.build("adamw", params, state_dtype=state, engine="fused")
+    return optfactory.build(
+        "adamw", params, state_dtype=state, compensation=compensation, engine="fused"
+    )
 
 
 def bytes_per_value(optimizer):
@@ -86,10 +89,11 @@ def on_pytorch(tensors):
     print(f"{tensors}M values, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     print("| Weights | Optimizer | State, bytes a value | Step, ms | Against our float32 |")
     print("|---|---|---|---|---|")
-    for (weights, state), median in medians.items():
+    for (weights, state, compensation), median in medians.items():
         label = f"`state_dtype: {state}`" if state else "`torch.optim.AdamW(fused=True)`"
-        size = bytes_per_value(optimizers[weights, state])
-        ratio = median / medians["float32", "float32"]
+        label += "" if compensation == "int16" else f", `compensation: {compensation}`"
+        size = bytes_per_value(optimizers[weights, state, compensation])
+        ratio = median / medians["float32", "float32", "int16"]
         print(f"| {weights} | {label} | {size:.3f} | {median * 1e3:.1f} | {ratio:.2f}x |")
 
 

@@ -14,7 +14,6 @@ from optfactory.errors import (
     OptFactoryError,
     PluginError,
     TargetError,
-    as_text,
     at,
     shown,
 )
@@ -99,8 +98,9 @@ def build(spec: Spec, target: Any = None, *, backend: str | None = None, **setti
             On JAX, Keras, Chainer and MLX it may be left out, if `backend` is given.
         backend: The framework's name. By default it is inferred from the target.
         **settings: Hyperparameters, such as `lr`, which override the recipe's. Also `convention`,
-            `state_dtype` (float32, bfloat16 or int8), `lazy_rows` and `engine` (auto, fused or
-            array). On JAX, Keras and MLX, a number may be one of the framework's own schedules.
+            `state_dtype` (float32, bfloat16 or int8), `compensation` (int16, int8 or stochastic),
+            `lazy_rows` and `engine` (auto, fused or array). On JAX, Keras and MLX, a number may be
+            one of the framework's own schedules.
 
     Returns:
         A `torch.optim.Optimizer`, an Optax transformation, a Keras or Chainer optimizer or, for
@@ -190,6 +190,7 @@ def resolve(
     *,
     engine: str = "auto",
     state_dtype: Any = None,
+    compensation: Any = None,
     lazy_rows: Any = None,
     **hyperparameters: Any,
 ) -> tuple[Recipe, str, dict[str, Any]]:
@@ -201,14 +202,14 @@ def resolve(
     with at("engine"):
         engine = _ENGINE.check(engine)
     recipe = _as_recipe(spec, dict(hyperparameters))
-    if state_dtype is not None:
-        with at("state_dtype"):
-            name = getattr(state_dtype, "__name__", as_text(state_dtype)).removeprefix("torch.")
-            recipe = replace(recipe, state_dtype=POLICY_OPTIONS["state_dtype"].check(name))
-            if recipe.optimizer.declared is None and recipe.features():
-                raise ArgumentError(
-                    f"{recipe.optimizer.name!r} is native, and keeps its own state."
-                )
+    for key, value in {"state_dtype": state_dtype, "compensation": compensation}.items():
+        if value is not None:
+            with at(key):
+                recipe = recipe.with_policies([(key, POLICY_OPTIONS[key].check(value))])
+                if recipe.optimizer.declared is None and recipe.features():
+                    raise ArgumentError(
+                        f"{recipe.optimizer.name!r} is native, and keeps its own state."
+                    )
     if lazy_rows is not None:
         with at("lazy_rows"):
             recipe = replace(recipe, lazy_rows=POLICY_OPTIONS["lazy_rows"].check(lazy_rows))

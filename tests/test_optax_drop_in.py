@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from arrays import master_weights
 from drivers import stepper
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -153,17 +154,17 @@ def test_a_plateau_outlasts_a_wrapper_that_blends_states():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_what_a_narrow_update_misses_is_kept_unless_the_weight_is_overwritten(dtype):
+def test_a_narrow_update_misses_by_no_more_than_its_own_rounding(dtype):
     rng, tx = np.random.default_rng(0), of.build("sgd", backend="jax", lr=1)
     params = {"w": jnp.asarray(rng.normal(size=500), dtype)}
     master, state, step = np.float32(params["w"]), tx.init(params), jax.jit(stepper(tx))
     for _ in range(20):
         grad = jnp.asarray(rng.normal(size=500), dtype)
         params, state = step(params, state, {"w": grad})
-        master -= np.float32(grad)
-    assert (np.asarray(params["w"]) != master.astype(dtype)).any()
+        wanted = master - np.float32(grad)
+        master = master_weights(params["w"], state.slots["compensation"]["w"], dtype)
+        assert (abs(master - wanted) <= jnp.finfo(dtype).eps * abs(np.float32(grad))).all()
     zeros = {"w": jnp.zeros(500, dtype)}
-    assert (np.asarray(step(params, state, zeros)[0]["w"]) == master.astype(dtype)).all()
     assert not step(zeros, state, zeros)[0]["w"].any()
 
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from arrays import master_weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
@@ -141,9 +142,14 @@ def test_small_updates_add_up_with_compact_state(engine, state_dtype):
 def test_weight_and_compensation_follow_float64(engine):
     weights, grads = problem([(200,)], 30, dtype=ml_dtypes.bfloat16)
     model = Model("pytorch", weights, engine=engine, lr=1e-4)
-    found = model.train(grads)[0].astype("float64") + model.slots()["p0"]["compensation"]
+    found = master_weights(model.train(grads)[0], model.slots()["p0"]["compensation"], "bfloat16")
     wide = [[a.astype("float64") for a in arrays] for arrays in (weights, *grads)]
-    assert error([found], run_torch("AdamW", {"lr": 1e-4}, wide[0], wide[1:]), wide[0]) < 1e-4
+    assert (
+        error(
+            [found.astype("float64")], run_torch("AdamW", {"lr": 1e-4}, wide[0], wide[1:]), wide[0]
+        )
+        < 1e-4
+    )
 
 
 def test_float32_state_of_bfloat16_weights_loads_unchanged():
@@ -277,7 +283,7 @@ def test_final_loss_on_the_digits(kind):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "sizes"), [("float32", [8, 4, 2.125]), ("bfloat16", [12, 6, 4.125])]
+    ("dtype", "sizes"), [("float32", [8, 4, 2.125]), ("bfloat16", [10, 6, 4.125])]
 )
 def test_bytes_per_parameter(dtype, sizes):
     for state_dtype, size in zip([torch.float32, torch.bfloat16, np.int8], sizes, strict=True):
@@ -376,8 +382,8 @@ def test_the_recipe_key_round_trips_and_the_keyword_overrides_it():
     ("spec", "state_dtype", "message"),
     [
         ("adam", "int4", "bfloat16"),
-        ("muon", "int8", "elementwise"),
-        ("adafactor", "bfloat16", "elementwise"),
+        ("galore", "int8", "keeps none"),
+        ("adafactor", "bfloat16", "keeps none"),
         ("torch.Adam", "int8", "native"),
     ],
 )

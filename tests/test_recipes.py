@@ -13,7 +13,7 @@ import by_hand
 import numpy as np
 import pytest
 import torch
-from arrays import assert_close, assert_same, draw
+from arrays import assert_close, assert_same, draw, master_weights
 from drivers import BACKENDS, ENGINES, on, slots_of
 from safetensors import safe_open
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -298,7 +298,7 @@ def test_sixteen_bit_weights_keep_what_rounding_loses(backend):
     weight, slots = driver.weights()["m.w"], slots_of(driver)["m.w"]
     assert slots["exp_avg"].dtype == "float32"
     assert weight == pytest.approx(0.99, abs=2e-3)
-    assert weight + slots["compensation"] == pytest.approx(0.99005, abs=2e-5)
+    assert master_weights(weight, slots["compensation"], dtype) == pytest.approx(0.99005, abs=2e-5)
 
 
 @every_backend

@@ -45,7 +45,7 @@ def test_a_group_marked_for_adamw_gets_it_under_muon(key):
     assert train(opt, [a, b])[1] == pytest.approx(-0.1) and "exp_avg" not in opt.state[a]
 
 
-@pytest.mark.parametrize("key", ["layer_decay", "clip", "accumulate", "state_dtype", "match"])
+@pytest.mark.parametrize("key", ["layer_decay", "clip", "accumulate", "match"])
 def test_a_recipes_key_in_a_group_dict_is_refused(key):
     with pytest.raises(of.OptFactoryError, match=f"'{key}' has no effect"):
         of.build("sgd", [{"params": weights(1), key: 1}])

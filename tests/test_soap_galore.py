@@ -212,7 +212,9 @@ def test_bfloat16_weights_follow_float32(backend, rule):
     start, stream = rounded(start), list(map(rounded, stream))
     expected = trained(BACKENDS["numpy"]({"optimizer": rule}, start), stream)
     found = trained(backend({"optimizer": rule}, start, "bfloat16"), stream)
-    assert_close(found, expected, 2**-8, 1e-6)
+    # On JAX an update has 16 bits too, which cannot hold all of a step across zero.
+    crossing = 2**-8 * of.load_recipe({"optimizer": rule}).lr_at(0) if backend.name == "jax" else 0
+    assert_close(found, expected, 2**-8, 1e-6 + crossing)
 
 
 @both

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from arrays import master_weights
 from trajectories import error, problem, run_ours, run_torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -146,8 +147,29 @@ def test_sixteen_bit_weights_lose_no_update(device, dtype):
     optimizer = fused("sgd", [param], lr=2**-13)
     for _ in range(10):
         step(optimizer, [param], [[1.0] * 5])
-    exact = param.float() + optimizer.state[param]["compensation"]
+    arrays = param.detach().float().cpu(), optimizer.state[param]["compensation"].cpu()
+    exact = master_weights(*arrays, str(dtype).removeprefix("torch."))
     assert exact.tolist() == [1 - 10 * 2**-13] * 5
+
+
+@pytest.mark.parametrize("mode", ["int8", "stochastic"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_random_rounding_equals_the_array_engine(device, dtype, mode):
+    found, wanted = (torch.ones(2**14 + 1300, dtype=dtype, device=x) for x in (device, "cpu"))
+    settings = {"lr": 2**-14 + 2**-20, "compensation": mode}
+    ours = fused("sgd", [found.requires_grad_()], **settings)
+    plain = optfactory.build("sgd", [wanted.requires_grad_()], engine="array", **settings)
+    for optimizer, param in 3 * [(ours, found), (plain, wanted)]:
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert found.tolist() == wanted.tolist()
+    codes = [
+        x["compensation"].tolist()
+        for o in (ours, plain)
+        for x in o.state.values()
+        if mode == "int8"
+    ]
+    assert codes[:1] == codes[1:]
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])

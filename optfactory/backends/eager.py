@@ -17,7 +17,7 @@ from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.progress import after_metric, scheduled
 from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
-from optfactory.core.slots import is_range, slot_names
+from optfactory.core.slots import COMPENSATION, is_range, slot_names
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.executor import InPlaceExecutor, non_finite
 from optfactory.engines.in_place.library import Library
@@ -127,10 +127,12 @@ class EagerRun(Run):
         fitted = partial(
             fitted_state, self.library, options=settings.options, name=name, param=param
         )
-        state.update(fitted(settings.bound, state=state, layout=layout))
+        state.update(fitted(settings.bound, state=state, layout=layout, keeps_remainder=True))
+        if settings.bound.compensation == "stochastic":
+            state.pop(COMPENSATION, None)
         if self.recipe.accumulate > 1:
             state.update(fitted(ACCUMULATION, state=state))
-        if self.recipe.state_dtype != "int8":  # Loaded codes have just been converted.
+        if settings.bound.state_dtype != "int8":  # Loaded codes have just been converted.
             for key in [key for key in state if is_range(key)]:
                 del state[key]
 

@@ -51,7 +51,7 @@ def check_traceable(recipe: Recipe, engine: str, lacks: Mapping[str, str] = LACK
     """Refuse what a traced update cannot do. A backend with `state_dtype` passes its `lacks`."""
     if engine == "fused":
         raise EngineError(LACKS["engine: fused"])
-    if recipe.state_dtype != "float32" and "state_dtype" in lacks:
+    if recipe.has_compact_state and "state_dtype" in lacks:
         with at("state_dtype", source=recipe.source):
             raise ArgumentError(lacks["state_dtype"])
     refuse_lazy_rows(recipe)

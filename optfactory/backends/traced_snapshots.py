@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
-from optfactory.core.slots import GRAD_SUM, MICRO_BATCHES
+from optfactory.core.compensation import from_code
+from optfactory.core.slots import COMPENSATION, GRAD_SUM, MICRO_BATCHES
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.functions import NUMPY
 from optfactory.engines.functional.layout import Bucket
 from optfactory.engines.functional.operands import Trace
 from optfactory.engines.functional.update import TracedUpdate
-from optfactory.rules import Array
+from optfactory.rules import Array, Namespace
 
 
 def to_snapshot(
@@ -75,13 +76,26 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
                 arrays[f"{bucket.key}:{name}"] = [saved(bucket, p, name) for p in bucket.positions]
             for pack in bucket.packs:
                 if (key := f"{pack.key}:{name}") in update.specs and slot.scope != "block":
-                    arrays[key] = pack.join(NUMPY, [saved(bucket, p, name) for p in pack.positions])
+                    parts = [saved(bucket, p, name) for p in pack.positions]
+                    parts = _alike(parts, slot.dtype) if name == COMPENSATION else parts
+                    arrays[key] = pack.join(NUMPY, parts)
     for coder, keys in _coders(update):
         specs = {name: update.specs[key] for name, key in keys.items()}
         blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
         values = {name: arrays[key] for name, key in keys.items() if key in arrays}
         arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank, None).items()}
-    return {key: np.array(x, update.specs[key].dtype) for key, x in arrays.items()}
+    return {key: np.array(x, update.dtype_to_load(key, x)) for key, x in arrays.items()}
+
+
+def _alike(parts: list[Array], mode: str) -> list[Array]:
+    """One pack's compensations: as remainders if a file of release 0.1.0 gave any, or as codes."""
+    if any(x.dtype.kind == "f" and x.any() for x in parts):
+        return [x if x.dtype.kind == "f" else np.zeros(x.shape, "float32") for x in parts]
+    xp = Namespace(np, astype=np.asarray)
+    return [
+        x.astype(mode) if x.dtype.kind == "f" else from_code(xp, mode, x, x.dtype.name)
+        for x in parts
+    ]
 
 
 def _coders(update: TracedUpdate) -> Iterator[tuple[PackCoder, dict[str, str]]]:

@@ -19,7 +19,7 @@ from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.stacks import with_structure
 from optfactory.testing import MODELS, Architecture
 
-_BYTES = {"int8": 1, "bfloat16": 2, "float32": 4, "float64": 8}
+_BYTES = {"int8": 1, "int16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 def read_model(reference: str) -> list[ParameterInfo]:
@@ -96,7 +96,9 @@ def _state_bytes(recipe: Recipe, group: Group, info: ParameterInfo, dtype: str) 
     """Counters are left out: their size is each backend's choice, and slight."""
     if (shape := info.canonical_shape) is None:
         return 0
-    bound = bind_rule(recipe, group.optimizer, scheduled=group.scheduled(recipe))
+    bound = bind_rule(
+        recipe.with_policies(group.policies), group.optimizer, scheduled=group.scheduled(recipe)
+    )
     outline(bound)
     slots = bound.slots(dtype) | (ACCUMULATION.slots(dtype) if recipe.accumulate > 1 else {})
     shapes = [(x.shape(shape, info.stack), x.dtype) for x in slots.values() if not x.scalar]

@@ -72,6 +72,8 @@ class BoundRule:
     lazy_rows: bool = False
     """Whether only the rows that a sparse gradient lists are updated, whatever the rule."""
 
+    compensation: str = "int16"
+
     counter = STEP
 
     @cached_property
@@ -101,14 +103,11 @@ class BoundRule:
     def slots(self, dtype: str) -> dict[str, SlotSpec]:
         """The state of a parameter of this dtype, starting with its update counter."""
         specs = {self.counter: SlotSpec("tensor"), **self._declared(False, working_dtype(dtype))}
-        if dtype in SIXTEEN_BIT:
-            coded = self.state_dtype != "float32"
-            specs[COMPENSATION] = SlotSpec(
-                "element", "bfloat16" if coded else "float32", coded=coded
-            )
         ranges = [
             key for name, x in specs.items() if x.dtype == "int8" for key in range_names(name)
         ]
+        if dtype in SIXTEEN_BIT and self.compensation != "stochastic":
+            specs[COMPENSATION] = SlotSpec("element", self.compensation)
         return specs | dict.fromkeys(ranges, SlotSpec("block", "float32"))
 
     @cached_property
@@ -122,6 +121,10 @@ class BoundRule:
     def coded(self, dtype: str) -> dict[str, SlotSpec]:
         """The slots that are stored in a code."""
         return {name: spec for name, spec in self.slots(dtype).items() if spec.coded}
+
+    def works_in_blocks(self, dtype: str) -> bool:
+        """Whether an update rounds at random, and so needs each value's position."""
+        return bool(self.coded(dtype)) or (dtype in SIXTEEN_BIT and self.compensation != "int16")
 
     def _declared(self, shared: bool, dtype: str) -> dict[str, SlotSpec]:
         specs, number = {}, SlotSpec("model" if shared else "tensor")
@@ -168,7 +171,7 @@ class BoundRule:
             grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
         weight = param
         if dtype in SIXTEEN_BIT:
-            param, weight = compensation.widened(xp, dtype, param, state[COMPENSATION])
+            param, weight = self._widened(xp, dtype, param, state)
         checked, own, h = self._arguments(xp, weight, state, numbers, counted[self.counter])
         increment, changed = self.rule.update(checked, grad, weight, own, h)
         if unknown := changed.keys() - self.present:
@@ -179,9 +182,18 @@ class BoundRule:
         for name in self._late:
             changed = {name: getattr(own, name), **changed}
         if dtype in SIXTEEN_BIT:
-            exact = weight + increment
-            increment, changed[COMPENSATION] = compensation.rounded(xp, dtype, param, exact)
+            increment, code = compensation.rounded(
+                xp, dtype, self.compensation, param, weight + increment, counted[self.counter]
+            )
+            changed |= {} if code is None else {COMPENSATION: code}
         return increment, changed
+
+    def _widened(self, xp: Namespace, dtype: str, param: Array, state: Named) -> tuple[Array, Any]:
+        return compensation.widened(xp, dtype, self.compensation, param, state.get(COMPENSATION))
+
+    def exact_weights(self, xp: Namespace, dtype: str, param: Array, state: Named) -> Array:
+        """The weights as a rule sees them: for 16 bits, with what rounding has left over."""
+        return self._widened(xp, dtype, param, state)[1] if dtype in SIXTEEN_BIT else param
 
     def counted(self, state: Named) -> dict[str, Array]:
         """The numbers that an update changes, whatever the rule returns."""
@@ -196,7 +208,7 @@ class BoundRule:
         weight, t = xp.astype(param, working_dtype(dtype)), state[self.counter]
         finite = xp.isfinite(weight)  # An infinite weight, as in a mask, has no average.
         if dtype in SIXTEEN_BIT:
-            weight = xp.where(finite, exact_weights(xp, dtype, param, state), weight)
+            weight = xp.where(finite, self.exact_weights(xp, dtype, param, state), weight)
         checked, own, h = self._arguments(xp, weight, state, numbers, t)
         other = xp.where(finite, self.rule.eval_weights(checked, weight, own, h), weight)
         # A slot that was written by hand counts before the first update.
@@ -248,13 +260,6 @@ _NO_RULE = Rule(update=lambda *_: (None, {}), options={"lr": Number(0.0)})
 ACCUMULATION: BoundRule = _Accumulation(_NO_RULE, "", (), ())
 
 
-def exact_weights(xp: Namespace, dtype: str, param: Array, state: Named) -> Array:
-    """The weights as a rule sees them: for 16 bits, with what rounding has left over."""
-    if dtype in SIXTEEN_BIT:
-        return compensation.widened(xp, dtype, param, state[COMPENSATION])[1]
-    return param
-
-
 def started(xp: Namespace, state: Named, name: str, first: Array) -> Array:
     """The value of a slot that starts late."""
     return xp.where(state[started_name(name)] == 0, first, state[name])
@@ -304,7 +309,7 @@ def bind_rule(
     clips = recipe.clip_value is not None
     by_unit = recipe.clip is not None and recipe.clip.kind == "adaptive"
     statics = switches, present, clips, recipe.state_dtype, slow, pausing, by_unit
-    return _interned(rule, family(spec), *statics, recipe.lazy_rows)
+    return _interned(rule, family(spec), *statics, recipe.lazy_rows, recipe.compensation)
 
 
 def family(spec: OptimizerSpec) -> str:

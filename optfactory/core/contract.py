@@ -51,10 +51,10 @@ def outline(bound: BoundRule) -> Outline:
     else:
         _check_scopes(bound, program)
         found = Outline(tuple(program.reductions), _is_steady(bound, program))
-    if bound.state_dtype != "float32" and not found.local:
+    if bound.state_dtype != "float32" and not (found.local or bound.coded("float32")):
         raise ArgumentError(
-            f"state_dtype={bound.state_dtype!r} is for elementwise rules, such as adamw, and this "
-            f"recipe has one that works on whole tensors. {bound.rule.summary}".strip()
+            f"state_dtype={bound.state_dtype!r} is for slots with one value a weight, and this "
+            f"recipe has a rule on whole tensors that keeps none. {bound.rule.summary}".strip()
         )
     if bound.lazy_rows and (found.reductions or bound.shared or not found.local):
         raise ArgumentError(

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from optfactory.core.bound_rule import BoundRule, ContractError, check_use
+from optfactory.core.integers import Integer, raw_functions
 from optfactory.core.slots import working_dtype
 from optfactory.core.symbols import Scope, Symbol, Tape
 from optfactory.errors import EngineError
@@ -41,8 +42,8 @@ class Program:
     """A bound rule's operations, in order, with its results.
 
     Values enter through `grad`, `param`, `scale`, `constant`, `number` (by position in the bound
-    rule's numbers), `slot` (by position in its slots) and `sum` (by column). `round_float16` and
-    `round_bfloat16` round to those dtypes. Compact state adds the operations of `codes.Bits`.
+    rule's numbers), `slot` (by position in its slots) and `sum` (by column). 16-bit weights add
+    `position` and the operations of `core.integers`, and compact state those of `codes.Bits`.
 
     `param` is None if the parameter is left alone. `slots` goes by position, `shared` by column.
     """
@@ -95,6 +96,8 @@ class Tracer:
                 lambda x, *_, **__: x,
             ),
             astype=lambda x, to: x if to == working_dtype(dtype) else tape.record(f"round_{to}", x),
+            on_bits=lambda function, *operands: function(raw_functions(tape), *operands),
+            positions=lambda x: Integer(tape.source("position", Scope.ELEMENT)),
             sum=lambda x: x if x.scalar else self._reduced(x),
             norm=lambda x: abs(x) if x.scalar else self._reduced(x, 2.0) ** 0.5,
             size=lambda x: 1 if x.scalar else tape.source("sum", Scope.TENSOR, SIZE),

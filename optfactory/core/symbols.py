@@ -95,6 +95,10 @@ class Tape:
     def _derived(self, op: str, *args: Symbol) -> Symbol:
         return self._symbol(op, args, max(x.scope for x in args), max(x.level for x in args))
 
+    def per_element(self, op: str, *args: Symbol) -> Symbol:
+        """An operation on these operands as they are, inside the loop."""
+        return self._symbol(op, args, Scope.ELEMENT, max(x.level for x in args))
+
     def _operand(self, value: Any) -> Symbol:
         if isinstance(value, Symbol):
             return value

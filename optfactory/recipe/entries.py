@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optfactory.errors import ArgumentError, at, shown, unknown
+from optfactory.errors import ArgumentError, as_text, at, shown, unknown
 from optfactory.options import (
     Choice,
     Count,
@@ -88,6 +88,14 @@ class Label(Option):
         return {"type": "string", "minLength": 1}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Dtype(Choice):
+    """A choice that may also be given as a framework's dtype of that name."""
+
+    def check(self, value: Any) -> Any:
+        return super().check(getattr(value, "__name__", as_text(value)).removeprefix("torch."))
+
+
 SELECTORS: dict[str, Option] = {
     "match": Texts(None, "Globs on the whole dotted name."),
     "regex": Texts(None, "Regular expressions, searched for in the name.", regex=True),
@@ -97,6 +105,16 @@ SELECTORS: dict[str, Option] = {
     "max_ndim": Count(0, "Most dimensions."),
 }
 GROUP_POLICIES: dict[str, Option] = {
+    "state_dtype": Dtype(
+        "float32",
+        "How slots with one value a weight are stored. int8 is scaled block by block.",
+        choices=("float32", "bfloat16", "int8"),
+    ),
+    "compensation": Dtype(
+        "int16",
+        "What keeps the small updates of 16-bit weights: two bytes, one, or rounding at random.",
+        choices=("int16", "int8", "stochastic"),
+    ),
     "lazy_rows": Switch(False, "Leave alone the rows that a sparse gradient does not list."),
 }
 """The keys of a recipe that a group may also set for itself."""

@@ -40,14 +40,9 @@ POLICY_OPTIONS: dict[str, Option] = {
         choices=("skip", "raise", "allow"),
     ),
     "max_skips": Count(100, "Updates that may be skipped in a row before that is an error."),
-    "state_dtype": Choice(
-        "float32",
-        "How state is stored, but not a matrix rule's. int8 is scaled block by block.",
-        choices=("float32", "bfloat16", "int8"),
-    ),
     **GROUP_POLICIES,
 }
-_WRITTEN_IF_SET = ("lazy_rows",)
+_WRITTEN_IF_SET = ("compensation", "lazy_rows")
 """Release 0.1.0 lacks these keys, so a recipe that leaves them alone is written without them."""
 
 
@@ -96,10 +91,17 @@ class Recipe:
     wrap: tuple[WrapperSpec, ...] = ()
     capturable: bool = False
     lazy_rows: bool = False
+    compensation: str = "int16"
 
     def with_policies(self, policies: Iterable[tuple[str, Any]]) -> "Recipe":
         """The recipe as it applies to a group that has these `GROUP_POLICIES` of its own."""
         return replace(self, **own) if (own := dict(policies)) else self
+
+    @property
+    def has_compact_state(self) -> bool:
+        """Whether the recipe, or any of its groups, sets a `state_dtype` below float32."""
+        own = (entry.effects.get("state_dtype", "float32") for entry in self.groups)
+        return {self.state_dtype, *own} != {"float32"}
 
     @property
     def has_lazy_rows(self) -> bool:
@@ -166,6 +168,7 @@ class Recipe:
             "accumulate": self.accumulate > 1,
             "nonfinite": self.nonfinite != "allow",
             "state_dtype": self.state_dtype != "float32",
+            "compensation": self.compensation != "int16",
             "lazy_rows": self.lazy_rows,
         }
         return [name for name, value in used.items() if value]

@@ -23,7 +23,7 @@ RESERVED_SLOTS = ("step", "compensation", "grad_sum", "micro_batches")
 _RESERVED_OPTIONS = (
     *EXECUTION_HINTS,
     *("name", "convention", "backend", "engine", "state_dtype", "params", "lr_scale", "frozen"),
-    "lazy_rows",
+    *("compensation", "lazy_rows"),
 )
 _MAXIMIZE = Switch(False, "Ascend the objective instead of descending it.")
 

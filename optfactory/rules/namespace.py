@@ -153,11 +153,20 @@ class Namespace:
         """Cast to the dtype of this name. Engines use it; rules get arrays already widened."""
         return self._function("astype")(x, dtype)
 
-    def add_unless(self, x: Array, addend: Array, excess: Array, slack: float) -> Array:
-        """`x + addend`, or `x` where `excess` passes `slack` or is NaN. Engines use it."""
-        if "add_unless" in self._overrides:
-            return self._function("add_unless")(x, addend, excess, slack)
-        return self.where(excess <= slack, x + addend, x)
+    def on_bits(self, function: Callable[..., Array], *operands: Array) -> Array:
+        """For engines: `function(raw, *operands)`, value by value, on the framework's own arrays.
+
+        `raw` has `view`, `astype` and `clip`, and int32 arrays also support `^` and `>>`.
+        """
+        return self._function("on_bits")(function, *operands)
+
+    def positions(self, x: Array) -> Array:
+        """For engines: each value's index in its flattened tensor, as int32."""
+        return self._function("positions")(x)
+
+    def computed_once(self, x: Array) -> Array:
+        """For engines: the same array, which a compiler should not compute anew for each use."""
+        return self._overrides["computed_once"](x) if "computed_once" in self._overrides else x
 
     def lerp(self, start: Array, end: Array, share: Array) -> Array:
         """`start + share * (end - start)`, in one pass where the framework has it."""

@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import sums_hold_nan
+from optfactory.core.compensation import CODE_BITS
 from optfactory.core.progress import COUNTERS
-from optfactory.core.slots import COUNTS, GRAD_SUM, MICRO_BATCHES
+from optfactory.core.slots import COMPENSATION, COUNTS, GRAD_SUM, MICRO_BATCHES
 from optfactory.errors import ArgumentError, StateError, shown
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.state import checksum
@@ -167,9 +168,13 @@ def _check_version(metadata: dict[str, str]) -> None:
         )
 
 
+def _is_code(key: str, array: Any) -> bool:
+    return key.endswith(f"/{COMPENSATION}") and array.dtype.name in CODE_BITS
+
+
 def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
     for key, array in arrays.items():
-        if array.dtype.kind != "f" and not key.startswith("extras/"):
+        if array.dtype.kind != "f" and not (key.startswith("extras/") or _is_code(key, array)):
             raise ValueError(f"{shown(key)} is {array.dtype}, not floating-point")
     progress = {
         key.removeprefix("progress/"): array.item()

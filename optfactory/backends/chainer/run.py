@@ -175,7 +175,7 @@ class ChainerRun(GroupedRun):
         keys = [tuple(self.rules[position].hyperparam.overrides.items()) for position in own]
         for key in dict.fromkeys(keys):
             options = group.settings.options | dict(key)
-            settings = Settings(self.recipe, group.settings.spec, options)
+            settings = group.settings.with_options(options)
             rows = [row for row, other in enumerate(keys) if other == key]
             names, arrays, grads, states = _picked(group[1:5], rows)
             yield GroupTensors(settings, names, arrays, grads, states, group.layouts)

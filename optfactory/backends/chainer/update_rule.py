@@ -8,10 +8,14 @@ import chainer
 import numpy as np
 
 from optfactory.backends.chainer.native_state import VELOCITY, native_names
-from optfactory.core.slots import slot_names
+from optfactory.core.slots import COMPENSATION, slot_names
 from optfactory.engines.in_place.compact_state import as_floats
+from optfactory.engines.in_place.compensation import unpack_remainder
 from optfactory.errors import OptFactoryWarning, StateError
 from optfactory.recipe.optimizer import OptimizerSpec
+
+_CODE = f"{COMPENSATION}_code"
+"""A snapshot's name for it. Under the slot's own name, int16 is a remainder of release 0.1.0."""
 
 
 class Hyperparameter(chainer.optimizer.Hyperparameter):  # type: ignore[misc]
@@ -50,6 +54,12 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         super().__init__()
         self._state: dict[str, Any] = {}
         self.run, self.name, self.hyperparam = run, name, hyperparam
+        self._has_codes = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _has_codes=True)
+        if "_has_codes" not in state:
+            unpack_remainder(self._state)
 
     @property
     def t(self) -> int:
@@ -85,6 +95,8 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         is_exact = all(own[key].dtype.kind == "f" for key in names.keys() & own.keys())
         if self.t and is_exact and spec.convention == "chainer":
             own = {key: array for key, array in own.items() if key not in names}
+        if COMPENSATION in own and own[COMPENSATION].dtype.kind == "i":
+            own[_CODE] = own.pop(COMPENSATION)
         for key, value in {"t": self.t, **native, **own}.items():
             serializer(key, value)
 
@@ -116,6 +128,9 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         rule = self.run.recipe.rule_of(self.hyperparam._spec)
         keys = {*slot_names(rule), *self._state}
         state = {key: value for key in keys if (value := stored(key)) is not None}
+        unpack_remainder(state)
+        if (code := stored(_CODE)) is not None:
+            state[COMPENSATION] = code
         count = serializer("t", 0)
         native = count and not state.keys() & self.hyperparam._spec.rule.state.keys()
         if native:

@@ -1,7 +1,6 @@
 """Which arrays a state holds, for each tree of parameters that a transformation meets."""
 
 from collections.abc import Collection, Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optfactory.backends.jax import narrowing
 from optfactory.backends.jax.masks import masked_groups
 from optfactory.backends.jax.parameters import describe, with_paths
 from optfactory.backends.jax_functions import FUNCTIONS
@@ -20,9 +18,6 @@ from optfactory.recipe.model import Recipe
 from optfactory.recipe.stacks import with_structure
 
 _BOX = jax.tree_util.GetAttrKey("value")
-# Keras shares the functions, and adds an increment before it casts.
-_FUNCTIONS = copy(FUNCTIONS)
-_FUNCTIONS.narrowing = narrowing
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ class Binding:
                 self._recipe,
                 reading[0],
                 [str(dtype) for dtype in self._dtypes],
-                _FUNCTIONS,
+                FUNCTIONS,
                 groups=[g if ok else None for g, ok in zip(reading[1], floats, strict=True)],
                 apart={i for i, path in enumerate(self.paths) if path in apart},
             )

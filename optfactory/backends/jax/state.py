@@ -10,6 +10,8 @@ import optax
 
 from optfactory.backends.jax.layouts import Binding, Layout
 from optfactory.backends.jax.parameters import with_paths
+from optfactory.core.slots import COMPENSATION
+from optfactory.engines.functional.functions import dtype_name
 from optfactory.errors import ArgumentError, StateError, at, unknown
 
 
@@ -43,7 +45,8 @@ def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, An
 
     arrays = {key: _strongly_typed(array) for key, array in arrays.items()}
     leaves: dict[str, list[Any]] = {}
-    shared = {CONFLICT: arrays[CONFLICT]} | ({READING: jnp.int32(1)} if layout.marked else {})
+    shared = {CONFLICT: jnp.reshape(arrays[CONFLICT], _flag_shape(layout, arrays))}
+    shared |= {READING: jnp.int32(1)} if layout.marked else {}
     for key, spec in update.specs.items():
         if spec.position is None:
             shared[key] = arrays[key]
@@ -60,6 +63,17 @@ def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, An
 def _strongly_typed(array: Any) -> Any:
     """A slot that copies a weakly typed weight would change its type, and compile the step anew."""
     return jnp.asarray(array, array.dtype) if getattr(array, "weak_type", False) else array
+
+
+def _flag_shape(layout: Layout, arrays: Mapping[str, Any]) -> tuple[int, ...]:
+    """One value, whose axes tell how `compensation` is stored.
+
+    Orbax casts what it restores, which would wipe out a remainder of release 0.1.0, or a code of
+    another width. It does refuse another shape.
+    """
+    keys = (key for key, spec in layout.update.specs.items() if spec.slot == COMPENSATION)
+    held = {dtype_name(arrays[key]) for key in keys}
+    return (1,) * (("int16" in held) + 2 * ("int8" in held))
 
 
 def disassemble(
@@ -89,7 +103,7 @@ def disassemble(
     numbers = _numbers(state.hyperparams, [*names, "learning_rate"], update.wide)
     alias = numbers.pop("learning_rate")
     numbers["lr"] = jnp.where(alias != shared[LEFT + "lr"], alias, numbers["lr"])
-    arrays[CONFLICT] = shared[CONFLICT]
+    arrays[CONFLICT] = jnp.reshape(shared[CONFLICT], ())
     for name in update.recipe.schedules:
         arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
     return layout, arrays, numbers

@@ -76,10 +76,11 @@ def build(recipe: Recipe, target: Any, engine: str, **arguments: Any) -> Transfo
     return transformation
 
 
-def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
+def restore_checkpoint(tx: Any, saved: Any, *, state: Any, params: Any = None) -> Any:
     """Return `state` with the run in a checkpoint, even one of 0.1.0 whose tree differs from it.
 
     `saved` is what a checkpointer reads when it is given no target, and may be a whole trainer's.
+    With the checkpoint's `params`, its `compensation` is converted now, and not by the next update.
     """
 
     def is_saved_state(node: Any) -> bool:
@@ -91,7 +92,7 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any) -> Any:
     state = run.restore(snapshot, run.regroup(snapshot.former, state))
     if snapshot.former:
         warn_of_former_reading()
-    return state
+    return state if params is None else run.recoded(state, params)
 
 
 class JaxRun(TracedRun):
@@ -322,7 +323,23 @@ class JaxRun(TracedRun):
             new = [_placed(weights.changed.get(i, leaf), leaf) for i, leaf in enumerate(leaves)]
             return jax.tree.unflatten(treedef, new)
 
-        return state if params is None else (self._on_parts(state, params, trained), state)
+        return (
+            state
+            if params is None
+            else (self._on_parts(state, params, trained), self.recoded(state, params))
+        )
+
+    def recoded(self, state: Any, params: Any) -> Any:
+        """The state with the dtypes that `init` gives, as the carry of a `scan` needs them."""
+        new: dict[str, Any] = {}
+
+        def convert(own: State, tree: Any) -> Any:
+            update, arrays, _ = self.read(own)
+            new.update(update.recoded(jax.tree.leaves(tree), arrays))
+            return tree
+
+        self._on_parts(state, params, convert)
+        return self.write(state, new, {}) if new else state
 
     def slots(self, state: Any) -> JaxSlots:
         self._check_bound()

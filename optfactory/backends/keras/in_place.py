@@ -144,7 +144,9 @@ class InPlaceRun(EagerRun):
                 self._turned(self._param(params[position], position, bucket.dtype), position)
                 for position in states
             ]
-            settings = Settings(self.recipe, bucket.group.optimizer)
+            settings = Settings(
+                self.recipe.with_policies(bucket.group.policies), bucket.group.optimizer
+            )
             live = {
                 name: (key, bucket.group.options({key: 1.0}, self._first_lr)[name])
                 for name, key in bucket.group.scheduled(self.recipe).items()

@@ -4,6 +4,7 @@ Uses private interfaces: how an optimizer tracks variables, and a variable's `_v
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -26,7 +27,7 @@ from optfactory.backends.keras.platform import PLATFORM, calling_model
 from optfactory.backends.keras.weights import KerasSlots, opened_weights
 from optfactory.backends.traced import StateSpec, TracedRun, TracedUpdate, adjustable
 from optfactory.core.slots import working_dtype
-from optfactory.errors import ArgumentError
+from optfactory.errors import ArgumentError, OptFactoryWarning
 from optfactory.observing import Observer
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.wrappers import wrapped
@@ -324,9 +325,26 @@ class KerasRun(TracedRun):
     def write(self, state: Any, arrays: Mapping[str, Any], hyperparams: Mapping[str, Any]) -> None:
         self.set_numbers({name: x for name, x in hyperparams.items() if name != "lr"})
         arrays = {key: PLATFORM.dense(array) for key, array in arrays.items()}
+        arrays |= self._recoded(arrays)
         scheduled = self.recipe.schedules and self.update.scheduled(self._arrays() | arrays)
         self._assign(arrays)
         self._show({**hyperparams, **scheduled}.get("lr"))
+
+    def _recoded(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """A variable cannot change its dtype, so a loaded `compensation` is converted at once."""
+        update = self.update
+        if all(update.dtype_to_load(k, x) == update.specs[k].dtype for k, x in arrays.items()):
+            return {}
+        new = update.recoded(self._params(), self._arrays() | dict(arrays))
+        given, kept = (sum(int(keras.ops.count_nonzero(x[k])) for k in new) for x in (arrays, new))
+        if kept < 0.9 * given and any("float" in traced.dtype_name(arrays[k]) for k in new):
+            warnings.warn(
+                "The saved compensation does not fit these weights, and much of it is dropped. "
+                "To resume exactly, load the weights before the optimizer's state.",
+                OptFactoryWarning,
+                stacklevel=2,
+            )
+        return new
 
     def set_numbers(self, numbers: Mapping[str, float]) -> None:
         """Replace numbers of the main optimizer, other than its rate."""

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ from optfactory.engines.in_place.watch import PlainWatch
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
+_RAW = SimpleNamespace(
+    view=lambda x, dtype: x.view(dtype), astype=lambda x, dtype: x.astype(dtype), clip=np.clip
+)
+
 
 class NumpyArrays(Library):
     """NumPy's functions hand CuPy's arrays on to CuPy, so one library serves both."""
@@ -21,6 +26,8 @@ class NumpyArrays(Library):
     xp = Namespace(
         np,
         astype=lambda x, dtype: x.astype(dtype),
+        on_bits=lambda function, *operands: function(_RAW, *operands),
+        positions=lambda x: np.cumsum(np.ones_like(x, "int32"), dtype="int32").reshape(x.shape) - 1,
         norm=lambda x: np.sqrt(np.vdot(x, x)),
         permute_dims=np.transpose,
         eye_like=lambda x: np.eye(x.shape[-2], dtype=x.dtype, like=x),

@@ -12,6 +12,7 @@ from optfactory.backends.eager_slots import GroupedSlots
 from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
+from optfactory.engines.in_place.compensation import unpack_remainder
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.errors import TargetError, shown, unknown
 from optfactory.recipe.model import Recipe
@@ -50,6 +51,13 @@ def _summed(name: str, total: Any, other: str, share: Any) -> Any:
 class NumpyRun(GroupedRun):
     framework = "numpy"
     library = ARRAYS
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "compensation" not in vars(self.recipe):  # Release 0.1.0 pickled it.
+            self.recipe = replace(self.recipe)
+            for own in self.state.values():
+                unpack_remainder(own)
 
     def __init__(self, recipe: Recipe, params: Mapping[str, Any], engine: str) -> None:
         super().__init__(recipe, engine)

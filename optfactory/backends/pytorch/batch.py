@@ -6,7 +6,9 @@ Uses private interfaces: `torch._foreach_*`, on which torch.optim is built too.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -238,16 +240,29 @@ class _AddProduct(torch.autograd.Function):
         return _AddProduct.forward(x, a, b, *operands[3:]), 0
 
 
-def _add_unless(x: Any, addend: Any, excess: Any, slack: float) -> Any:
-    """`where` has no batched form, and would double a step's time. A NaN addend stays, though."""
-    over = _plain_sign(_maximum(excess - slack, 0.0) if slack else excess)
-    return x + (addend - over * addend)
+def _on_bits(function: Callable[..., Any], *operands: Any) -> Any:
+    """Few operations on integers have a `_foreach` form, so many tensors are joined."""
+    if not isinstance(operands[0], Batch):
+        return function(_RAW, *operands)
+
+    def run(*columns: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        likes, sizes = columns[0], [x.numel() for x in columns[0]]
+        if len(likes) == 1 or (likes[0].is_cpu and sum(sizes) > 2**15 * len(sizes)):
+            return list(map(partial(function, _RAW), *columns))
+        joined = function(_RAW, *(torch.cat([x.reshape(-1) for x in own]) for own in columns))
+        return [x.view(like.shape) for x, like in zip(joined.split(sizes), likes, strict=True)]
+
+    return Batch((), run, operands)
 
 
 def _astype(x: Any, name: str) -> Any:
     dtype = getattr(torch, name)
     return Batch((), cast, (x, dtype)) if isinstance(x, Batch) else x.to(dtype)
 
+
+_RAW = SimpleNamespace(
+    view=lambda x, dtype: x.view(getattr(torch, dtype)), astype=_astype, clip=torch.clamp
+)
 
 XP = Namespace(
     torch,
@@ -271,7 +286,8 @@ XP = Namespace(
     add_product=_AddProduct.apply,
     lerp=_lerp,
     mean_squares=_mean_squares,
-    add_unless=_add_unless,
+    on_bits=_on_bits,
+    positions=lambda x: torch.arange(x.numel(), device=x.device).int().reshape(x.shape),
     add_scaled=_add_scaled,
     divide_floored=_divide_floored,
 )

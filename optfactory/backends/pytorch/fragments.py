@@ -43,7 +43,7 @@ def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> 
             raise TargetError(f"The parameter {name!r} is a partial sum. Redistribute it first.")
         if param.device_mesh.get_coordinate() is None:
             raise TargetError(f"The parameter {name!r} is on a mesh that lacks this rank.")
-        if recipe.state_dtype == "int8":
+        if bound.state_dtype == "int8":
             raise TargetError(
                 f"The parameter {name!r} is a DTensor, and a checkpoint could not reshard the "
                 "blocks of its int8 state. Use state_dtype='bfloat16'."

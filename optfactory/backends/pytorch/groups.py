@@ -111,6 +111,10 @@ class GroupReader:
         """Those that were last read."""
         return self._settings
 
+    @property
+    def compensation(self) -> str:
+        return self._settings.bound.compensation
+
     def is_for(self, group: Mapping[str, Any]) -> bool:
         """Whether this reader was made for this group."""
         return self.metadata is group.get(METADATA)

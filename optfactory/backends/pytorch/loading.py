@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING, Kept
+from optfactory.backends.pytorch.compensation import as_saved
 from optfactory.backends.pytorch.groups import (
     METADATA,
     NAMED,
@@ -34,7 +35,7 @@ from optfactory.backends.pytorch.takeover import (
 )
 from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.hyperparameters import Settings
-from optfactory.core.slots import COUNTS, STEP, needed_names, slot_names
+from optfactory.core.slots import COMPENSATION, COUNTS, STEP, needed_names, slot_names
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
@@ -96,6 +97,10 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     kept: dict[str, Kept] = {}
     stale = _NOT_KEPT_BY_TORCH | wrapped if taken_over else ()
     keys = set(params_of(saved["param_groups"]))
+    modes: dict[Any, str | None] = {}
+    for group in saved["param_groups"]:
+        mode = read_notes({"param_groups": [group]}).get("compensation")
+        modes |= dict.fromkeys(group["params"], mode)
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, names, match in zip(
         settings, run.param_groups, run.names, matches, strict=True
@@ -112,6 +117,8 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
             slots = {
                 k: x for k, x in held.items() if k in known and k not in stale and x is not None
             }
+            if COMPENSATION in slots:
+                slots[COMPENSATION] = as_saved(slots[COMPENSATION], modes[key])
             if slots or run.state.get(param):
                 states[param] = _state(run, own, name, param, slots) | others
             elif others:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
+from optfactory.backends.pytorch import compensation
 from optfactory.backends.pytorch.groups import METADATA, params_of
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
@@ -38,16 +39,16 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     notes |= {"evaluating": True} if kept else {}
     notes |= {"rate_yielded": True} if run.rate_yielded else {}
     notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
-    noted = json.dumps(notes)
-    for group in saved["param_groups"]:
+    compensation.prepare(run, saved)
+    for group, reader in zip(saved["param_groups"], run.readers(), strict=True):
+        noted = json.dumps(notes | {"compensation": reader.compensation})
         metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}
         metadata["progress"] = dict(run.progress)
         # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
         metadata["scheduled"] = [*metadata["scheduled"], noted]
         if group.get("dampening") and not is_distributed():
             _drop_unstarted_buffers(saved["state"], group["params"])
-    if run.recipe.state_dtype != "float32":
-        _bar_from_torch_optim(saved)
+    _bar_from_torch_optim(saved)
 
 
 def wrappers_slots(run: TorchRun) -> set[str]:
@@ -146,6 +147,7 @@ def _bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
         states = [saved["state"].get(key, {}) for key in group["params"]]
         coded = [x for state in states for key, x in state.items() if is_range(key)]
         if group.get("centered"):  # Its compact `square_avg` holds a variance.
-            coded += [state["square_avg"] for state in states if "square_avg" in state]
+            squares = [state["square_avg"] for state in states if "square_avg" in state]
+            coded += [x for x in squares if x.dtype == torch.bfloat16]
         if coded:
             group["capturable"] = coded[0].new_zeros(2, dtype=torch.float32)

@@ -1,15 +1,14 @@
 """A bucket's bound rule, with the arguments that it takes for each pack."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from optfactory.core import compensation
 from optfactory.core.bound_rule import CLIP_VALUE, Named
-from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, started_name, working_dtype
+from optfactory.core.slots import SIXTEEN_BIT, started_name, working_dtype
 from optfactory.engines.functional.arrays import StateArrays
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.layout import Bucket, Pack, own_rates
@@ -78,7 +77,8 @@ class PackCall:
         }
         if pack.compact:
             self._coder = PackCoder(trace, bound, bucket.dtype, pack.shapes, arrays.pick(pack))
-            self.state |= self._coder.decoded(self._stored)
+            decoded = self._coder.decoded(self._stored)
+            self.state |= {k: self._turned(x, info.to_canonical) for k, x in decoded.items()}
         if params is None and bucket.dtype in SIXTEEN_BIT:
             raise TargetError("The update of 16-bit parameters reads them, so pass them too.")
         self._param = params and self._turned(
@@ -102,13 +102,12 @@ class PackCall:
         grad, state = self._turned(grad, self._info.to_canonical), self.state | self._scalars.slots
         # The executor has started these.
         state |= {started_name(name): 1.0 for name, x in self._bucket.slots.items() if x.weights}
-        apply = partial(
-            self._bucket.bound.apply, xp, grad=grad, state=state, numbers=self._numbers, scale=scale
-        )
-        if self._arrays.functions.narrowing and COMPENSATION in state and not self._pack.compact:
-            return self._apply_narrowly(apply)
+        if self._pack.packed:
+            xp = xp.with_functions(positions=self._packed_positions)
         try:
-            increment, changed = apply(self._bucket.dtype, param=self._param)
+            increment, changed = self._bucket.bound.apply(
+                xp, self._bucket.dtype, grad, self._param, state, self._numbers, scale
+            )
         except (TypeError, AttributeError, ValueError) as error:
             if self._param is None:
                 raise TargetError(
@@ -118,30 +117,22 @@ class PackCall:
         increment = self._arrays.spread(self._pack, increment, grad)
         return self._turned(increment, self._info.to_stored), changed
 
-    def _apply_narrowly(self, apply: Callable[..., Update]) -> Update:
-        """Update the exact weights, and let the backend round to an increment of 16 bits."""
-        arrays, dtype, info = self._arrays, self._bucket.dtype, self._info
-        narrowing, operand = arrays.functions.narrowing, partial(arrays.operand, self._pack)
-        remainder = self._stored[COMPENSATION]
-        stored = self._turned(self._param, info.to_stored)
-        wide = compensation.widened(arrays.xp, dtype, stored, operand(remainder))
-        param, usual = (arrays.trace.array(x, "float32") for x in wide)
-        weights = self._turned(
-            operand(narrowing.with_misses(param, remainder, usual)), info.to_canonical
-        )
-        increment, changed = apply("float32", param=weights)
-        exact = arrays.trace.array(self._turned(weights + increment, info.to_stored), "float32")
-        increment, remainder = map(operand, narrowing.narrowed(dtype, param, exact))
-        return increment, {**changed, COMPENSATION: self._turned(remainder, info.to_canonical)}
+    def _packed_positions(self, x: Array) -> Array:
+        """Each parameter counts from 0, as on the other engines."""
+        pack, asarray = self._pack, self._arrays.functions.asarray
+        width = pack.shape[1]
+        firsts = np.concatenate([np.arange(0, math.prod(shape), width) for shape in pack.shapes])
+        grid = asarray(firsts[:, None], "int32") + asarray(np.arange(width), "int32")
+        return self._arrays.operand(pack, grid)
 
     def stored(self, changed: Named) -> dict[str, Array]:
         """By key, the new arrays of the slots that are not scalar."""
         names = [name for name in self._keys if name in changed]
         new = {k: self._arrays.spread(self._pack, changed[k], self.state[k]) for k in names}
+        new = {k: self._turned(x, self._info.to_stored, k) for k, x in new.items()}
         if self._pack.compact:
             new |= self._coder.encoded(new, self._stored, changed[self._bucket.bound.counter])
-        back = self._info.to_stored
-        return {key: self._turned(new[k], back, k) for k, key in self._keys.items() if k in new}
+        return {key: new[k] for k, key in self._keys.items() if k in new}
 
     def eval_weights(self, xp: Namespace) -> Array:
         bucket, state = self._bucket, self.state | self._scalars.slots

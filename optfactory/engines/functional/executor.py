@@ -7,7 +7,7 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from optfactory.core.bound_rule import ACCUMULATION, ContractError, exact_weights, started
+from optfactory.core.bound_rule import ACCUMULATION, ContractError, started
 from optfactory.core.contract import outline
 from optfactory.core.passes import Pass
 from optfactory.core.program import SIZE
@@ -24,6 +24,7 @@ from optfactory.core.step import Scale, both
 from optfactory.core.units import UnitClip
 from optfactory.engines.functional.arrays import StateArrays, is_tensor
 from optfactory.engines.functional.calls import BucketScalars, PackCall
+from optfactory.engines.functional.compensation import recoded
 from optfactory.engines.functional.layout import Bucket, Pack, StateLayout
 from optfactory.engines.functional.norms import clipped_by_unit, gradient_norms
 from optfactory.engines.functional.operands import Operand
@@ -49,6 +50,8 @@ class FunctionalExecutor(StateArrays):
         usable: Array | None = None,
     ) -> None:
         super().__init__(layout, state)
+        if params is not None:
+            self.state |= recoded(self, params)
         self._recipe, self._params, self._hyperparams = layout.recipe, params, hyperparams or {}
         self._usable, self._rule_xp = usable, self.xp.working_in(ieee_floats=True)
         self.increments: list[Array | None] = [None] * len(grads)
@@ -120,10 +123,8 @@ class FunctionalExecutor(StateArrays):
                 k: self.read(pack, f"{pack.key}:{k}")
                 for k in {name, COMPENSATION} & {*bucket.slots}
             }
-            if COMPENSATION in own:  # It may be stored in 16 bits, which TensorFlow does not widen.
-                own[COMPENSATION] = self.xp.astype(own[COMPENSATION], "float32")
             own[started_name(name)] = marks[bucket.key, name]
-            weights = exact_weights(
+            weights = bucket.bound.exact_weights(
                 self.xp, bucket.dtype, self.tensor(pack, params, bucket.dtype), own
             )
             return started(self.xp, own, name, weights).array

@@ -23,8 +23,6 @@ class ArrayFunctions:
     """
 
     flushes_denormals = False
-    narrowing: Any = None
-    """Set by a backend that casts an increment to 16 bits before adding it. See JAX's."""
 
     def __init__(self, module: Any, **overrides: Any) -> None:
         self._module = module
@@ -46,6 +44,10 @@ class ArrayFunctions:
     def as_complex(self, x: Array) -> Array:
         """The reverse of `as_real`."""
         return x[..., 0] + x[..., 1] * 1j
+
+    def view(self, x: Array, dtype: str) -> Array:
+        """The same bits as another dtype, which 16-bit weights and compact state need."""
+        return self._module.view(x, dtype) if hasattr(self._module, "view") else x.view(dtype)
 
     def is_accelerated(self) -> bool:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
@@ -89,7 +91,6 @@ NUMPY = ArrayFunctions(
     argsort=partial(np.argsort, kind="stable"),
     astype=np.asarray,
     permute_dims=np.transpose,
-    view=lambda x, dtype: x.view(dtype),
 )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from optfactory.core.bound_rule import ACCUMULATION, BoundRule, bind_rule
 from optfactory.core.contract import check_totals, outline
 from optfactory.core.progress import COUNTERS, initial_progress
-from optfactory.core.slots import BLOCK, COUNTS, DTYPES, SlotSpec
+from optfactory.core.slots import BLOCK, COUNTS, DTYPES, SIXTEEN_BIT, SlotSpec
 from optfactory.core.two_reals import REAL_DTYPES, TwoReals, check_complex
 from optfactory.engines.codes.arrays import row_lengths
 from optfactory.engines.functional.compact import int8_filling
@@ -141,7 +141,7 @@ class Bucket:
         options = self.group.options({}, 0.0)  # With the group's `lr_scale`.
         fillings = {name: self.bound.initial_value(x, options) for name, x in self.slots.items()}
         for name, slot in self.slots.items():
-            if slot.dtype == "int8":
+            if slot.dtype == "int8" and slot.coded:
                 fillings |= int8_filling(name, fillings[name])
             if slot.scalar:
                 dtype, shape = "int32" if name in COUNTS else wide, (len(self.positions),)
@@ -256,7 +256,12 @@ def _buckets(
     kind = recipe.clip and recipe.clip.kind
     buckets: list[Bucket] = []
     for group, everyone in members(groups).items():
-        bound = bind_rule(recipe, group.optimizer, scheduled=group.scheduled(recipe), fixed=True)
+        bound = bind_rule(
+            recipe.with_policies(group.policies),
+            group.optimizer,
+            scheduled=group.scheduled(recipe),
+            fixed=True,
+        )
         for dtype in dict.fromkeys(dtypes[position] for position in everyone):
             key = f"batch{len(buckets)}"
             positions = tuple(position for position in everyone if dtypes[position] == dtype)
@@ -269,7 +274,8 @@ def _buckets(
             may_pack = stateful and joins and kind != "tensor_norm"
             may_pack = may_pack and not group.layer_scales
             packs = _packs(key, positions, infos, apart if may_pack else set(positions))
-            if bound.coded(dtype):
+            # Release 0.1.0 packed so even where the compensation was the only slot.
+            if bound.coded(dtype) or (dtype in SIXTEEN_BIT and bound.state_dtype != "float32"):
                 packs = tuple(replace(pack, compact=True) for pack in packs)
             buckets.append(Bucket(key, group, bound, dtype, positions, packs, slots))
     return buckets

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from optfactory.engines.functional.functions import ArrayFunctions, bare_name, dtype_name
 from optfactory.rules import Array, Namespace
 from optfactory.rules.ieee import plain
@@ -111,6 +113,8 @@ class Trace:
             self,
             size=self.size,
             cond=self.cond,
+            on_bits=lambda function, *x: self.call(partial(function, functions), *x),
+            computed_once=partial(self.call, "computed_once"),
             is_accelerated=lambda x: functions.is_accelerated(),
             narrowed=lambda x: self._converted(x, "bfloat16"),
             widened=lambda x: self._converted(x, self.working) if x.dtype == "bfloat16" else x,
@@ -144,6 +148,14 @@ class Trace:
         index = functions.asarray(list(range(size)), "int32")
         is_diagonal = functions.reshape(index, (size, 1)) == index
         return Operand(self, functions.astype(is_diagonal, x.dtype), x.pick)
+
+    def positions(self, x: Operand) -> Operand:
+        """With no reshaping, which would gather shards."""
+        total, stride = self.functions.asarray(0, "int32"), 1
+        for depth, n in enumerate(reversed(x.shape)):
+            along = (np.arange(n) * stride).astype("int32").reshape(n, *[1] * depth)
+            total, stride = total + self.functions.asarray(along, "int32"), stride * n
+        return Operand(self, total, x.pick)
 
     def argsort(self, x: Operand, axis: int) -> Operand:
         return Operand(self, self.functions.argsort(self._laid_out(x, None), axis=axis), x.pick)

@@ -5,8 +5,10 @@ from itertools import count
 from typing import NamedTuple
 
 from optfactory.core import progress
+from optfactory.core.slots import COMPENSATION
 from optfactory.core.step import step
 from optfactory.engines.functional.executor import FunctionalExecutor
+from optfactory.engines.functional.functions import dtype_name
 from optfactory.engines.functional.layout import StateLayout
 from optfactory.errors import TargetError
 from optfactory.rules import Array
@@ -74,6 +76,18 @@ class TracedUpdate(StateLayout):
         """The weights to evaluate, each in its parameter's dtype."""
         ex = FunctionalExecutor(self, state, self._each(self.as_real, params), hyperparams)
         return self._each(self.as_complex, ex.eval_weights())
+
+    def recoded(self, params: Sequence[Array], state: Mapping[str, Array]) -> dict[str, Array]:
+        """The arrays that the next update would first convert, converted."""
+        new = FunctionalExecutor(self, state, params).state
+        return {key: array for key, array in new.items() if array is not state[key]}
+
+    def dtype_to_load(self, key: str, array: Array) -> str:
+        """An array's own dtype if `recoded` is to convert it, and else that of its spec."""
+        spec = self.specs[key]
+        if spec.slot != COMPENSATION:
+            return spec.dtype
+        return "float32" if "float" in dtype_name(array) else dtype_name(array)
 
     def check_gradients(self, grads: Sequence[Array | None]) -> None:
         """Refuse a gradient that would broadcast against its parameter."""

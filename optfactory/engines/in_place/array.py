@@ -13,6 +13,7 @@ from optfactory.core.hyperparameters import Settings
 from optfactory.core.passes import Pass
 from optfactory.core.program import Reduction
 from optfactory.core.slots import BLOCK, SIXTEEN_BIT, working_dtype
+from optfactory.engines.in_place.matrix_codes import MatrixCodes
 from optfactory.engines.in_place.part import Part, Scale
 from optfactory.engines.in_place.pieces import Piece, cut
 from optfactory.recipe.parameters import ParameterInfo
@@ -80,7 +81,8 @@ class ArrayPart(Part):
         param, layout = self.params[row], self._layouts[row]
         if self.outline.pointwise:
             return None
-        if self.outline.branches or self.is_piece(row) or self.library.obstacle(param):
+        alone = self.outline.branches or self.bound.coded(self.dtype)
+        if alone or self.is_piece(row) or self.library.obstacle(param):
             return row
         return tuple(param.shape), layout.axes, layout.stack
 
@@ -268,6 +270,10 @@ class ArrayPart(Part):
         def on_one(xp: Namespace, grad: Array, param: Array, state: dict[str, Array]) -> Update:
             if self.grad_dtype != working_dtype(self.dtype):
                 grad = xp.astype(grad, working_dtype(self.dtype))
+            held, codes = state, None
+            if self.bound.coded(self.dtype):
+                codes = MatrixCodes(library, xp, self.bound, param, state)
+                state = state | codes.decoded()
             if layout.axes:
                 grad, param = layout.to_canonical(xp, grad), layout.to_canonical(xp, param)
                 state = state | {name: layout.to_canonical(xp, state[name]) for name in turned}
@@ -281,11 +287,12 @@ class ArrayPart(Part):
                     raise ContractError(f"The scalar slot {name!r} was given an array.")
             for name in [name for name, old in state.items() if changed.get(name) is old]:
                 del changed[name]
-            increment, changed = self.gated((increment, changed), {**state, **scalars})
             if layout.axes:
                 increment = _to_stored(xp, layout, increment)
                 changed |= {k: _to_stored(xp, layout, changed[k]) for k in turned if k in changed}
-            return increment, changed
+            if codes:
+                changed |= codes.encoded(changed, changed[self.bound.counter])
+            return self.gated((increment, changed), {**held, **scalars})
 
         def run(xp: Namespace) -> Update:
             function = partial(on_one, xp)

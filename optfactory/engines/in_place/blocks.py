@@ -67,8 +67,18 @@ class Blocks:
         spans = zip(self._firsts, self._sizes, strict=True)
         return self._library.sums(self._library.pack([flat[i * BLOCK :][:n] for i, n in spans]))
 
-    def join(self, arrays: Sequence[Array], width: int = BLOCK) -> Array:
-        """A copy in the working dtype. `width` is 1 for arrays with one value a block."""
+    def positions(self, first_block: int = 0) -> Array:
+        """Each value's index in its parameter, as int32."""
+        library, counts = self._library, [-(-size // BLOCK) for size in self._sizes]
+        index = library.xp.astype(library.arange(self._like, max(*counts, BLOCK), "int32"), "int32")
+        rows = library.concatenate([index[:count] for count in counts]) + first_block
+        return rows.reshape(self._rows, 1) * BLOCK + index[:BLOCK]
+
+    def join(self, arrays: Sequence[Array], width: int = BLOCK, integers: bool = False) -> Array:
+        """A copy in the working dtype. `width` is 1 for arrays with one value a block.
+
+        int16 holds the bits of bfloat16. Arrays of `integers` keep their dtype.
+        """
         library, dtype = self._library, self._library.dtype(arrays[0])
         gaps = [-size % width for size in self._sizes]
         if any(gaps):
@@ -76,9 +86,9 @@ class Blocks:
             runs = [arrays] if self._as_one else [[array] for array in arrays]
             arrays = [x for run, gap in zip(runs, gaps, strict=True) for x in (*run, zeros[:gap])]
         flat = library.concatenate(arrays)
-        if dtype == "int16":
+        if dtype == "int16" and not integers:
             flat = library.reinterpret(library.xp.astype(flat, "int32") << 16, "float32")
-        if library.dtype(flat) != self._dtype:
+        if library.dtype(flat) != self._dtype and not integers:
             flat = library.xp.astype(flat, self._dtype)
         return flat.reshape(self._rows, width)
 
@@ -94,11 +104,11 @@ class Blocks:
             for start, size, array in zip(starts, sizes, arrays, strict=True)
         ]
 
-    def store(self, joined: Array, arrays: Sequence[Array]) -> None:
+    def store(self, joined: Array, arrays: Sequence[Array], integers: bool = False) -> None:
         """Copy a matrix into the arrays, whose dtype can hold its values exactly."""
         library = self._library
         values = self.split(joined, arrays)
-        if library.dtype(arrays[0]) == "int16":
+        if library.dtype(arrays[0]) == "int16" and not integers:
             wide = (library.xp.astype(x.reshape(-1), "float32") for x in values)
             halves = (library.reinterpret(x, "int32") >> 16 for x in wide)
             values = [x.reshape(array.shape) for x, array in zip(halves, arrays, strict=True)]

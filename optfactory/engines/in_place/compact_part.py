@@ -1,9 +1,9 @@
-"""The array engine for compact state."""
+"""The array engine for compact state, and for weights that are rounded at random."""
 
 from collections.abc import Iterator
 
 from optfactory.core.bound_rule import Named
-from optfactory.core.slots import BLOCK, working_dtype
+from optfactory.core.slots import BLOCK, COMPENSATION, working_dtype
 from optfactory.engines.codes.coder import Coder
 from optfactory.engines.in_place.array import ArrayPart, Job, Portion
 from optfactory.engines.in_place.blocks import Blocks
@@ -33,7 +33,9 @@ class CompactArrayPart(ArrayPart):
         grads, params, stored = self._operands(portion)
         blocks = Blocks(library, params, working_dtype(self.dtype), portion.piece is not None)
         state = {
-            name: blocks.join(stored[name], 1 if spec.scope == "block" else BLOCK)
+            name: blocks.join(
+                stored[name], 1 if spec.scope == "block" else BLOCK, name == COMPENSATION
+            )
             for name, spec in self.slots.items()
             if not spec.scalar
         }
@@ -41,6 +43,8 @@ class CompactArrayPart(ArrayPart):
         state |= scalars
 
         def run(xp: Namespace) -> Update:
+            first = portion.piece.blocks.start if portion.piece else 0
+            xp = xp.with_functions(positions=lambda _: blocks.positions(first))
             apply = self.bound.apply
             if self.bound.coded(self.dtype):
                 apply = Coder(xp, blocks.bits, self.bound, self.dtype).apply  # type: ignore[assignment]
@@ -54,7 +58,7 @@ class CompactArrayPart(ArrayPart):
                     library.add_to([param], increment)
             for name, new in changed.items():
                 if getattr(new, "ndim", 0):
-                    blocks.store(new, stored[name])
+                    blocks.store(new, stored[name], name == COMPENSATION)
                 else:
                     library.assign(stored[name], new)
 

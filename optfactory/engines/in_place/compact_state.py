@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping
 
-from optfactory.core.slots import SlotSpec, block_shape, is_range, range_names, working_dtype
+from optfactory.core.slots import (
+    COMPENSATION,
+    SlotSpec,
+    block_shape,
+    is_range,
+    range_names,
+    working_dtype,
+)
 from optfactory.core.variance import MEAN, SQUARE, to_variance
 from optfactory.engines.codes import codes
 from optfactory.engines.in_place.blocks import Blocks
@@ -14,8 +21,8 @@ from optfactory.rules import Array
 def as_floats(
     library: Library, name: str, param: Array, state: Mapping[str, Array], key: str
 ) -> Array:
-    """The values of `state[key]`, which is returned itself unless it holds a code."""
-    if not _is_coded(library, state[key]):
+    """The values of `state[key]`, which is returned itself unless it holds compact state."""
+    if key == COMPENSATION or not _is_coded(library, state[key]):
         return state[key]
     values = _decoded(library, name, param, state, key)
     if not _has_mean(state, key):

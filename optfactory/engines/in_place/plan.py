@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from optfactory.core.bound_rule import BoundRule
+from optfactory.core.bound_rule import ACCUMULATION, BoundRule
 from optfactory.core.contract import check_totals
-from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, working_dtype
+from optfactory.core.slots import COMPENSATION, working_dtype
 from optfactory.engines.in_place.array import ArrayPart
 from optfactory.engines.in_place.library import FREED, Library
 from optfactory.engines.in_place.notices import no_kernel
@@ -58,7 +58,9 @@ def fitted_member(
             raise
         # The parameter was resized while its state held nothing, as an embedding may be.
         state.update(fitted_state(library, bound, options, name, param, {}, layout))
-    if library.dtype(param) not in SIXTEEN_BIT:  # The parameter may have been cast.
+    if bound is not ACCUMULATION and COMPENSATION not in bound.slots(
+        library.dtype(param)
+    ):  # It was cast.
         state.pop(COMPENSATION, None)
     return Member(name, index, param, state, layout, group.whole_sizes.get(name))
 

@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optfactory.core.bound_rule import BoundRule
+from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import trace
-from optfactory.core.slots import DTYPES
+from optfactory.core.slots import COMPENSATION, DTYPES
 from optfactory.engines.in_place.array import ArrayPart, seen_layout
 from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.compact_state import as_floats, encoded
+from optfactory.engines.in_place.compensation import as_code, holds_remainder
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import Part
@@ -45,8 +47,12 @@ def fitted_state(
     param: Array,
     state: Mapping[str, Array],
     layout: ParameterInfo | None = None,
+    keeps_remainder: bool = False,
 ) -> dict[str, Array]:
-    """Return the bound rule's slots for this parameter: those in `state`, conformed, or new."""
+    """Return the bound rule's slots for this parameter: those in `state`, conformed, or new.
+
+    `keeps_remainder` is for loading, when the weights may not be the saved ones yet.
+    """
     check_dtype(name, dtype := library.dtype(param))
     fusable = bound.rule.fusable and library.obstacle(param) is None
     fitted, slots = {}, bound.slots(dtype)
@@ -71,6 +77,11 @@ def fitted_state(
             fitted[key] = library.full(param, shape, spec.dtype, initial)
             if spec.weights:
                 library.assign([fitted[key]], library.pack_one([param]))
+        elif key == COMPENSATION and keeps_remainder and holds_remainder(library, state):
+            fitted[key] = library.conform(held, param, "float32", fusable)
+        elif key == COMPENSATION:
+            held = as_code(library, spec.dtype, param, held)
+            fitted[key] = library.conform(held, param, spec.dtype, fusable)
         else:
             held = as_floats(library, name, param, state, key)
             fitted[key] = library.conform(held, param, spec.dtype, fusable)
@@ -122,7 +133,9 @@ class Engines:
         return kind, reason
 
     def array_kind(self, bound: BoundRule, dtype: str) -> type[Part]:
-        return CompactArrayPart if bound.coded(dtype) else ArrayPart
+        return (
+            CompactArrayPart if bound.works_in_blocks(dtype) and outline(bound).local else ArrayPart
+        )
 
 
 @cache

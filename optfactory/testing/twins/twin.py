@@ -150,7 +150,7 @@ class Twin(ABC):
             whole.append(recipe.clip.kind)
         if whole and _partition(own) != _partition(usual):
             return f"Its layers divide the weights into other tensors, which changes {whole[0]}."
-        if recipe.state_dtype != "float32" and _orders(own) != _orders(usual):
+        if recipe.has_compact_state and _orders(own) != _orders(usual):
             return "Its layers reorder the weights, which changes how state_dtype rounds."
         return None
 

@@ -44,6 +44,7 @@ _FUNCTIONS = ArrayFunctions(
     mx,
     asarray=lambda values, dtype: mx.array(values, dtype_named(dtype)),
     astype=lambda x, dtype: x.astype(dtype_named(dtype)),
+    view=lambda x, dtype: x.view(dtype_named(dtype)),
     is_accelerated=lambda: mx.default_device().type == mx.gpu,
     # MLX cannot branch, and measuring the norm twice would slow every clipped step by a fifth.
     only_if=lambda condition, compute, usual: usual,

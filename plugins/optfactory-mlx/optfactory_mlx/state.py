@@ -114,9 +114,9 @@ class State:
 
     def write(self, arrays: Mapping[str, Any], numbers: Mapping[str, Any]) -> None:
         """Replace these arrays, which may be NumPy's, and these numbers."""
-        specs, entries = self._update.specs, self.entries
+        dtype, entries = self._update.dtype_to_load, self.entries
         new = self.split(entries)[0] if "step" in entries else {}
-        new |= {key: mx.array(x, dtype_named(specs[key].dtype)) for key, x in arrays.items()}
+        new |= {key: mx.array(x, dtype_named(dtype(key, x))) for key, x in arrays.items()}
         for key in arrays.keys() & self._update.counts:
             if new[key].ndim and mx.all(new[key] == new[key][0]):
                 new[key] = new[key][0]

@@ -113,7 +113,7 @@ class CompactPrinter(Printer):
             i: _Loop.NEW_RANGES
             if spec.scope == "block"
             else _Loop.ENCODE
-            if spec.dtype == "int8"
+            if spec.dtype == "int8" and spec.coded
             else _Loop.UPDATE
             for i, spec in enumerate(self.slots)
             if i in self.program.slots and not spec.scalar

@@ -16,6 +16,8 @@ _STORED = {
     "float32": ir.FloatType(),
     "float16": ir.HalfType(),
     "bfloat16": _I16,
+    "int8": ir.IntType(8),
+    "int16": _I16,
     "int64": _I64,
 }
 _WORKING = {"float64": types.float64, "int64": types.int64}
@@ -26,12 +28,16 @@ def _element(builder: Any, dtype: str, address: Any, index: Any) -> Any:
 
 
 def _widen(builder: Any, dtype: str, stored: Any) -> Any:
+    if dtype in ("int8", "int16"):
+        return builder.sitofp(stored, ir.FloatType())
     if dtype == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(stored, _I32), _I32(16)), ir.FloatType())
     return builder.fpext(stored, ir.FloatType()) if dtype == "float16" else stored
 
 
 def _narrow(builder: Any, dtype: str, value: Any) -> Any:
+    if dtype in ("int8", "int16"):
+        return builder.fptosi(value, _STORED[dtype])
     if dtype == "bfloat16":  # To nearest, ties to even. Rounding a NaN could carry into the sign.
         bits = builder.bitcast(value, _I32)
         odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
@@ -64,6 +70,16 @@ def accessors(dtype: str) -> tuple[Any, Any, Any]:
         return working(working), emit
 
     return intrinsic(load), intrinsic(store), intrinsic(rounded)
+
+
+def _view(source: Any, target: Any) -> Any:
+    def view(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.bitcast(args[0], context.get_value_type(target))
+
+        return target(source), emit
+
+    return intrinsic(view)
 
 
 def _select(typing: Any, condition: Any, a: Any, b: Any) -> Any:
@@ -133,6 +149,9 @@ def _swap_float_mode(typing: Any, keep: Any, add: Any) -> Any:
 
     return types.int32(types.int32, types.int32), emit
 
+
+bits_of, from_bits = _view(types.float32, types.int32), _view(types.int32, types.float32)
+"""A float32's bit pattern, and the reverse."""
 
 select = intrinsic(_select)
 """`a if condition else b`, with no branch for the compiler to undo."""

@@ -11,6 +11,7 @@ from string import ascii_letters
 
 from llvmlite import binding
 
+from optfactory.core.integers import INTEGER_INFIX
 from optfactory.core.program import Program
 from optfactory.core.slots import BLOCK, SlotSpec, working_dtype
 from optfactory.core.symbols import INFIX, Symbol
@@ -29,6 +30,12 @@ _OPERATIONS = {
     "narrow": "work({0})",
     "round_float16": "round_param({0})",
     "round_bfloat16": "round_param({0})",
+    **{op: f"int32({{0}} {sign} {{1}})" for op, sign in INTEGER_INFIX.items()},
+    **{f"float_of_{kind}": f"work({kind}({{0}}))" for kind in ("int8", "int16", "int32")},
+    "int_clip": "min(max({0}, {1}), {2})",
+    "int_of": "int32({0})",
+    "bits_of": "bits_of({0})",
+    "from_bits": "from_bits({0})",
 }
 
 _RUN, _LONG_CHUNK, _BYTES_AHEAD = BLOCK, 2**14, 4096
@@ -44,7 +51,7 @@ HEADER = f"""\
 import math
 from math import inf, nan
 from numba import njit
-from numpy import float64, floor, int64
+from numpy import float64, floor, int8, int16, int32, int64
 from optfactory.engines.in_place.cpu.primitives import *
 
 int64s, float64s = pointer_to("int64"), pointer_to("float64")
@@ -70,6 +77,7 @@ from numpy import {{work}} as work
 load_param, store_param, round_param = accessors({{dtype!r}})
 load_grad, _, _ = accessors({{grad_dtype!r}})
 load_slot, store_slot, _ = accessors({{work!r}})
+load_code, store_code, _ = accessors({{code!r}})
 load_counter, store_counter, _ = accessors("float64")
 
 @njit(nogil=True, error_model="numpy", fastmath={{fastmath}})
@@ -141,6 +149,7 @@ class Printer:
             body="\n".join(" " * 12 + line for line in self.body()),
             work=working_dtype(self.dtype),
             dtype=self.dtype,
+            code="int8" if any(x.dtype == "int8" and not x.coded for x in self.slots) else "int16",
             grad_dtype=self.grad_dtype,
             # Reordering lets a sum use vectors. Any other flag could optimise NaN away.
             fastmath="{'reassoc'}" if self.reads else self.update_fastmath,
@@ -156,6 +165,8 @@ class Printer:
                 template = template.replace("work(", "float64(")
             return template.format(*(arg.name for arg in symbol.args))
         (value,) = symbol.args
+        if symbol.op == "slot" and not symbol.scalar:
+            return f"load_{self._kind(value)}(slot{value}, i)"
         return {
             "constant": f"float64({value!r})",
             "number": f"numbers[{value}]",
@@ -163,10 +174,13 @@ class Printer:
             "scale": "scales[row]",
             "grad": "load_grad(grad, i) * factor" if self.clips_units else "load_grad(grad, i)",
             "param": "load_param(param, i)",
-            "slot": f"load_counter(slot{value}, 0)"
-            if symbol.scalar
-            else f"load_slot(slot{value}, i)",
+            "slot": f"load_counter(slot{value}, 0)",
+            "int": f"int32({value})",
+            "position": "int32(i)",
         }[symbol.op]
+
+    def _kind(self, index: int) -> str:
+        return "code" if self.slots[index].dtype in ("int8", "int16") else "slot"
 
     def reading(self) -> list[str]:
         before, each, after = [], [], []
@@ -222,7 +236,7 @@ class Printer:
 
     def store(self, index: int) -> str:
         """The statement that stores one value of a slot."""
-        store = f"store_slot(slot{index}, i, {self.program.slots[index].name})"
+        store = f"store_{self._kind(index)}(slot{index}, i, {self.program.slots[index].name})"
         tests = " | ".join(test.name for test in self._written_only_if(index))
         return f"if {tests}: {store}" if tests else store
 

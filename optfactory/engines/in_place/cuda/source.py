@@ -6,6 +6,7 @@ Only positions and numbers reach the source: no name that a user or plugin chose
 import math
 from collections.abc import Callable, Sequence
 
+from optfactory.core.integers import INTEGER_INFIX
 from optfactory.core.program import Program
 from optfactory.core.slots import BLOCK, SlotSpec, working_dtype
 from optfactory.core.symbols import INFIX, TESTS, Symbol
@@ -44,6 +45,15 @@ _BITS = {
     "smaller": "tl.minimum({0}, {1})",
     "block_max": "tl.max(tl.where({inside}, {0}, -float('inf')), 1, keep_dims=True)",
     "block_min": "tl.min(tl.where({inside}, {0}, float('inf')), 1, keep_dims=True)",
+}
+_INTEGERS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in INTEGER_INFIX.items()},
+    **{f"float_of_int{n}": f"{{0}}.to(tl.int{n}).to(tl.float32)" for n in (8, 16, 32)},
+    "int_clip": "tl.minimum(tl.maximum({0}, {1}), {2})",
+    "int_of": "{0}.to(tl.int32)",
+    "bits_of": "{0}.to(tl.int32, bitcast=True)",
+    "from_bits": "{0}.to(tl.float32, bitcast=True)",
+    "position": "start.to(tl.int32) + offset + i",
 }
 # In float32, Triton's plain forms of these two are approximations.
 _ROUNDED_RIGHT = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
@@ -117,7 +127,7 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
     `grads` has each row's gradient, and `floats` its `given_scalars`.
     """
     work = working_dtype(dtype)
-    operations = OPERATIONS | _BITS | (_ROUNDED_RIGHT if work == "float32" else {})
+    operations = OPERATIONS | _BITS | _INTEGERS | (_ROUNDED_RIGHT if work == "float32" else {})
     specs = {f"slot{index}": spec for index, spec in enumerate(slots) if not spec.scalar}
     columns = {f"slot{index}": FIRST_SLOT + index for index in range(len(slots))}
     dtypes = {name: spec.dtype for name, spec in specs.items() if spec.scope != "block"}
@@ -139,6 +149,8 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
             if symbol.op in operations:
                 names = [operand.name for operand in symbol.operands]
                 value = operations[symbol.op].format(*names, work=work, inside=inside)
+            elif symbol.op == "int":
+                value = f"tl.full((1, 1), {symbol.args[0]}, tl.int32)"
             else:
                 array = f"slot{symbol.args[0]}" if symbol.op == "slot" else symbol.op
                 value = "tl.load({}, {}).to(tl.{})".format(*place(array), work)

@@ -52,7 +52,9 @@ def first_use_fault(
                     _trial(x, library, bound, settings, like, grad_dtype, skips)
                     for x in (kind, JoinedPart)
                 )
-                _faults[key] = _difference(found, expected, bound.state_dtype != "float32")
+                _faults[key] = _difference(
+                    found, expected, bound.works_in_blocks(library.dtype(like))
+                )
         except Exception as error:  # A compiler or a driver can fail in any way.
             cause = str(error).strip().partition("\n")[0]
             _faults[key] = f"it cannot run ({type(error).__name__}: {cause})"
@@ -116,7 +118,9 @@ def _trial(
     states = [expanded(library, "scratch", member.param, member.state) for member in members]
     for name in states[0]:
         results[name] = torch.cat([state[name].flatten().float() for state in states])
-    results["weights"] = torch.cat(params).float() + results.pop(COMPENSATION, 0.0) - first
+    weights = bound.exact_weights(library.xp, dtype, torch.cat(params), results)
+    results.pop(COMPENSATION, None)
+    results["weights"] = weights.float() - first
     ends = (end for buffer in buffers for end in (buffer[:_GUARD], buffer[-_GUARD:]))
     return {"guards": torch.cat([end.float() for end in ends]), **results}
 

@@ -41,7 +41,8 @@ class DeviceEngines(Engines):
     def array_kind(self, bound: BoundRule, dtype: str) -> type[Part]:
         if not self.resident:
             return super().array_kind(bound, dtype)
-        return JoinedPart if outline(bound).pointwise or bound.coded(dtype) else DeviceArrayPart
+        joins = outline(bound).pointwise or (outline(bound).local and bound.works_in_blocks(dtype))
+        return JoinedPart if joins else DeviceArrayPart
 
     def kernel(
         self,
