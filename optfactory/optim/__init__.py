@@ -50,9 +50,11 @@ class AdaBelief(base.RuleOptimizer):
     """Adam on the gradient's variance around its average (Zhuang et al., 2020).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m = beta1 * m + (1 - beta1) * g
         s = beta2 * s + (1 - beta2) * (g - m)^2 + eps_root
         w -= lr * m / (1 - beta1^t) / (sqrt(s / (1 - beta2^t)) + eps)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -102,10 +104,12 @@ class Adadelta(base.DropIn, native.classes.Adadelta):
     """Adadelta (Zeiler, 2012).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         v = rho * v + (1 - rho) * g^2
         d = sqrt(u + eps) / sqrt(v + eps) * g
         u = rho * u + (1 - rho) * d^2
         w -= lr * d
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -213,8 +217,10 @@ class Adagrad(base.DropIn, native.classes.Adagrad):
     """Adagrad (Duchi, Hazan and Singer, 2011).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         s = s + g^2
         w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -270,9 +276,11 @@ class Adam(base.DropIn, native.classes.Adam):
     """Adam (Kingma and Ba, 2015).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2           (amsgrad: the largest v so far is used)
         w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -335,9 +343,11 @@ class Adamax(base.DropIn, native.classes.Adamax):
     """Adam with the infinity norm (Kingma and Ba, 2015).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m = beta1 * m + (1 - beta1) * g
         u = max(beta2 * u, |g| + eps)
         w -= lr / (1 - beta1^t) * m / u
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -391,9 +401,11 @@ class AdamW(Adam, native.classes.AdamW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2           (amsgrad: the largest v so far is used)
         w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -674,8 +686,10 @@ class Lion(base.RuleOptimizer):
     """Evolved sign momentum (Chen et al., 2023).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         w -= lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -778,10 +792,12 @@ class NAdam(base.DropIn, native.classes.NAdam):
     """Adam with Nesterov momentum (Dozat, 2016).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m, v as in Adam
         mu(t) = beta1 * (1 - 0.96^(t * momentum_decay) / 2),  P = mu(1) * ... * mu(t)
         n = (1 - mu(t)) / (1 - P) * g + mu(t + 1) / (1 - P * mu(t + 1)) * m
         w -= lr * n / (sqrt(v / (1 - beta2^t)) + eps)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -911,10 +927,12 @@ class RAdam(base.DropIn, native.classes.RAdam):
     """Rectified Adam (Liu et al., 2020).
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         m, v as in Adam
         L = 2 / (1 - beta2) - 1,  n = L - 2 * t * beta2^t / (1 - beta2^t)
         r = sqrt((n - 4) * (n - 2) * L / ((L - 4) * (L - 2) * n))
         w -= lr * m / (1 - beta1^t) * (r * sqrt(1 - beta2^t) / (sqrt(v) + eps) if n > 5 else 1)
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -971,10 +989,12 @@ class RMSprop(base.DropIn, native.classes.RMSprop):
     """RMSprop (Tieleman and Hinton, 2012), with optional momentum and centering.
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         v = rho * v + (1 - rho) * g^2
         a = rho * a + (1 - rho) * g                 (centered only: v - a^2 is used for v)
         b = momentum * b + g / (sqrt(v) + eps)
         w -= lr * b
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
@@ -1142,8 +1162,10 @@ class SGD(base.DropIn, native.classes.SGD):
     """Stochastic gradient descent, with optional momentum.
 
     Formula:
+        g += weight_decay * w                       (unless decoupled_weight_decay)
         b = momentum * b + (1 - dampening) * g      (b = g on the first update with momentum)
         w -= lr * b                                 (Nesterov: lr * (g + momentum * b))
+        w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
 
     Args:
         params: Parameters, named parameters or group dicts.
