@@ -113,6 +113,12 @@ def test_an_injected_number_wins_outside_jit_too():
     assert tx.update(params, state, params)[0]["w"].tolist() == [-0.25] * 2
 
 
+def test_injecting_a_number_leaves_the_tree_of_the_state_as_it_is():
+    make = ours("adam")
+    inner = optax.inject_hyperparams(lambda b1: make(0.1, b1=b1))(0.5).init(tree()).inner_state
+    assert_close(inner, make(0.1, b1=0.5).init(tree()), 0)
+
+
 def test_an_injected_beta_that_bfloat16_rounds_to_one_is_refused():
     tx = optax.inject_hyperparams(lambda b2: ours("adam")(0.1, b2=b2))(0.999)
     with pytest.raises(of.OptFactoryError, match="b2: Expected a number"):

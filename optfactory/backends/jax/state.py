@@ -13,6 +13,7 @@ from optfactory.backends.jax.parameters import with_paths
 from optfactory.core.slots import COMPENSATION
 from optfactory.engines.functional.functions import dtype_name
 from optfactory.errors import ArgumentError, StateError, at, unknown
+from optfactory.recipe.model import Recipe
 
 
 class State(NamedTuple):
@@ -55,9 +56,14 @@ def assemble(layout: Layout, arrays: Mapping[str, Any], numbers: Mapping[str, An
                 leaves[spec.slot] = [optax.MaskedNode()] * len(update.infos)
             leaves[spec.slot][spec.position] = arrays[key]
     numbers = {**numbers, **update.scheduled(arrays)}
-    shared |= {LEFT + name: own(numbers[name]) for name in ("lr", *update.recipe.schedules)}
+    shared |= {LEFT + name: own(numbers[name]) for name in ("lr", *_watched(update.recipe))}
     hyperparams = {name: own(x) for name, x in {"learning_rate": numbers["lr"], **numbers}.items()}
     return State(hyperparams, {n: treedef.unflatten(x) for n, x in leaves.items()}, shared)
+
+
+def _watched(recipe: Recipe) -> list[str]:
+    """The scheduled numbers that no one may write. An injected one adds no key to the state."""
+    return [name for name, spec in recipe.schedules.items() if getattr(spec, "sampled", True)]
 
 
 def _strongly_typed(array: Any) -> Any:
@@ -97,14 +103,14 @@ def disassemble(
         arrays[key] = unclaimed.pop(place, None)
         if arrays[key] is None or jnp.shape(arrays[key]) != spec.shape:
             raise _misfit(place, "is missing or has another shape")
-    others = {CONFLICT, *(LEFT + name for name in ("lr", *update.recipe.schedules))}
+    others = {CONFLICT, *(LEFT + name for name in ("lr", *_watched(update.recipe)))}
     if odd := unclaimed.keys() ^ (others | {READING} if layout.marked else others):
         raise _misfit(min(odd, key=str), "is missing or has no use")
     numbers = _numbers(state.hyperparams, [*names, "learning_rate"], update.wide)
     alias = numbers.pop("learning_rate")
     numbers["lr"] = jnp.where(alias != shared[LEFT + "lr"], alias, numbers["lr"])
     arrays[CONFLICT] = jnp.reshape(shared[CONFLICT], ())
-    for name in update.recipe.schedules:
+    for name in _watched(update.recipe):
         arrays[CONFLICT] = arrays[CONFLICT] | (numbers[name] != shared[LEFT + name])
     return layout, arrays, numbers
 
