@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +87,7 @@ def restore_checkpoint(tx: Any, saved: Any, *, state: Any, params: Any = None) -
         return is_state(node) or (isinstance(node, dict) and node.keys() == set(State._fields))
 
     found = [x for x in jax.tree.leaves(saved, is_leaf=is_saved_state) if is_saved_state(x)]
-    run = run_of(tx)
+    run = cast("JaxRun", run_of(tx))
     snapshot = run.snapshot([x if is_state(x) else State(**x) for x in found])
     state = run.restore(snapshot, run.regroup(snapshot.former, state))
     if snapshot.former:
