@@ -260,10 +260,6 @@ def pipeline_stage():
     return refusal(lambda: of.build(FULL, fully_shard(make_model(), mesh=stage)))
 
 
-def int8_state():
-    return refusal(lambda: of.build("adam", WRAPPERS["fsdp"](make_model()), state_dtype="int8"))
-
-
 def main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -273,7 +269,7 @@ def main(rank, folder):
         *[(run, *arguments) for arguments in RUNS],
         *[(case,) for case in (one_value_each, partial_gradient, overflow_on_one_rank)],
         *[(case,) for case in (sharded_after_building, broadcast_from_rank_0)],
-        *[(case,) for case in (zero_redundancy, pipeline_stage, int8_state)],
+        *[(case,) for case in (zero_redundancy, pipeline_stage)],
         *[(evaluated, name, "fsdp") for name in ("wrapped", "wrapped muon")],
         *[(sharded_matrices.trained, *arguments) for arguments in sharded_matrices.CASES],
         *[(sharded_matrices.resumed, folder, name) for name in sharded_matrices.RESUMED],

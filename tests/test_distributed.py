@@ -142,10 +142,6 @@ def test_a_pipeline_stage_refuses_global_clipping(results):
     assert all("leaves out some ranks" in message for message in results("pipeline_stage"))
 
 
-def test_int8_state_is_refused_for_shards(results):
-    assert all("could not reshard" in message for message in results("int8_state"))
-
-
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("saved_after", [0, 3])
 def test_checkpointing_changes_nothing_even_before_the_first_step(tmp_path, flatten, saved_after):

@@ -90,6 +90,8 @@ class Run(Evaluator, ABC):
     """
 
     observers: list[Observer]
+    takes_deferred = False
+    """Whether `restore` calls `np.asarray` on each slot, so that a file is read as it goes."""
 
     @property
     def framework(self) -> str:

@@ -287,6 +287,8 @@ class EagerRun(Run):
         snapshot.frozen = {i: info for i, info in given if info.name not in snapshot.slots}
         return snapshot
 
+    takes_deferred = True
+
     def restore(self, snapshot: Snapshot, state: Any) -> None:
         library = self.library
         self.write_scheduled(self.scheduled())

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.deferred import deferred, rearranged
 from optfactory.backends.extras import packed, unpacked
-from optfactory.core.slots import slot_names
+from optfactory.core.slots import is_range, slot_names
 from optfactory.engines.functional.functions import NUMPY
-from optfactory.engines.in_place.compact_state import expanded
+from optfactory.engines.in_place.compact_state import expanded_dtype, expanded_slot
 from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.two_reals import as_real, is_complex
@@ -32,9 +36,7 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
                     library.as_real(param),
                     {k: as_real(library, x) for k, x in own.items()},
                 )
-            if bound.state_dtype != "float32":
-                own = expanded(library, name, param, own)
-            arrays = {key: library.to_numpy(array) for key, array in own.items()}
+            arrays = {k: _on_host(library, name, param, own, k) for k in own if not is_range(k)}
             snapshot.slots[name] = _turned(arrays, group, name, ParameterInfo.to_canonical)
             snapshot.options[name], snapshot.switches[name] = numbers, dict(bound.switches)
     as_stored = {name for group in groups if not _turns(group) for name in group.names}
@@ -44,12 +46,22 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
     ]
 
 
+def _on_host(library: Library, name: str, param: Array, own: dict[str, Array], key: str) -> Any:
+    if not (shape := tuple(getattr(own[key], "shape", ()))):
+        return library.to_numpy(expanded_slot(library, name, param, own, key))
+    return deferred(
+        shape,
+        expanded_dtype(library, param, own, key),
+        lambda: library.to_numpy(expanded_slot(library, name, param, own, key)),
+    )
+
+
 def saved_slots(
     snapshot: Snapshot, library: Library, group: GroupTensors, name: str, param: Array
 ) -> dict[str, Array]:
     """One parameter's slots, as the library's arrays in the parameter's layout."""
     saved = _turned(snapshot.slots.get(name, {}), group, name, ParameterInfo.to_stored)
-    return {key: library.from_numpy(values, param) for key, values in saved.items()}
+    return {key: library.from_numpy(np.asarray(values), param) for key, values in saved.items()}
 
 
 def saved_extras(snapshot: Snapshot, library: Library, name: str, like: Array) -> dict[Any, Any]:
@@ -71,4 +83,5 @@ def _turned(
         return arrays
     # A slot with a shape of its own is in PyTorch's layout already.
     own = {key for key, slot in group.settings.rule.state.items() if slot.shape}
-    return {k: turn(info, NUMPY, x) if x.ndim and k not in own else x for k, x in arrays.items()}
+    turn = partial(turn, info, NUMPY)
+    return {k: rearranged(x, turn) if x.ndim and k not in own else x for k, x in arrays.items()}

@@ -187,6 +187,8 @@ class TracedRun(Run):
         main = self._floats({**hyperparams, **update.scheduled(arrays, True)})
         return to_snapshot(update, {key: self.to_numpy(x) for key, x in arrays.items()}, main)
 
+    takes_deferred = True
+
     def restore(self, snapshot: Snapshot, state: Any) -> Any:
         update, _, hyperparams = self.read(state)
         arrays = to_arrays(update, snapshot)

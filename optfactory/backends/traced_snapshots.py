@@ -1,16 +1,18 @@
 """The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.deferred import deferred, rearranged
 from optfactory.core.compensation import from_code
-from optfactory.core.slots import COMPENSATION, GRAD_SUM, MICRO_BATCHES
+from optfactory.core.slots import COMPENSATION, GRAD_SUM, MICRO_BATCHES, working_dtype
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.functions import NUMPY
-from optfactory.engines.functional.layout import Bucket
+from optfactory.engines.functional.layout import Bucket, Pack
 from optfactory.engines.functional.operands import Trace
 from optfactory.engines.functional.update import TracedUpdate
 from optfactory.rules import Array, Namespace
@@ -20,20 +22,22 @@ def to_snapshot(
     update: TracedUpdate, arrays: Mapping[str, Array], main: Mapping[str, float]
 ) -> Snapshot:
     """Unpack and decode the state. `main` holds the main optimizer's numbers as they stand."""
-    arrays, options = dict(arrays), _options(update, main)
-    for coder, keys in _coders(update):
-        stored = {name: arrays.pop(key) for name, key in keys.items()}
-        arrays |= {keys[name]: x.array for name, x in coder.decoded(stored).items()}
+    options = _options(update, main)
     slots: dict[str, dict[str, Any]] = {name: {} for name in options}
     switches: dict[str, dict[str, Any]] = {}
     for bucket in update.buckets:
         switches |= {update.infos[p].name: dict(bucket.bound.switches) for p in bucket.positions}
-        for name, slot in bucket.slots.items():
+        stored: dict[int, dict[str, Array]] = {position: {} for position in bucket.positions}
+        for name in bucket.slots:
             for position, part in _parts(bucket, name, arrays):
-                info = update.infos[position]
-                slots[info.name][name] = np.asarray(
-                    info.to_canonical(NUMPY, part) if slot.scope == "element" else part
-                )
+                stored[position][name] = np.asarray(part)
+        for position, own in stored.items():
+            info = update.infos[position]
+            for name in (name for name in own if bucket.slots[name].scope != "block"):
+                x = _decoded(update, bucket, own, name) if bucket.slots[name].coded else own[name]
+                if bucket.slots[name].scope == "element":
+                    x = rearranged(x, partial(info.to_canonical, NUMPY))
+                slots[info.name][name] = x
     infos = [info for info in update.original_infos if info.name in options]
     progress = {name: arrays[name].item() for name in update.progress}
     progress["skips"] = max(progress["skips"], 0)  # Below zero, it records a fault.
@@ -47,7 +51,25 @@ def _parts(bucket: Bucket, name: str, arrays: Mapping[str, Array]) -> Iterator[t
         yield from zip(bucket.positions, arrays[f"{bucket.key}:{name}"].astype(float), strict=True)
     for pack in bucket.packs:
         if (key := f"{pack.key}:{name}") in arrays:
-            yield from zip(pack.positions, pack.split(NUMPY, arrays[key]), strict=True)
+            is_range = bucket.slots[name].scope == "block"
+            split = pack.split_ranges if is_range else partial(pack.split, NUMPY)
+            yield from zip(pack.positions, split(arrays[key]), strict=True)
+
+
+def _decoded(update: TracedUpdate, bucket: Bucket, stored: Mapping[str, Array], name: str) -> Array:
+    """One compact slot of one parameter, as floats."""
+
+    def decode() -> Array:
+        coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, [shape])
+        if not bucket.bound.stores_variance:  # Each slot stands alone.
+            coder.specs = {name: coder.specs[name]}
+        return np.asarray(coder.decoded(stored)[name].array)
+
+    shape, is_wide = (
+        stored[name].shape,
+        bucket.slots[name].variance and bucket.slots[name].dtype == "int8",
+    )
+    return deferred(shape, "float64" if is_wide else working_dtype(bucket.dtype), decode)
 
 
 def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
@@ -68,22 +90,22 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
         if array is None or (spoilt and name in (GRAD_SUM, MICRO_BATCHES)):
             shape = slot.shape(info.canonical_shape or (), info.stack) or ()
             array = np.full(shape, bucket.bound.initial_value(slot, bucket.group.optimizer.options))
+        array = np.asarray(array)
         return info.to_stored(NUMPY, array) if slot.scope == "element" else array
 
     for bucket in update.buckets:
         for name, slot in bucket.slots.items():
             if slot.scalar:
                 arrays[f"{bucket.key}:{name}"] = [saved(bucket, p, name) for p in bucket.positions]
-            for pack in bucket.packs:
-                if (key := f"{pack.key}:{name}") in update.specs and slot.scope != "block":
+        for pack in bucket.packs:  # Each is encoded before the next is read.
+            values = {}
+            for name, slot in bucket.slots.items():
+                if f"{pack.key}:{name}" in update.specs and slot.scope != "block":
                     parts = [saved(bucket, p, name) for p in pack.positions]
                     parts = _alike(parts, slot.dtype) if name == COMPENSATION else parts
-                    arrays[key] = pack.join(NUMPY, parts)
-    for coder, keys in _coders(update):
-        specs = {name: update.specs[key] for name, key in keys.items()}
-        blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
-        values = {name: arrays[key] for name, key in keys.items() if key in arrays}
-        arrays |= {keys[name]: x.array for name, x in coder.encoded(values, blank, None).items()}
+                    values[name] = pack.join(NUMPY, parts)
+            for name, x in (values | _encoded(update, bucket, pack, values)).items():
+                arrays[f"{pack.key}:{name}"] = x
     return {key: np.array(x, update.dtype_to_load(key, x)) for key, x in arrays.items()}
 
 
@@ -98,13 +120,18 @@ def _alike(parts: list[Array], mode: str) -> list[Array]:
     ]
 
 
-def _coders(update: TracedUpdate) -> Iterator[tuple[PackCoder, dict[str, str]]]:
-    """For each pack with compact state: its coder on the host, and its arrays' keys by slot."""
-    for bucket in update.buckets:
-        names = [name for name, x in bucket.slots.items() if x.coded or x.scope == "block"]
-        for pack in bucket.packs if names else ():
-            coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, pack.shapes)
-            yield coder, {name: f"{pack.key}:{name}" for name in names}
+def _encoded(
+    update: TracedUpdate, bucket: Bucket, pack: Pack, values: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The arrays that hold a pack's compact slots."""
+    names = [name for name, x in bucket.slots.items() if x.coded or x.scope == "block"]
+    if not names:
+        return {}
+    coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, pack.shapes)
+    specs = {name: update.specs[f"{pack.key}:{name}"] for name in names}
+    blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+    coded = {name: x for name, x in values.items() if name in specs}
+    return {name: x.array for name, x in coder.encoded(coded, blank, None).items()}
 
 
 def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:

@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from optfactory.backends.deferred import deferring
 from optfactory.backends.evaluation import SAVED_KEYS, TRAINING
 from optfactory.control import run_of
 from optfactory.errors import StateError, at
@@ -36,7 +40,7 @@ def save_state(opt: Any, path: str | os.PathLike[str], *, state: Any = None) -> 
         >>> of.save_state(of.build("adamw", model), "adamw.safetensors")
     """
     run, path = run_of(opt), file.checked_path(path)
-    with at(source=path):
+    with at(source=path), deferring():
         snapshot = replace(run.snapshot(state), framework=run.framework)
         for name, arrays in run.kept_on_host().items():
             snapshot.slots[name] |= arrays
@@ -76,11 +80,11 @@ def load_state(
         >>> of.load_state(of.build("adamw", model, lr=0.01), "first.safetensors", new_recipe=True)
     """
     run, path = run_of(opt), file.checked_path(path)
-    with at(source=path):
+    with at(source=path), deferring(), ExitStack() as files:
         run.check_loadable()
         with at("skip"):
             globs = () if skip in (None, (), []) else Texts(None, "").check(skip)
-        recipe, saved, intact = file.read(path)
+        recipe, saved, intact = file.read(path, files)
         (check_same_optimizer if new_recipe else check_same_recipe)(recipe, run.recipe)
         run.check_params(params, any(TRAINING in own for own in saved.slots.values()))
         if saved.framework != run.framework:
@@ -107,9 +111,12 @@ def load_state(
             if running.former:
                 warn_of_former_reading()
             weights = {
-                name: {key: own.pop(key) for key in SAVED_KEYS if key in own}
+                name: {key: np.asarray(own.pop(key)) for key in SAVED_KEYS if key in own}
                 for name, own in snapshot.slots.items()
             }
+            if not run.takes_deferred:
+                for own in snapshot.slots.values():
+                    own.update({key: np.asarray(x) for key, x in own.items()})
             return run.load_training_weights(weights, run.restore(snapshot, state), params)
         except BaseException:
             if running.former != before.former:

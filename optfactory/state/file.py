@@ -4,14 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
-from itertools import chain
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.deferred import Deferred
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.compensation import CODE_BITS
@@ -19,8 +19,7 @@ from optfactory.core.progress import COUNTERS
 from optfactory.core.slots import COMPENSATION, COUNTS, GRAD_SUM, MICRO_BATCHES
 from optfactory.errors import ArgumentError, StateError, shown
 from optfactory.recipe.parameters import ParameterInfo
-from optfactory.state import checksum
-from optfactory.state.writing import write_atomically
+from optfactory.state import checksum, tensors
 
 FORMAT, VERSION = "optfactory-state", 1
 MAX_HEADER_BYTES = 100_000_000
@@ -35,11 +34,14 @@ def checked_path(path: Any) -> str:
 
 def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
     """Replace the file at `path` in one step."""
-    arrays = {f"progress/{key}": np.array(x, np.float64) for key, x in snapshot.progress.items()}
+    arrays: dict[str, Any] = {
+        f"progress/{key}": np.array(x, np.float64) for key, x in snapshot.progress.items()
+    }
     parameters = []
     for info in snapshot.infos:
         slots = snapshot.slots.get(info.name, {})
-        arrays |= {_key(info.name, slot): np.asarray(x) for slot, x in slots.items()}
+        for slot, x in slots.items():
+            arrays[_key(info.name, slot)] = x if isinstance(x, Deferred) else np.asarray(x)
         parameters.append(
             {
                 **_entry(info),
@@ -60,10 +62,8 @@ def write(path: str, recipe: dict[str, Any], snapshot: Snapshot) -> None:
         "overflowed": json.dumps(snapshot.overflowed),
         "extras": _extras_as_text(snapshot, arrays),
     }
-    arrays = {key: _as_stored(array) for key, array in arrays.items()}
-    metadata["checksum"] = checksum.of(arrays, metadata)
     try:
-        write_atomically(path, _pieces(arrays, metadata))
+        tensors.write(path, arrays, metadata, MAX_HEADER_BYTES)
     except OSError as error:
         raise StateError(f"The state cannot be written: {error.strerror or error}.") from error
 
@@ -80,10 +80,6 @@ def _extras_as_text(snapshot: Snapshot, arrays: dict[str, Any]) -> str:
         return {"tensor": key}
 
     return json.dumps([snapshot.groups, snapshot.extras, snapshot.shared_extras], default=stored)
-
-
-def _as_stored(array: Any) -> Any:
-    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 
 def _entry(info: ParameterInfo) -> dict[str, Any]:
@@ -108,39 +104,19 @@ def _info(entry: Any) -> ParameterInfo:
     )
 
 
-def _pieces(arrays: dict[str, Any], metadata: dict[str, str]) -> Iterator[memoryview]:
-    """The bytes of a safetensors file. That library writes only whole files, or copies of all."""
-    header: dict[str, Any] = {"__metadata__": metadata}
-    keys, end = sorted(arrays, key=lambda key: -arrays[key].itemsize), 0  # So each is aligned.
-    for key in keys:
-        array = arrays[key]
-        offsets = [end, end := end + array.nbytes]
-        dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        header[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER_BYTES:
-        raise StateError(
-            f"The names and descriptions of {len(arrays):,} tensors take {len(text):,} bytes, and "
-            f"safetensors reads at most {MAX_HEADER_BYTES:,}. Use the framework's own checkpoint."
-        )
-    values = (arrays[key].reshape(-1).view(np.uint8).data for key in keys)
-    return chain([memoryview(len(text).to_bytes(8, "little") + text)], values)
-
-
-def read(path: str) -> tuple[dict[str, Any], Snapshot, bool]:
+def read(path: str, files: ExitStack) -> tuple[dict[str, Any], Snapshot, bool]:
     """Return the recipe as plain data, the state, and whether it has its checksum's contents.
 
-    The arrays are new.
+    The arrays are new or deferred, and `files` keeps the file open for the latter.
     """
     try:
-        open(path, "rb").close()  # For the system's own account of a missing file.
+        file = files.enter_context(open(path, "rb"))
         with safe_open(path, framework="numpy") as opened:
             metadata = opened.metadata() or {}
             _check_version(metadata)
-            arrays = {key: opened.get_tensor(key) for key in opened.keys()}
+        arrays, digests = tensors.read(file)
         recipe = _typed(json.loads(metadata["recipe"]), dict)
-        return recipe, _snapshot(metadata, arrays), checksum.holds(arrays, metadata)
+        return recipe, _snapshot(metadata, arrays), checksum.holds(digests, metadata)
     except StateError:
         raise
     except OSError as error:
@@ -177,7 +153,7 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         if array.dtype.kind != "f" and not (key.startswith("extras/") or _is_code(key, array)):
             raise ValueError(f"{shown(key)} is {array.dtype}, not floating-point")
     progress = {
-        key.removeprefix("progress/"): array.item()
+        key.removeprefix("progress/"): np.asarray(array).item()
         for key, array in arrays.items()
         if key.startswith("progress/")
     }
@@ -191,11 +167,11 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
         snapshot.infos.append(info)
         slots = snapshot.slots[name] = {slot: arrays[_key(name, slot)] for slot in entry["slots"]}
         for counter in slots.keys() & COUNTS:
-            _count(_key(name, counter), slots[counter].item())
+            _count(_key(name, counter), np.asarray(slots[counter]).item())
         if (GRAD_SUM in slots) != (MICRO_BATCHES in slots):
             raise ValueError(f"{shown(name)} has only half of an accumulation window")
         if slots.keys() & SAVED_KEYS:
-            _count(_key(name, FINGERPRINT), slots[FINGERPRINT].item())
+            _count(_key(name, FINGERPRINT), np.asarray(slots[FINGERPRINT]).item())
             if slots[TRAINING].shape not in (info.shape, (*(info.shape or ()), 2)):  # Or complex.
                 raise ValueError(f"the training weights of {shown(name)} have another shape")
         snapshot.switches[name] = _typed(entry.get("switches", {}), dict)
@@ -223,7 +199,11 @@ def _snapshot(metadata: dict[str, str], arrays: dict[str, Any]) -> Snapshot:
 def _overflowed(metadata: dict[str, str], snapshot: Snapshot) -> bool:
     if "overflowed" in metadata:
         return metadata["overflowed"] == "true"
-    return snapshot.framework == "pytorch" and sums_hold_nan(snapshot.slots.values())
+    windows = (
+        {key: np.asarray(slots[key]) for key in (GRAD_SUM, MICRO_BATCHES) if key in slots}
+        for slots in snapshot.slots.values()
+    )
+    return snapshot.framework == "pytorch" and sums_hold_nan(windows)
 
 
 def _ordered(metadata: dict[str, str], infos: list[ParameterInfo]) -> bool | None:

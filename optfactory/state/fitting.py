@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
+from optfactory.backends.deferred import rearranged
 from optfactory.backends.evaluation import SAVED_KEYS
 from optfactory.backends.saved_windows import check_window
 from optfactory.core.slots import STEP, needed_names, slot_names
@@ -97,8 +98,12 @@ def _relaid(
     """If the file took the parameter to be laid out as `earlier`, put its slots in `new`'s."""
     if old.shape != earlier.canonical_shape or old.name not in saved.slots:
         return old
+
+    def turn(x: Any) -> Any:
+        return new.to_canonical(NUMPY, earlier.to_stored(NUMPY, x))
+
     saved.slots[old.name] = {
-        key: new.to_canonical(NUMPY, earlier.to_stored(NUMPY, x)) if x.shape == old.shape else x
+        key: rearranged(x, turn) if x.shape == old.shape else x
         for key, x in saved.slots[old.name].items()
     }
     return replace(old, shape=new.canonical_shape)

@@ -5,7 +5,7 @@ import secrets
 import stat
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -15,8 +15,8 @@ _STRETCH = 2**23
 """How many bytes the disk is handed at a time."""
 
 
-def write_atomically(path: str, pieces: Iterable[memoryview]) -> None:
-    """Write a new file beside `path`, and rename it.
+def write_atomically(path: str, pieces: Iterable[memoryview], head: Callable[[], bytes]) -> None:
+    """Write a new file beside `path`, put `head()` over its first bytes, and rename it.
 
     If that replaces a file, the new one is on the disk first. If not, nothing can be lost, and a
     thread does the waiting.
@@ -34,6 +34,9 @@ def write_atomically(path: str, pieces: Iterable[memoryview]) -> None:
                     with suppress(OSError):  # Some file systems have no permissions.
                         os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
                 _write(file, pieces, replaces)
+                file.seek(0)
+                file.write(head())
+                file.flush()
                 if replaces or os.name != "posix":  # Windows renames no file that is open.
                     os.fsync(file.fileno())
                 else:
@@ -67,7 +70,6 @@ def _write(file: BinaryIO, pieces: Iterable[memoryview], hurry: bool) -> None:
                 with suppress(OSError):
                     os.posix_fadvise(file.fileno(), handed, 0, os.POSIX_FADV_DONTNEED)
                 handed = written
-    file.flush()
 
 
 def _finish(pending: ExitStack, path: str) -> None:

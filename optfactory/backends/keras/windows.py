@@ -34,5 +34,5 @@ def make_portable(snapshot: Snapshot, accumulate: int) -> None:
         snapshot.overflowed = True
         snapshot.progress["micro_batches"] += accumulate
         for slots in snapshot.slots.values():
-            slots[GRAD_SUM] = np.full_like(slots[GRAD_SUM], np.nan)
+            slots[GRAD_SUM] = np.full(slots[GRAD_SUM].shape, np.nan, slots[GRAD_SUM].dtype)
             slots[MICRO_BATCHES] = np.array(1.0)

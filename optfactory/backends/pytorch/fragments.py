@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from optfactory.backends.pytorch.exchange import gathering_order
 from optfactory.backends.pytorch.sharding import is_dtensor
 from optfactory.backends.pytorch.tensors import VERSION
 from optfactory.backends.pytorch.trainers import caller
@@ -43,10 +44,10 @@ def check_parameter(recipe: Recipe, bound: BoundRule, name: str, param: Any) -> 
             raise TargetError(f"The parameter {name!r} is a partial sum. Redistribute it first.")
         if param.device_mesh.get_coordinate() is None:
             raise TargetError(f"The parameter {name!r} is on a mesh that lacks this rank.")
-        if bound.state_dtype == "int8":
+        if bound.state_dtype == "int8" and gathering_order(param) is None:
             raise TargetError(
-                f"The parameter {name!r} is a DTensor, and a checkpoint could not reshard the "
-                "blocks of its int8 state. Use state_dtype='bfloat16'."
+                f"The parameter {name!r} is sharded in a way for which a checkpoint could not "
+                "reshard the blocks of int8 state. Use state_dtype='bfloat16'."
             )
     elif library := cut_by(param):
         needs = {

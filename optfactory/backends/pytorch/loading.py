@@ -25,7 +25,8 @@ from optfactory.backends.pytorch.pairing import Match, pair
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import loop_settings, read_notes
 from optfactory.backends.pytorch.scales import next_floor
-from optfactory.backends.pytorch.sharding import is_distributed
+from optfactory.backends.pytorch.shard_blocks import from_saved
+from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
 from optfactory.backends.pytorch.takeover import (
     check_formula,
     keep_differences,
@@ -34,6 +35,7 @@ from optfactory.backends.pytorch.takeover import (
     torch_may_have_trained,
 )
 from optfactory.backends.saved_windows import sums_hold_nan
+from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.slots import COMPENSATION, COUNTS, STEP, needed_names, slot_names
 from optfactory.errors import OptFactoryWarning, StateError, shown
@@ -119,6 +121,9 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
             }
             if COMPENSATION in slots:
                 slots[COMPENSATION] = as_saved(slots[COMPENSATION], modes[key])
+            in_shards = is_dtensor(param) and outline(own.bound).local
+            shards = notes.get("shards", ())
+            slots = from_saved(run.library, name, slots, shards, param if in_shards else None)
             if slots or run.state.get(param):
                 states[param] = _state(run, own, name, param, slots) | others
             elif others:

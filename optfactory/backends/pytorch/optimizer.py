@@ -15,6 +15,7 @@ from torch.optim import optimizer as base
 from optfactory.backends.pytorch.callbacks import join_trainer
 from optfactory.backends.pytorch.frozen import OPTIMIZERS
 from optfactory.backends.pytorch.groups import METADATA, native_values, params_of
+from optfactory.backends.pytorch.guard import guarded
 from optfactory.backends.pytorch.loading import Staged, stage
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
@@ -138,7 +139,7 @@ class Optimizer(torch.optim.Optimizer):
         left = {p: self.state.pop(p) for p in self.state.keys() - held if torch.is_tensor(p)}
         try:
             with self.register_state_dict_post_hook(lambda _, x: finish(run, x), prepend=True):
-                return super().state_dict()
+                return guarded(super().state_dict())
         finally:
             self.state.update(left)
 
@@ -167,7 +168,9 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_pre_hook(before),
             self.register_load_state_dict_post_hook(after, prepend=True),
         ):
-            super().load_state_dict(state_dict)
+            super().load_state_dict(
+                dict(state_dict) if isinstance(state_dict, dict) else state_dict
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         self.optfactory_run.catch_up()  # The groups show the progress, and come first.

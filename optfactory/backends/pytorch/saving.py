@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
-from optfactory.backends.pytorch import compensation
+from optfactory.backends.pytorch import compensation, shard_blocks
 from optfactory.backends.pytorch.groups import METADATA, params_of
+from optfactory.backends.pytorch.guard import guard_groups
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
 from optfactory.backends.pytorch.trainers import is_called_by
-from optfactory.core.slots import is_range, slot_names
+from optfactory.core.slots import slot_names
 from optfactory.recipe.model import Recipe
 from optfactory.rules.sgd import UNSTARTED
 
@@ -22,12 +23,15 @@ _SAVED = ("optimizer", "convention", "scheduled", "lr_factor")
 
 def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     """Add the counters and notes, and leave out what torch.optim would not have."""
+    shards: list[Any] = []
     for key in params_of(saved["param_groups"]):
         if state := saved["state"].get(key):
+            state = shard_blocks.to_save(state, shards) if is_distributed() else state
             saved["state"][key] = _shared_or_copied(state)
         else:
             saved["state"].pop(key, None)
     kept = _add_training_weights(run, saved)
+    guard_groups(saved)
     notes = {
         "former": run.former,
         "overflowed": run.window_overflowed,
@@ -41,14 +45,14 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
     compensation.prepare(run, saved)
     for group, reader in zip(saved["param_groups"], run.readers(), strict=True):
-        noted = json.dumps(notes | {"compensation": reader.compensation})
+        own = {"shards": shards} if shards and group is saved["param_groups"][0] else {}
+        noted = json.dumps(notes | own | {"compensation": reader.compensation})
         metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}
         metadata["progress"] = dict(run.progress)
         # A distributed checkpoint fails on a key that it lacks, so no key can ever be added.
         metadata["scheduled"] = [*metadata["scheduled"], noted]
         if group.get("dampening") and not is_distributed():
             _drop_unstarted_buffers(saved["state"], group["params"])
-    _bar_from_torch_optim(saved)
 
 
 def wrappers_slots(run: TorchRun) -> set[str]:
@@ -135,19 +139,3 @@ def _shared_or_copied(state: dict[Any, Any]) -> dict[Any, Any]:
         return state
     with torch.inference_mode(False):
         return {key: x.clone() if torch.is_tensor(x) else x for key, x in state.items()}
-
-
-def _bar_from_torch_optim(saved: Mapping[str, Any]) -> None:
-    """Make torch.optim raise on loading int8 codes or a variance, which it would take for values.
-
-    It loads any keys and dtypes, and distributed checkpoints need ours as they are. But before it
-    changes anything, it asks whether each group is `capturable`: two values have no answer.
-    """
-    for group in saved["param_groups"]:
-        states = [saved["state"].get(key, {}) for key in group["params"]]
-        coded = [x for state in states for key, x in state.items() if is_range(key)]
-        if group.get("centered"):  # Its compact `square_avg` holds a variance.
-            squares = [state["square_avg"] for state in states if "square_avg" in state]
-            coded += [x for x in squares if x.dtype == torch.bfloat16]
-        if coded:
-            group["capturable"] = coded[0].new_zeros(2, dtype=torch.float32)

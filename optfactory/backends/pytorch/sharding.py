@@ -9,16 +9,18 @@ Uses private interfaces: a DTensor's `_local_tensor`, and the registry of FSDP2'
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optfactory.backends.pytorch import shard_blocks
 from optfactory.backends.pytorch.owners import OwningEngines
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.core.contract import outline
+from optfactory.core.slots import block_shape, is_range
 from optfactory.engines.in_place.device.vectors import indices
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.library import Library
@@ -88,6 +90,30 @@ class ShardableTensors(TorchTensors):
         array = super().full(like, shape, dtype, value)
         return _placed(array, like) if is_dtensor(like) else array
 
+    def ranges(self, codes: Tensor) -> Tensor:
+        zeros = torch.zeros(block_shape(codes.shape), dtype=torch.float32, device=codes.device)
+        return shard_blocks.spread(zeros, codes) if is_dtensor(codes) else zeros
+
+    def has_own_blocks(self, codes: Array, ranges: Array) -> bool:
+        return shard_blocks.has_own_blocks(codes, ranges)
+
+    def on_shards(
+        self, function: Callable[..., dict[str, Array]], like: Any, state: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        if not is_dtensor(like):
+            return function(like, state)
+        if not shard_blocks.is_per_shard(state):
+            state = shard_blocks.from_saved(self, "a DTensor", dict(state), (), like)
+        arrays = {k: x for k, x in state.items() if getattr(x, "ndim", 0) and not is_range(k)}
+        if any(x.shape != like.shape for x in arrays.values()):
+            return function(like, state)  # Every rank raises, even one whose shard has that shape.
+        placed = {key: _placed(x, like) for key, x in arrays.items()}
+        local = {key: _local(x) for key, x in {**state, **placed}.items()}
+        return {
+            key: placed[key] if key in placed and x is local[key] else _as_slot(key, x, like)
+            for key, x in function(_local(like), local).items()
+        }
+
     def conform(self, array: Tensor, like: Tensor, dtype: str, layout: bool) -> Tensor:
         return super().conform(_placed(array, like), like, dtype, layout)
 
@@ -97,6 +123,15 @@ class ShardableTensors(TorchTensors):
 
     def pack_one(self, arrays: Sequence[Tensor]) -> Array:
         return _whole(arrays[0])
+
+    def concatenate(self, arrays: Sequence[Tensor]) -> Tensor:
+        return super().concatenate([*map(_whole, arrays)] if is_distributed() else arrays)
+
+    def assign_each(self, arrays: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        if is_distributed() and any(map(is_dtensor, arrays)):
+            values = [_local(_placed(x, like)) for x, like in zip(values, arrays, strict=True)]
+            arrays = [*map(_local, arrays)]
+        super().assign_each(arrays, values)
 
     def add_to(self, arrays: Sequence[Tensor], operand: Array) -> None:
         super().add_to(*_own_share(arrays, operand))
@@ -143,7 +178,7 @@ class ShardDispatcher(Dispatcher):
         for param, state, local in self._localised:
             for key, shard in local.items():
                 if shard is not _local(state.get(key)):  # Planning made or replaced it.
-                    state[key] = _as_dtensor(shard, param) if shard.ndim else shard
+                    state[key] = _as_slot(key, shard, param)
                     local[key] = _local(state[key])
 
     def _local_group(self, group: GroupTensors) -> GroupTensors:
@@ -185,7 +220,10 @@ class ShardDispatcher(Dispatcher):
         return shares
 
 
-def _as_dtensor(shard: Tensor, like: Any) -> Any:
+def _as_slot(key: str, shard: Tensor, like: Any) -> Any:
+    """The DTensor of which this is a shard. Counters and a shard's ranges stay plain."""
+    if is_range(key) or not shard.ndim:
+        return shard
     return sys.modules[_DTENSORS].DTensor.from_local(
         shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )

@@ -1,6 +1,8 @@
 """Convert one parameter's state between floats and codes, outside an update."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
 
 from optfactory.core.slots import (
     COMPENSATION,
@@ -14,8 +16,11 @@ from optfactory.core.variance import MEAN, SQUARE, to_variance
 from optfactory.engines.codes import codes
 from optfactory.engines.in_place.blocks import Blocks
 from optfactory.engines.in_place.library import Library
+from optfactory.engines.in_place.pieces import cut
 from optfactory.errors import StateError
 from optfactory.rules import Array
+
+_PIECE = 2**18
 
 
 def as_floats(
@@ -51,33 +56,72 @@ def _decoded(
     library: Library, name: str, param: Array, state: Mapping[str, Array], key: str
 ) -> Array:
     held = state[key]
+    ranges = {r: state[r] for r in range_names(key) if r in state}
+    if any(library.has_own_blocks(held, x) for x in ranges.values()):
+        needed = {k: state[k] for k in (key, MEAN) if k in state} | ranges
+        return library.on_shards(
+            lambda _, own: {key: _decoded(library, name, param, own, key)}, held, needed
+        )[key]
     work = "float32" if param is None else working_dtype(library.dtype(param))
     if library.dtype(held) == "bfloat16":
         return library.xp.astype(held, work)
-    blocks = Blocks(library, [held], work)
-    values = blocks.join([held])
-    if library.dtype(held) == "int8":
-        ranges = _ranges(library, name, held, state, key).values()
-        top, bottom = (blocks.join([levels], 1) for levels in ranges)
-        values = codes.from_int8(
-            library.xp, blocks.bits, values, top, bottom, _has_mean(state, key)
-        )
-    return blocks.split(values, [held])[0]
+    ranges = _ranges(library, name, held, state, key) if library.dtype(held) == "int8" else {}
+    floats = library.full(held, tuple(held.shape), work, 0.0)
+    for (own, out), span in _pieces(library, held, floats):
+        blocks = Blocks(library, own, work, True)
+        values = blocks.join(own)
+        if ranges:
+            top, bottom = (blocks.join([span(levels)], 1) for levels in ranges.values())
+            values = codes.from_int8(
+                library.xp, blocks.bits, values, top, bottom, _has_mean(state, key)
+            )
+        blocks.store(values, out)
+    return floats
+
+
+def _pieces(
+    library: Library, *arrays: Array
+) -> Iterator[tuple[list[list[Array]], Callable[[Array], Array]]]:
+    """Views of each piece of arrays of one shape, and what takes its share of some ranges.
+
+    The codes need about ten temporaries, which pieces keep small.
+    """
+    if math.prod(arrays[0].shape) <= _PIECE or not all(map(library.can_slice, arrays)):
+        yield [[x] for x in arrays], lambda ranges: ranges
+        return
+    for piece in cut(arrays[0].shape, all(map(library.is_row_major, arrays)), _PIECE):
+        yield [piece.views(library, x) for x in arrays], itemgetter(piece.blocks)
 
 
 def expanded(
     library: Library, name: str, param: Array, state: Mapping[str, Array]
 ) -> dict[str, Array]:
     """The whole state as floats. Encoding them again gives the same values."""
-    floats = {
-        key: as_floats(library, name, param, state, key) for key in state if not is_range(key)
-    }
-    if _has_mean(state, SQUARE) and library.dtype(state[SQUARE]) == "int8":
-        # Only float64 keeps every bit of a small variance, and not every device has it.
-        stored = library.to_numpy(_decoded(library, name, param, state, SQUARE))
-        wide = library.from_numpy(stored.astype("float64"), param)
-        floats[SQUARE] = _uncentered(library, wide, floats[MEAN])
-    return floats
+    keys = (key for key in state if not is_range(key))
+    return {key: expanded_slot(library, name, param, state, key) for key in keys}
+
+
+def expanded_slot(
+    library: Library, name: str, param: Array, state: Mapping[str, Array], key: str
+) -> Array:
+    """One array of `expanded`."""
+    if not _is_wide(library, state, key):
+        return as_floats(library, name, param, state, key)
+    stored = library.to_numpy(_decoded(library, name, param, state, key))
+    wide = library.from_numpy(stored.astype("float64"), param)
+    return _uncentered(library, wide, as_floats(library, name, param, state, MEAN))
+
+
+def expanded_dtype(library: Library, param: Array, state: Mapping[str, Array], key: str) -> str:
+    """The dtype of `expanded_slot`."""
+    if key == COMPENSATION or not _is_coded(library, state[key]):
+        return library.dtype(state[key])
+    return "float64" if _is_wide(library, state, key) else working_dtype(library.dtype(param))
+
+
+def _is_wide(library: Library, state: Mapping[str, Array], key: str) -> bool:
+    """Only float64 keeps every bit of a small variance in int8, and not every device has it."""
+    return _has_mean(state, key) and library.dtype(state[key]) == "int8"
 
 
 def encoded(
@@ -110,19 +154,20 @@ def encoded(
         return {key: library.conform(held, param, dtype, library.obstacle(param) is None)}
     arrays = {key: library.full(param, shape, dtype, 0)}
     for other in range_names(key) if dtype == "int8" else ():
-        arrays[other] = library.full(param, block_shape(shape), "float32", 0.0)
+        arrays[other] = library.ranges(param)
     if held is None and not initial:
         return arrays
     work = working_dtype(library.dtype(param))
-    blocks = Blocks(library, [param], work)
     if held is None:
         floats = library.full(param, shape, work, initial)
     else:
         floats = library.conform(held, param, work, False)
-    values = blocks.join([floats])
-    no_top = blocks.join([arrays[range_names(key)[0]]], 1) if dtype == "int8" else None
-    for part, new in codes.encode(library.xp, blocks.bits, spec, key, values, 0.5, no_top).items():
-        blocks.store(new, [arrays[part]])
+    for (own, out), span in _pieces(library, floats, arrays[key]):
+        blocks = Blocks(library, own, work, True)
+        no_top = blocks.join([span(arrays[range_names(key)[0]])], 1)
+        new = codes.encode(library.xp, blocks.bits, spec, key, blocks.join(own), 0.5, no_top)
+        for part, x in new.items():
+            blocks.store(x, out if part == key else [span(arrays[part])])
     return arrays
 
 
@@ -135,6 +180,6 @@ def _ranges(
             raise StateError(
                 f"The int8 state {key!r} of {name!r} needs {other!r}, of shape {shape}."
             )
-    model = library.full(like, shape, "float32", 0.0)
+    model = library.ranges(like)
     dense = library.obstacle(model) is None
     return {r: library.conform(state[r], model, "float32", dense) for r in range_names(key)}

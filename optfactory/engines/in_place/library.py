@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from optfactory.core.slots import block_shape
 from optfactory.core.two_reals import REAL_DTYPES
 from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
@@ -89,6 +90,20 @@ class Library(ABC):
     @abstractmethod
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: float) -> Array:
         """A new array on the device of `like` and, if the shapes are equal, in its layout."""
+
+    def ranges(self, codes: Array) -> Array:
+        """Zeros, one for each block of these int8 codes."""
+        return self.full(codes, block_shape(tuple(codes.shape)), "float32", 0.0)
+
+    def has_own_blocks(self, codes: Array, ranges: Array) -> bool:
+        """Whether the codes are sharded, and the ranges those of this process's shard."""
+        return False
+
+    def on_shards(
+        self, function: Callable[..., dict[str, Array]], like: Array, state: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """Apply `function(like, state)` to this process's shards, and return whole slots."""
+        return function(like, state)
 
     @abstractmethod
     def counter(self, value: Any) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from optfactory.core.bound_rule import BoundRule
 from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings
 from optfactory.core.program import trace
-from optfactory.core.slots import COMPENSATION, DTYPES
+from optfactory.core.slots import COMPENSATION, DTYPES, slot_names
 from optfactory.engines.in_place.array import ArrayPart, seen_layout
 from optfactory.engines.in_place.compact_part import CompactArrayPart
 from optfactory.engines.in_place.compact_state import as_floats, encoded
@@ -53,7 +53,25 @@ def fitted_state(
 
     `keeps_remainder` is for loading, when the weights may not be the saved ones yet.
     """
-    check_dtype(name, dtype := library.dtype(param))
+    check_dtype(name, library.dtype(param))
+    fit = partial(_fitted, library, bound, options, name, layout, keeps_remainder)
+    if bound.state_dtype == "int8" and outline(bound).local:  # Each shard has blocks of its own.
+        names = slot_names(bound.rule)
+        return library.on_shards(fit, param, {k: x for k, x in state.items() if k in names})
+    return fit(param, state)
+
+
+def _fitted(
+    library: Library,
+    bound: BoundRule,
+    options: Mapping[str, Any],
+    name: str,
+    layout: ParameterInfo | None,
+    keeps_remainder: bool,
+    param: Array,
+    state: Mapping[str, Array],
+) -> dict[str, Array]:
+    dtype = library.dtype(param)
     fusable = bound.rule.fusable and library.obstacle(param) is None
     fitted, slots = {}, bound.slots(dtype)
     library.check_state(name, {key: state.get(key) for key in slots})

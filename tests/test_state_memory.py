@@ -1,0 +1,51 @@
+"""A state file is written and read one tensor at a time."""
+
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import optfactory as of
+
+COUNT, SIZE = 60, 40_000
+
+
+def peak(job):
+    tracemalloc.start()
+    try:
+        job()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_int8_state_is_never_all_floats(backend, tmp_path):
+    xp, path = np if backend == "numpy" else jnp, tmp_path / "state"
+    params = {f"w{i}": xp.ones(SIZE, "float32") for i in range(COUNT)}
+    opt = of.build("adam", params, state_dtype="int8", backend=backend)
+    given = {"state": opt.init(params)} if backend == "jax" else {}
+    if backend == "numpy":
+        opt.step({name: x / 2 for name, x in params.items()})
+    floats = 8 * COUNT * SIZE
+    assert peak(lambda: of.save_state(opt, path, **given)) < floats / 5
+    assert path.stat().st_size > floats
+    # The new state is complete before it replaces the old.
+    assert peak(lambda: of.load_state(opt, path, **given)) < floats * 0.7
+
+
+@pytest.mark.parametrize("code", ["int8", "bfloat16"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_tensor_of_many_pieces_resumes_exactly(code, transposed, tmp_path):
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.zeros(700, 901).T if transposed else torch.zeros(901, 700))
+    weight.grad = torch.randn(901, 700) * torch.logspace(-4, 0, 901)[:, None]
+    opt, resumed = (of.build("adam", [weight], state_dtype=code, engine="array") for _ in "ab")
+    opt.step()
+    of.save_state(opt, tmp_path / "state")
+    of.load_state(resumed, tmp_path / "state")
+    found = of.get_slot(resumed, weight, "exp_avg")
+    assert torch.equal(found, of.get_slot(opt, weight, "exp_avg"))
+    assert (found / (0.1 * weight.grad) - 1).abs().median() < 0.05
