@@ -164,7 +164,7 @@ def encoded(
         floats = library.conform(held, param, work, False)
     for (own, out), span in _pieces(library, floats, arrays[key]):
         blocks = Blocks(library, own, work, True)
-        no_top = blocks.join([span(arrays[range_names(key)[0]])], 1)
+        no_top = blocks.join([span(arrays[range_names(key)[0]])], 1) if dtype == "int8" else None
         new = codes.encode(library.xp, blocks.bits, spec, key, blocks.join(own), 0.5, no_top)
         for part, x in new.items():
             blocks.store(x, out if part == key else [span(arrays[part])])
