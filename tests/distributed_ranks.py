@@ -260,6 +260,38 @@ def pipeline_stage():
     return refusal(lambda: of.build(FULL, fully_shard(make_model(), mesh=stage)))
 
 
+def sixteen_bit(folder, wrapper, name, mode):
+    """Resume through each kind of checkpoint. Collectives cannot send the default int16 codes."""
+
+    def built():
+        model = WRAPPERS[wrapper](make_model().bfloat16())
+        return model, of.build(name, model, compensation=mode)
+
+    def ended(model, opt, steps):
+        for step in steps:
+            generator = torch.Generator().manual_seed(2 * step + dist.get_rank())
+            model(torch.randn(4, 3, generator=generator).bfloat16()).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+        return torch.cat([whole(param).detach().flatten() for param in model.parameters()])
+
+    first, *others = runs = [built() for _ in range(4)]
+    ended(*first, range(3))
+    checkpoint(*first, place := folder / f"{wrapper}-{name}-{mode}", load=False)
+    of.save_state(first[1], place / "state")
+    dist.barrier()
+    for model, _ in others:
+        model.load_state_dict(first[0].state_dict())
+    checkpoint(*others[0], place, load=True)
+    of.load_state(others[1][1], place / "state")
+    full = StateDictOptions(full_state_dict=True)
+    set_optimizer_state_dict(*others[2], get_state_dict(*first, options=full)[1], options=full)
+    return [ended(*run, range(3, 8)) for run in runs]
+
+
+SIXTEEN_BIT = [("fsdp", "muon", "int16"), ("fsdp", "adamw", "int8"), ("ddp", "adamw", "stochastic")]
+
+
 def main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -276,6 +308,7 @@ def main(rank, folder):
         *[(totals, kind) for kind in ("fused", "matrix")],
         *[(nan_on_one_rank, p) for p in (2, "inf")],
         *[(resharded, folder, name) for name in RESHARDED],
+        *[(sixteen_bit, folder, *arguments) for arguments in SIXTEEN_BIT],
         *[(fsdp1, folder, original) for original in (False, True)],
     ]
     results = {}

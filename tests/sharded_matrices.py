@@ -130,6 +130,7 @@ def everything(params, opt):
     """The weights and the state, whole."""
     found = {(key, slot): x for key, p in params.items() for slot, x in opt.state[p].items()}
     found |= {(key, "weights"): p.detach() for key, p in params.items()}
+    found = {k: x.int() if x.dtype == torch.int16 else x for k, x in found.items()}  # For Gloo.
     return {k: x.full_tensor() if isinstance(x, DTensor) else x.clone() for k, x in found.items()}
 
 

@@ -70,6 +70,12 @@ def test_training_equals_one_process(results, wrapper, recipe, engine):
     assert norm == other_norm == pytest.approx(of.grad_norm(alone(RECIPES[recipe], 6)[1]), 1e-5)
 
 
+@pytest.mark.parametrize("case", distributed_ranks.SIXTEEN_BIT, ids="-".join)
+def test_sixteen_bit_weights_resume_exactly_and_alike_on_both_ranks(results, case):
+    own, others = results("sixteen_bit", *case)
+    assert all(torch.equal(own[0], weights) for weights in own + others)
+
+
 def test_ranks_that_hold_3_and_4_clip_to_norm_1_in_the_fused_kernel(results):
     assert results("one_value_each") == [(pytest.approx([-0.6, -0.8]), "cpu", True)] * 2
 

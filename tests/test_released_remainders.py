@@ -9,6 +9,8 @@ from released.runs import ENDED, FOLDER, SAVED
 
 import optfactory as of
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
 
 def weights(name, moment):
     return {key: both[moment] for key, both in np.load(FOLDER / name / "weights.npz").items()}
@@ -62,11 +64,12 @@ def test_it_is_saved_again(name, suffix, steps, tmp_path, monkeypatch):
     np.testing.assert_equal(first.arrays(), second.arrays())
 
 
-def test_a_distributed_checkpoint_that_was_cast_warns():
-    run = RUNS["remainders-pytorch"][0]()
+def test_a_distributed_checkpoint_rolls_a_run_back():
+    run = RUNS[name := "remainders-pytorch"][0]()
     run.train(range(1))
-    with pytest.warns(of.OptFactoryWarning, match="has taken no step"):
-        run.load(FOLDER / "remainders-pytorch/saved.dcp")
+    run.assign(weights(name, 0))
+    run.load(FOLDER / name / "saved.dcp")
+    assert_ends_as_it_did(run, name)
 
 
 def test_keras_warns_if_the_weights_come_last():

@@ -99,7 +99,8 @@ def _counted(dtype: str, raw: Any, exact: Array, noise: Array | None = None) -> 
 
 
 def _weight(dtype: str, mode: str, raw: Any, count: Array, exact: Array) -> Array:
-    count = (count if mode == "stochastic" else count + 0x8000) & -0x10000
+    count = count + (0 if mode == "stochastic" else 0x8000)
+    count &= -0x10000
     if dtype == "bfloat16":
         return raw.view(count, "float32")
     binade = raw.view(_binade(raw, exact), "float32")
@@ -107,14 +108,16 @@ def _weight(dtype: str, mode: str, raw: Any, count: Array, exact: Array) -> Arra
 
 
 def _code(mode: str, raw: Any, count: Array) -> Array:
-    return raw.astype(count >> 8 if mode == "int8" else count, mode)
+    return raw.astype(raw.right_shift(count, 8) if mode == "int8" else count, mode)
 
 
 def _joined(dtype: str, mode: str, raw: Any, param: Array, code: Array) -> Array:
     if dtype == "bfloat16":  # Counting down from zero would give NaN.
         bits, count = raw.view(param, "int32"), raw.astype(code, "int32")
-        count = count * raw.clip(bits & 0x7FFFFFFF, 0, 256 if mode == "int8" else 1)
-        return raw.view(bits + count, "float32")
+        total = raw.clip(bits & 0x7FFFFFFF, 0, 256 if mode == "int8" else 1)
+        total *= count
+        total += bits
+        return raw.view(total, "float32")
     share = raw.astype(code, "float32") * 2.0 ** (-10 - CODE_BITS[mode])
     # Just below a power of two, the spacing is half the weight's own.
     near = param + share * raw.view(_binade(raw, param), "float32")
@@ -130,5 +133,5 @@ def _noise(mode: str, raw: Any, param: Array, position: Array, t: Array) -> Arra
     step = int(t) if is_number(t) else raw.astype(t, "int32")
     bits = ((position * -0x61C88647 + step) * 0x2C1B3C6D) ^ raw.view(param, "int32")
     for factor in (0x297A2D39, 0x735A2D97):
-        bits = (bits ^ ((bits >> 16) & 0xFFFF)) * factor
-    return (bits >> (16 + CODE_BITS[mode])) & (0xFFFF >> CODE_BITS[mode])
+        bits = (bits ^ (raw.right_shift(bits, 16) & 0xFFFF)) * factor
+    return raw.right_shift(bits, 16 + CODE_BITS[mode]) & (0xFFFF >> CODE_BITS[mode])

@@ -24,7 +24,7 @@ class Integer:
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
 
-    __add__, __mul__, __and__, __xor__, __rshift__ = map(_operator, INTEGER_INFIX)
+    __add__, __mul__, __and__, __xor__, right_shift = map(_operator, INTEGER_INFIX)
 
 
 def raw_functions(tape: Tape) -> SimpleNamespace:
@@ -40,4 +40,6 @@ def raw_functions(tape: Tape) -> SimpleNamespace:
             return tape.per_element(f"float_of_{dtype.replace('float', 'int')}", x.symbol)
         return x if dtype == "float32" else Integer(tape.per_element("int_of", tape.narrowed(x)))
 
-    return SimpleNamespace(view=view, astype=astype, clip=_operator("int_clip"))
+    return SimpleNamespace(
+        view=view, astype=astype, clip=_operator("int_clip"), right_shift=Integer.right_shift
+    )

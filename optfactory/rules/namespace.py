@@ -156,7 +156,7 @@ class Namespace:
     def on_bits(self, function: Callable[..., Array], *operands: Array) -> Array:
         """For engines: `function(raw, *operands)`, value by value, on the framework's own arrays.
 
-        `raw` has `view`, `astype` and `clip`, and int32 arrays also support `^` and `>>`.
+        `raw` has `view`, `astype`, `clip` and `right_shift`, and int32 arrays also support `^`.
         """
         return self._function("on_bits")(function, *operands)
 

@@ -57,7 +57,7 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         self._has_codes = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _has_codes=True)
+        self.__dict__.update(state, _has_codes=True)
         if "_has_codes" not in state:
             unpack_remainder(self._state)
 

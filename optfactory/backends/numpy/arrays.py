@@ -16,7 +16,10 @@ from optfactory.errors import TargetError
 from optfactory.rules import Array, Namespace
 
 _RAW = SimpleNamespace(
-    view=lambda x, dtype: x.view(dtype), astype=lambda x, dtype: x.astype(dtype), clip=np.clip
+    view=lambda x, dtype: x.view(dtype),
+    astype=lambda x, dtype: x.astype(dtype),
+    clip=np.clip,
+    right_shift=np.right_shift,
 )
 
 

@@ -261,7 +261,10 @@ def _astype(x: Any, name: str) -> Any:
 
 
 _RAW = SimpleNamespace(
-    view=lambda x, dtype: x.view(getattr(torch, dtype)), astype=_astype, clip=torch.clamp
+    view=lambda x, dtype: x.view(getattr(torch, dtype)),
+    astype=_astype,
+    clip=torch.clamp,
+    right_shift=operator.rshift,
 )
 
 XP = Namespace(

@@ -4,39 +4,38 @@ torch.optim casts it to the weights' dtype, and a distributed checkpoint to that
 that loads. So each group notes its kind of code. Release 0.1.0 noted none, and stored remainders.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from optfactory.backends.pytorch.groups import params_of
-from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_dtensor
 from optfactory.backends.pytorch.trainers import is_called_by
 from optfactory.core.slots import COMPENSATION
 from optfactory.engines.in_place.compensation import as_code, holds_remainder
-from optfactory.errors import OptFactoryWarning
+
+_SHARDING = "torch.distributed.checkpoint", "torch.distributed.fsdp"
 
 
 @torch.no_grad()
 def prepare(run: TorchRun, saved: Mapping[str, Any]) -> None:
-    """Leave only codes. A checkpoint that may be read into them is offered float32."""
+    """Leave only codes, and give them as float32 to what works on shards.
+
+    That holds whatever a checkpoint reads into it, and neither NCCL nor Gloo can send int16.
+    """
     states = saved["state"]
     if not any(COMPENSATION in states.get(key, ()) for key in params_of(saved["param_groups"])):
         return
-    for_shards = is_called_by("torch.distributed.checkpoint")
-    loading = is_called_by("torch.distributed.checkpoint.state_dict_loader")
-    offers = loading or all(map(is_untouched, run.parameter_states()))
-    for reader, own, group in zip(
-        run.readers(), run.param_groups, saved["param_groups"], strict=True
-    ):
+    for_shards = any(map(is_called_by, _SHARDING))
+    groups = zip(run.readers(), run.param_groups, saved["param_groups"], strict=True)
+    for reader, own, group in groups:
         for param, key in zip(own["params"], group["params"], strict=True):
             if torch.is_tensor(code := states.get(key, {}).get(COMPENSATION)):
                 if holds_remainder(run.library, states[key]):
                     code = _as_code(run, reader.compensation, param, code)
-                if offers and (for_shards or is_dtensor(param)):
+                if for_shards or is_dtensor(param):
                     code = code.float()
                 if code is not states[key][COMPENSATION]:
                     states[key] = states[key] | {COMPENSATION: code}
@@ -50,20 +49,10 @@ def _as_code(run: TorchRun, mode: str, param: torch.Tensor, remainder: torch.Ten
 
 
 def as_saved(held: Any, mode: str | None) -> Any:
-    """Undo a cast of what was saved under this mode, or warn that it cannot be undone."""
-    if not torch.is_tensor(held) or mode == "stochastic":
+    """Undo any cast of what was saved under this mode."""
+    if not (torch.is_tensor(held) and held.is_floating_point()):
         return held
-    if mode is None and held.is_floating_point():
+    if mode not in ("int16", "int8"):
         return held.float()
-    if mode is None or (mode, held.dtype) == ("int16", torch.int8):
-        warnings.warn(
-            "The checkpoint's compensation was cast as it was read, and is dropped: each weight "
-            "goes on from its 16 bits. To keep it, load into an optimizer that has taken no step.",
-            OptFactoryWarning,
-            stacklevel=2,
-        )
-        return torch.zeros_like(held)
-    dtype = getattr(torch, mode)
-    if held.dtype == dtype:
-        return held
-    return held.float().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+    limits = torch.iinfo(dtype := getattr(torch, mode))
+    return held.float().clamp(limits.min, limits.max).to(dtype)

@@ -48,6 +48,8 @@ def _local(array: Any) -> Any:
 
 
 def _whole(array: Any) -> Any:
+    if is_dtensor(array) and array.dtype == torch.int16:  # Neither NCCL nor Gloo can send it.
+        return array.int().full_tensor().short()
     return array.full_tensor() if is_dtensor(array) else array
 
 
@@ -71,7 +73,10 @@ def _placed(array: Any, like: Any) -> Any:
         return _whole(array)
     mesh = like.device_mesh
     if is_dtensor(array) and array.device_mesh == mesh:
-        return array if array.placements == placements else array.redistribute(mesh, placements)
+        if array.placements == placements:
+            return array
+        if array.dtype != torch.int16:
+            return array.redistribute(mesh, placements)
     distribute = sys.modules[_DTENSORS].distribute_tensor
     return distribute(_whole(array).to(like.device), mesh, placements, src_data_rank=None)
 

@@ -1,5 +1,6 @@
 """What the functional executor needs from a framework."""
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -48,6 +49,10 @@ class ArrayFunctions:
     def view(self, x: Array, dtype: str) -> Array:
         """The same bits as another dtype, which 16-bit weights and compact state need."""
         return self._module.view(x, dtype) if hasattr(self._module, "view") else x.view(dtype)
+
+    def right_shift(self, x: Array, count: int) -> Array:
+        """TensorFlow has only the function, and PyTorch only the operator."""
+        return getattr(self._module, "right_shift", operator.rshift)(x, count)
 
     def is_accelerated(self) -> bool:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""

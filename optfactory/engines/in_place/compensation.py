@@ -37,6 +37,6 @@ def as_code(library: Library, mode: str, param: Array, held: Array) -> Array:
 
 def unpack_remainder(state: MutableMapping[str, Array]) -> None:
     """Beside compact NumPy state, release 0.1.0 kept the remainder as bfloat16's bits in int16."""
-    if getattr(bits := state.get(COMPENSATION), "dtype", None) == "int16":
+    if getattr(state.get(COMPENSATION), "dtype", None) == "int16":
         wide = state[COMPENSATION].astype("int32").reshape(-1) << 16
-        state[COMPENSATION] = wide.view("float32").reshape(np.shape(bits))
+        state[COMPENSATION] = wide.view("float32").reshape(state[COMPENSATION].shape)
