@@ -2,7 +2,8 @@
 
 int8 codes need their block's range first. So a strip of blocks is walked twice, while it is in the
 cache: once to update it and measure the new state, and once to encode that. The arithmetic on
-ranges has loops of its own, over the strip, so that it runs in vectors too.
+ranges has loops of its own, over the strip, so that it runs in vectors too. Decoding has its own
+loop in each block: a processor overlaps the turns of two short loops better than of a long one.
 """
 
 import hashlib
@@ -17,6 +18,9 @@ from optfactory.engines.in_place.cpu.source import Printer, nested
 
 _STRIP = 16
 """How many blocks each loop takes in turn. What waits between loops must fit in the cache."""
+
+_AHEAD = 8 * BLOCK
+"""How many values ahead memory is fetched, so that it arrives during the arithmetic."""
 
 UNIT_CHUNK = 2**14
 """The longest chunk under adaptive clipping. int8's update keeps its gradient on the stack."""
@@ -46,7 +50,7 @@ def _operands(symbol: Symbol) -> list[Symbol]:
 class _Loop(IntEnum):
     """A kernel's loops, in the order that they run."""
 
-    LANES, OLD_RANGES, UPDATE, NEW_RANGES, ENCODE = range(5)
+    LANES, OLD_RANGES, DECODE, UPDATE, NEW_RANGES, ENCODE = range(6)
 
 
 _PER_BLOCK = {_Loop.OLD_RANGES, _Loop.NEW_RANGES}
@@ -75,10 +79,17 @@ class CompactPrinter(Printer):
             return _Loop.NEW_RANGES
         if symbol.op == "slot" and self.slots[symbol.args[0]].scope == "block":
             return _Loop.OLD_RANGES
+        if symbol.op == "slot" and self._holds_int8(symbol.args[0]):
+            return _Loop.DECODE
         loops = {self.loops[arg.name] for arg in _operands(symbol)}
+        if loops - {_Loop.OLD_RANGES} == {_Loop.DECODE}:
+            return _Loop.DECODE
         if loops == {_Loop.LANES} or (loops and loops <= _PER_BLOCK):
             return max(loops)
         return _Loop.ENCODE if loops & {_Loop.NEW_RANGES, _Loop.ENCODE} else _Loop.UPDATE
+
+    def _holds_int8(self, index: int) -> bool:
+        return self.slots[index].coded and self.slots[index].dtype == "int8"
 
     def _access(self, index: int) -> str | None:
         """The kind and the place of the current entry of a slot, unless that holds plain floats."""
@@ -113,7 +124,7 @@ class CompactPrinter(Printer):
             i: _Loop.NEW_RANGES
             if spec.scope == "block"
             else _Loop.ENCODE
-            if spec.dtype == "int8" and spec.coded
+            if self._holds_int8(i)
             else _Loop.UPDATE
             for i, spec in enumerate(self.slots)
             if i in self.program.slots and not spec.scalar
@@ -126,9 +137,16 @@ class CompactPrinter(Printer):
 
     def kept(self, symbol: Symbol) -> str:
         """Where a symbol waits for a later loop."""
-        loop = self.loops[symbol.name]
-        at = "j" if loop == _Loop.LANES else "b" if loop in _PER_BLOCK else f"b * {BLOCK} + j"
+        at = {BLOCK: "j", _STRIP: "b"}.get(self._room(symbol), f"b * {BLOCK} + j")
         return f"kept_{symbol.name}[{at}]"
+
+    def _room(self, symbol: Symbol) -> int:
+        """How many of a symbol's values wait at once."""
+        loop = self.loops[symbol.name]
+        if loop in _PER_BLOCK:
+            return _STRIP
+        is_encoded = any(x.name == symbol.name for x in self.inputs(_Loop.ENCODE))
+        return _STRIP * BLOCK if is_encoded and loop != _Loop.LANES else BLOCK
 
     def inputs(self, loop: _Loop) -> list[Symbol]:
         """What a loop takes from earlier ones."""
@@ -139,6 +157,8 @@ class CompactPrinter(Printer):
             for arg in _operands(symbol)
         }
         used |= {self.program.slots[index].name for index in self.stored_in(loop)}
+        if loop == _Loop.UPDATE and self.program.param is not None:
+            used.add(self.program.param.name)
         return [s for s in self.varying if s.name in used and self.loops[s.name] < loop]
 
     def updating(self) -> list[str]:
@@ -153,7 +173,7 @@ class CompactPrinter(Printer):
             update = [*map(self.assign, self.varying), *self.stores(_Loop.UPDATE)]
             return self.in_runs(update)
         passed = {symbol.name for loop in _Loop for symbol in self.inputs(loop)}
-        held = sorted(passed | {total.name for total in self.extremes})
+        held = [x for x in self.varying if x.name in passed or x.op in _REDUCTIONS]
 
         def body(loop: _Loop) -> list[str]:
             own = [symbol for symbol in self.varying if self.loops[symbol.name] == loop]
@@ -177,6 +197,8 @@ class CompactPrinter(Printer):
         totals = [(total, *_REDUCTIONS[total.op]) for total in self.extremes]
         folds = [f"{t.name} = {fold}({t.name}, {t.args[0].name})" for t, _, fold in totals]
         update = [
+            *each_value(body(_Loop.DECODE)),
+            *self._fetches(self.varying, _AHEAD),
             *(f"{total.name} = {initial}" for total, initial, _ in totals),
             *each_value([*body(_Loop.UPDATE), *folds]),
             *(f"{self.kept(total)} = {total.name}" for total in self.extremes),
@@ -185,9 +207,8 @@ class CompactPrinter(Printer):
         loops.append(each_value(body(_Loop.ENCODE)))
         each_block = f"for b in range(min({_STRIP}, end - block)):"
         strip = [line for lines in loops for line in nested(each_block, lines)]
-        room = {_Loop.LANES: BLOCK, _Loop.UPDATE: _STRIP * BLOCK}
         return [
-            *(f"kept_{n} = scratch(work(0), {room.get(self.loops[n], _STRIP)})" for n in held),
+            *(f"kept_{x.name} = scratch(work(0), {self._room(x)})" for x in held),
             *nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
             f"end = (stop + {BLOCK - 1}) // {BLOCK}",
             *nested(f"for block in range(start // {BLOCK}, end, {_STRIP}):", strip),

@@ -268,7 +268,8 @@ class Printer:
             *self.in_runs(body, "run", fetches),
         ]
 
-    def _fetches(self, symbols: Sequence[Symbol]) -> list[str]:
+    def _fetches(self, symbols: Sequence[Symbol], values: int = 0) -> list[str]:
+        """Ask for the run that lies some `values` ahead, or by default some bytes."""
         dtypes = {"grad": self.grad_dtype, "param": self.dtype}
         streams = {symbol.op: dtypes[symbol.op] for symbol in symbols if symbol.op in dtypes}
         read = (symbol.args[0] for symbol in symbols if symbol.op == "slot")
@@ -276,8 +277,8 @@ class Printer:
         widths = {name: int(dtype.lstrip(ascii_letters)) // 8 for name, dtype in streams.items()}
         ahead = _BYTES_AHEAD // max(len(widths), 1)
         return [
-            f"prefetch({name} + first * {width} + {ahead}, {_RUN * width // 64})"
-            for name, width in widths.items()
+            f"prefetch({name} + first * {n} + {values * n or ahead}, {_RUN * n // 64})"
+            for name, n in widths.items()
         ]
 
     def in_runs(self, body: list[str], run: str = "", before: Sequence[str] = ()) -> list[str]:
