@@ -95,3 +95,17 @@ def test_a_stack_under_layer_decay_gets_rprop_and_is_refused_by_asgd():
         np.testing.assert_allclose(found[layer], expected, 1e-5)
     with pytest.raises(of.OptFactoryError, match="layer_decay"):  # It keeps one rate a tensor.
         on_jax("asgd", grads, decay)
+
+
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+def test_torch_takes_a_state_that_has_not_stepped_at_the_rate_that_was_set_since(name):
+    results = []
+    for loads in False, True:
+        param = torch.ones(2, requires_grad=True)
+        ours, theirs = of.build(name, [param], lr=0.1), getattr(torch.optim, name)([param], lr=0.01)
+        ours.param_groups[0]["lr"], param.grad = 0.01, torch.ones(2)
+        if loads:
+            theirs.load_state_dict(ours.state_dict())
+        theirs.step()
+        results.append(param)
+    torch.testing.assert_close(*results)

@@ -154,6 +154,9 @@ def test_a_loss_scaler_is_refused_before_a_weight_changes():
         (lambda model, opt: model(1).backward(), "second gradient"),
         (lambda model, opt: opt.zero_grad(), "Call step"),
         (lambda model, opt: opt.state_dict(), "Call step"),
+        (lambda model, opt: opt.load_state_dict({}), "Call step"),
+        (lambda model, opt: opt.zero_grad(set_to_none=False), "set_to_none=True"),
+        (lambda model, opt: of.step_in_backward(of.build("sgd", model)), "Another optimizer"),
         (lambda model, opt: (opt.param_groups[0].update(lr=1), opt.step()), "change it after step"),
     ],
 )
@@ -162,6 +165,36 @@ def test_a_loop_that_would_train_otherwise_is_stopped(mistake, message):
     model(0).backward()
     with pytest.raises(of.OptFactoryError, match=message):
         mistake(model, opt)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_autocast_does_not_reach_a_matrix_rule(early):
+    results = []
+    for cast in False, True:
+        opt = of.build("soap", [param := nn.Parameter(torch.zeros(6, 6))])
+        if early:
+            of.step_in_backward(opt)
+        for grad in torch.randn(3, 6, 6, generator=torch.Generator().manual_seed(0)):
+            with torch.autocast("cpu", enabled=cast):
+                opt.zero_grad()
+                param.backward(grad)
+                opt.step()
+        results.append(param)
+    assert torch.equal(*results)
+
+
+def test_a_compiled_training_step():
+    train(expected := Model(), of.build("adam", expected), range(2))
+    of.step_in_backward(opt := of.build("adam", model := Model()))
+    torch.compile(train, backend="eager")(model, opt, range(2))
+    torch.testing.assert_close(weights(model), weights(expected))
+
+
+def test_a_step_pre_hook_is_refused():
+    of.step_in_backward(opt := of.build("adam", model := Model()))
+    opt.register_step_pre_hook(lambda *_: None)
+    with pytest.raises(of.OptFactoryError, match="pre-hook"):
+        model(0).backward()
 
 
 def test_a_deleted_optimizer_stops_training():

@@ -1,7 +1,7 @@
 """What cannot step in the backward pass, found before a weight changes.
 
-Uses private interfaces: the autograd engine's `queue_callback`. It also wraps `GradScaler.scale`,
-since an optimizer would otherwise first hear of a scaler at `step`.
+Uses private interfaces: the autograd engine's `queue_callback`, and the table of step hooks. It
+wraps `GradScaler.scale`, since an optimizer would otherwise first hear of a scaler at `step`.
 """
 
 import gc
@@ -13,7 +13,7 @@ import torch
 from optfactory.backends.pytorch.groups import params_of
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
-from optfactory.backends.pytorch.trainers import trainers_jobs
+from optfactory.backends.pytorch.trainers import caller, trainers_jobs
 from optfactory.core.contract import outline
 from optfactory.core.report import needs_grad_norm
 from optfactory.errors import ArgumentError
@@ -46,9 +46,17 @@ def check_run(run: TorchRun) -> None:
 
 def check_trainer(optimizer: torch.optim.Optimizer) -> None:
     """A trainer would find no gradients to clip, and would run several passes before a step."""
+    accelerator = caller("accelerate.accelerator", "backward")
+    if accelerator and accelerator.gradient_accumulation_steps > 1:
+        _refuse("accelerate's gradient_accumulation_steps", "Use the recipe's accumulate")
     for job, theirs, remedy in trainers_jobs(optimizer):
         if job != "schedule":
             _refuse(theirs, remedy[0].upper() + remedy[1:])
+
+
+def check_hooks(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer._optimizer_step_pre_hooks:
+        _refuse("a step pre-hook, which would run after the update", "Remove the hook")
 
 
 @cache

@@ -3,6 +3,7 @@
 Uses private interfaces: the autograd engine's `queue_callback`, as DDP and FSDP2 do.
 """
 
+import gc
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from optfactory.backends.pytorch.groups import params_of
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.engines.in_place.dispatch import Dispatcher
 from optfactory.engines.in_place.part import GroupTensors
-from optfactory.errors import StateError
+from optfactory.errors import ArgumentError, StateError
 
 BUCKET_SIZES = 2**18, 2**22
 """How many values wait for each other, on a CPU and elsewhere, so that small tensors stay cheap."""
+
+_ALL: "weakref.WeakSet[InBackward]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -57,16 +60,26 @@ class InBackward:
 
     def attach(self, optimizer: Any) -> None:
         """Hook each parameter that can have a gradient. The others wait for `step`."""
-        for param in params_of(optimizer.param_groups):
-            if param not in self._handles and param.requires_grad:
-                if not torch.nn.parameter.is_lazy(param):
-                    self._handles[param] = param.register_post_accumulate_grad_hook(self._arrive)
+        new = [
+            x
+            for x in params_of(optimizer.param_groups)
+            if x not in self._handles and x.requires_grad
+        ]
+        if _are_taken(new):
+            raise ArgumentError(
+                "Another optimizer steps these parameters in the backward pass, and would leave "
+                "no gradients. Call remove() on what step_in_backward returned for it."
+            )
+        for param in (x for x in new if not torch.nn.parameter.is_lazy(x)):
+            self._handles[param] = param.register_post_accumulate_grad_hook(self._arrive)
+        _ALL.add(self)
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
         self.check_closed("remove step_in_backward")
         for handle in self._handles.values():
             handle.remove()
+        self._handles.clear()
         if optimizer := self._optimizer():
             optimizer.optfactory_run.in_backward = None
 
@@ -74,12 +87,16 @@ class InBackward:
         if self._done:
             raise StateError(f"An update is under way. Call step() before you {action}.")
 
-    def discard(self) -> None:
+    def discard(self, set_to_none: bool) -> None:
         """`zero_grad` drops what a pass that failed early, or used no gradient, has left."""
+        if not set_to_none:
+            raise ArgumentError("step_in_backward frees gradients, so it needs set_to_none=True.")
         self.check_closed("zero the gradients")
         self._reset()
 
     def _arrive(self, param: Tensor) -> None:
+        if torch.compiler.is_compiling():  # As in `Optimizer.step`, there is nothing to trace.
+            return torch.compiler.disable(self._arrive)(param)  # type: ignore[no-any-return]
         if (optimizer := self._optimizer()) is None or param.grad is None:
             return
         run = optimizer.optfactory_run
@@ -90,7 +107,8 @@ class InBackward:
             if param in self._done and run.recipe.accumulate == 1:
                 raise StateError(
                     "A parameter got a second gradient after step_in_backward had updated it. Call "
-                    "step() after each backward pass. The recipe's accumulate adds up several."
+                    "step() after each backward pass. The recipe's accumulate adds up several. "
+                    "Checkpoint with use_reentrant=False, and remove() a replaced optimizer."
                 )
             self._arrivals[param] += 1
             uses = 0 if self._uses is None else self._uses[param] or 1
@@ -102,6 +120,7 @@ class InBackward:
     def _open(self, run: TorchRun, optimizer: Any) -> None:
         run.check_training("run a backward pass that steps")
         backward_checks.check_run(run)
+        backward_checks.check_hooks(optimizer)
         if self._executor is None:
             backward_checks.check_trainer(optimizer)
             # There a tied weight's gradient arrives in parts, which the first update counts.
@@ -131,6 +150,8 @@ class InBackward:
 
     def _flush(self, run: TorchRun) -> None:
         """At the end of the backward pass, some buckets are not full, or have unused weights."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._flush)(run)  # type: ignore[no-any-return]
         with run.lock:
             self._flush_is_queued = False
             self._filling = _Bucket() if self._filling.params else self._filling
@@ -164,6 +185,15 @@ class InBackward:
                 "A hyperparameter changed after the backward pass, which has already updated the "
                 "weights with its old value. With step_in_backward, change it after step()."
             )
+
+
+def _are_taken(params: list[Tensor]) -> bool:
+    def found() -> bool:
+        return any(x._optimizer() and not x._handles.keys().isdisjoint(params) for x in _ALL)
+
+    if params and found():
+        gc.collect()  # That optimizer may be garbage.
+    return bool(params) and found()
 
 
 def _some(group: GroupTensors, rows: list[int], ready: set[Tensor]) -> GroupTensors:

@@ -87,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._run.evaluating == "loaded":  # The model's checkpoint may have followed.
             self.optfactory_run.put_back_due(self._run.kept)
         if self._run.in_backward:
-            self._run.in_backward.discard()
+            self._run.in_backward.discard(set_to_none)
         frozen = self._run.frozen and self._run.orphans.among(self._run.frozen)
         for params in (frozen, *[group["params"] for group in self.param_groups]):
             for param in params:
@@ -145,6 +145,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or the matching torch.optim optimizer's."""
+        if self._run.in_backward:
+            self._run.in_backward.check_closed("load")
         staged: list[Staged] = []
 
         # The base class would cast float32 state to 16-bit parameters' dtype, so it gets none.

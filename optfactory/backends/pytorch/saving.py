@@ -30,6 +30,7 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
             saved["state"][key] = _shared_or_copied(state)
         else:
             saved["state"].pop(key, None)
+    _start_at_current_rates(run, saved)
     kept = _add_training_weights(run, saved)
     guard_groups(saved)
     notes = {
@@ -91,6 +92,15 @@ def _add_training_weights(run: TorchRun, saved: dict[Any, Any]) -> bool:
         if added or TRAINING in state:
             saved["state"][key] = {k: x for k, x in state.items() if k not in SAVED_KEYS} | added
     return bool(kept)
+
+
+def _start_at_current_rates(run: TorchRun, saved: Mapping[str, Any]) -> None:
+    """torch.optim's Rprop and ASGD would not fill in the rate at their first step, as ours do."""
+    for reader, group in zip(run.readers(), saved["param_groups"], strict=True):
+        for name in (name for name, slot in reader.rule.state.items() if slot.initial == "lr"):
+            for state in filter(None, map(saved["state"].get, group["params"])):
+                if name in state and is_untouched(state):  # Such a state is a copy.
+                    state[name] = torch.full_like(state[name], float(group["lr"]))
 
 
 def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:

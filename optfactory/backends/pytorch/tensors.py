@@ -1,6 +1,7 @@
 """PyTorch's tensors, as the engines need them.
 
-Uses private interfaces: `_foreach_norm`, `_is_zerotensor` for a tensor without memory, and the
+Uses private interfaces: `_DisableAutocast`,
+`_foreach_norm`, `_is_zerotensor` for a tensor without memory, and the
 `_indices` and `_values` of a sparse tensor that is not coalesced.
 """
 
@@ -46,6 +47,9 @@ class TorchTensors(Library):
             return described, [array.untyped_storage().nbytes() for array in arrays]
         except RuntimeError:  # Some tensor has no storage, as a sparse one has none.
             return described, list(map(self.is_freed, arrays))
+
+    def without_autocast(self) -> Any:
+        return torch._C._DisableAutocast()
 
     def is_freed(self, array: Any) -> bool:
         # A subclass with its own dispatch keeps its values elsewhere.

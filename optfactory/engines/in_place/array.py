@@ -122,7 +122,7 @@ class ArrayPart(Part):
                         x = earlier[1] + x
                 measured[rows[0], column] = rows, x
 
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self.library.without_autocast():
             for rows, *arguments in self._alike(settings, scale):
                 if any(reduction.level == level for reduction in self._deferred(rows[0])):
                     for portion in self._portions(rows, limit):
@@ -142,7 +142,7 @@ class ArrayPart(Part):
         return update
 
     def update(self, settings: Sequence[Settings], scale: Scale) -> None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self.library.without_autocast():
             for rows, *arguments in self._alike(settings, scale):
                 for portion in self._portions(rows, self._batch_size):
                     self._in_floats_or_ieee(self._update, portion, *arguments)

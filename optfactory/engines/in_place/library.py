@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -150,6 +151,10 @@ class Library(ABC):
 
     def check_writeable(self, name: str, param: Array) -> None:  # noqa: B027
         """Refuse a read-only parameter."""
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """A block in which a matrix product keeps its operands' dtype."""
+        return nullcontext()
 
     def is_freed(self, array: Any) -> bool:
         """Whether this is an array whose memory was taken away, so that reading it would crash."""
