@@ -1,5 +1,7 @@
 """The first release kept a float remainder for each 16-bit weight. No way of loading loses it."""
 
+import gc
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -78,10 +80,12 @@ def test_keras_warns_if_the_weights_come_last():
         run.load(FOLDER / "remainders-keras/saved.safetensors")
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_orbax_cannot_cast_the_remainders_away():
     run = RUNS["remainders-jax"][0]()
     with pytest.raises(ValueError, match="shape"):
         ocp.StandardCheckpointer().restore(FOLDER / "remainders-jax/saved.orbax", run.state)
+    gc.collect()  # Orbax's abandoned reads complain when they go.
 
 
 def test_with_params_a_loaded_state_can_be_scanned():
