@@ -120,8 +120,7 @@ def _joined(dtype: str, mode: str, raw: Any, param: Array, code: Array) -> Array
         return raw.view(total, "float32")
     share = raw.astype(code, "float32") * 2.0 ** (-10 - CODE_BITS[mode])
     # Just below a power of two, the spacing is half the weight's own.
-    near = param + share * raw.view(_binade(raw, param), "float32")
-    return param + share * raw.view(_binade(raw, near), "float32")
+    return param + share * raw.view(_binade(raw, param + share * abs(param)), "float32")
 
 
 def _noise(mode: str, raw: Any, param: Array, position: Array, t: Array) -> Array:
