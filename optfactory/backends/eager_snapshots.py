@@ -36,7 +36,11 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
                     library.as_real(param),
                     {k: as_real(library, x) for k, x in own.items()},
                 )
-            arrays = {k: _on_host(library, name, param, own, k) for k in own if not is_range(k)}
+            is_plain = library.device(param) == "cpu" and library.can_slice(param)
+            if is_plain and bound.state_dtype == "float32":  # These are views, and cost nothing.
+                arrays = {key: library.to_numpy(array) for key, array in own.items()}
+            else:
+                arrays = {k: _on_host(library, name, param, own, k) for k in own if not is_range(k)}
             snapshot.slots[name] = _turned(arrays, group, name, ParameterInfo.to_canonical)
             snapshot.options[name], snapshot.switches[name] = numbers, dict(bound.switches)
     as_stored = {name for group in groups if not _turns(group) for name in group.names}

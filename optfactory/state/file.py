@@ -112,9 +112,9 @@ def read(path: str, files: ExitStack) -> tuple[dict[str, Any], Snapshot, bool]:
     try:
         file = files.enter_context(open(path, "rb"))
         with safe_open(path, framework="numpy") as opened:
-            metadata = opened.metadata() or {}
-            _check_version(metadata)
-        arrays, digests = tensors.read(file)
+            _check_version(opened.metadata() or {})
+        # All from the open file, since another process may have put a new one at the path.
+        metadata, arrays, digests = tensors.read(file)
         recipe = _typed(json.loads(metadata["recipe"]), dict)
         return recipe, _snapshot(metadata, arrays), checksum.holds(digests, metadata)
     except StateError:

@@ -59,28 +59,28 @@ def write(path: str, arrays: dict[str, Any], metadata: dict[str, str], max_heade
         raise
 
 
-def read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The tensors of a file that safetensors has checked, and their digests.
+def read(file: BinaryIO) -> tuple[dict[str, str], dict[str, Any], dict[str, bytes]]:
+    """The metadata and tensors of a file that safetensors has checked, and the tensors' digests.
 
     All but the small ones and the `extras` are deferred, and need the file to stay open.
     """
     start = 8 + int.from_bytes(file.read(8), "little")
     entries = json.loads(file.read(start - 8))
-    entries.pop("__metadata__", None)
+    metadata = entries.pop("__metadata__")
     arrays, digests, buffer = {}, {}, np.empty(_PIECE, np.uint8)
     for key, entry in entries.items():
         kind, (first, stop) = entry["dtype"], entry["data_offsets"]
         dtype = np.dtype(f"<{kind[0].lower()}{int(kind[1:]) // 8}")
         shape, size = tuple(entry["shape"]), stop - first
-        array: Any = Deferred(shape, dtype, partial(_array, file, start + first, shape, dtype))
         if size <= _SMALL or key.startswith("extras/"):
-            array = np.asarray(array)
+            array = _array(file, start + first, shape, dtype)
             pieces: Any = [array.reshape(-1).view(np.uint8)]
         else:
+            array = Deferred(shape, dtype, partial(_array, file, start + first, shape, dtype))
             places = range(start + first, start + stop, _PIECE)
             pieces = (_filled(file, at, buffer[: start + stop - at]) for at in places)
         arrays[key], digests[key] = array, checksum.digest(key, array, pieces)
-    return arrays, digests
+    return metadata, arrays, digests
 
 
 def _array(file: BinaryIO, at: int, shape: tuple[int, ...], dtype: Any) -> Any:
