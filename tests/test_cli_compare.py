@@ -88,6 +88,13 @@ def test_a_backend_with_another_eps_parts(plugin, dtype, eps):
     assert verdicts(report)["mine"] == "parts" and not report["agree"]
 
 
+@pytest.mark.parametrize(("lr", "verdict"), [(3e-3, "agrees"), (3.001e-3, "parts")])
+def test_soap_is_still_held_to_its_rate(plugin, lr, verdict):
+    plugin(lambda r: replace(r, optimizer=r.optimizer.with_options({"lr": lr})))
+    report = compare("soap", *WITH_PLUGIN, exit_code=int(verdict == "parts"))
+    assert verdicts(report)["mine"] == verdict
+
+
 def test_a_twin_that_is_another_model_parts(plugin):
     plugin(
         differentiate_native=lambda self, x, y: NumPyTwin.differentiate_native(self, 1.01 * x, y)

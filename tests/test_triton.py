@@ -16,7 +16,7 @@ from triton_interpreter import ELEMENTWISE, odd
 import optfactory
 from optfactory.core.bound_rule import bind_rule
 from optfactory.engines.in_place.cuda.by_row import by_row
-from optfactory.engines.in_place.cuda.part import OPTIONS, norm_kernels, pass_kernels
+from optfactory.engines.in_place.cuda.part import norm_kernels, options, pass_kernels
 from optfactory.errors import EngineError
 from optfactory.options import Number
 from optfactory.rules import Rule
@@ -41,7 +41,7 @@ def test_in_the_interpreter():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def built(kernel, floats, target="sm_80"):
+def built(kernel, floats, target="sm_80", warps=1):
     """Compile down to machine code, for pointers that are aligned as PyTorch's are."""
     types = {"floats": f"*{floats}", "when": "*i1", "largest": "constexpr"}
     types |= dict.fromkeys(("rows", "chunks", "grads", "bounds", "columns"), "*i64")
@@ -55,7 +55,7 @@ def built(kernel, floats, target="sm_80"):
     constants = {"largest": True} if "largest" in signature else {}
     gpu = ("cuda", int(target[3:]), 32) if target.startswith("sm_") else ("hip", target, 64)
     return triton.compile(
-        ASTSource(kernel, signature, constants, aligned), GPUTarget(*gpu), OPTIONS
+        ASTSource(kernel, signature, constants, aligned), GPUTarget(*gpu), options(warps)
     )
 
 
@@ -81,7 +81,7 @@ def has_wide_loads(compiled):
 def check_pass(this, floats, folder, target="sm_80"):
     """Return the kernel on the values, which has wide loads and no spills."""
     assert this.scalars is None or built(this.scalars, floats, target).kernel
-    compiled = built(this.values, floats, target)
+    compiled = built(this.values, floats, target, this.warps)
     assert has_wide_loads(compiled) and resources(compiled, folder)[1] == 0
     return compiled
 
@@ -103,13 +103,16 @@ def test_every_rule_compiles_with_exact_arithmetic(name, dtype, target, tmp_path
 
 def test_float64_compiles():
     this = pass_kernels(bound("adamw"), "float64", "float64")
-    assert built(this.scalars, "fp64").kernel and built(this.values, "fp64").kernel
+    assert (
+        built(this.scalars, "fp64").kernel and built(this.values, "fp64", warps=this.warps).kernel
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
-def test_compact_state_compiles(state_dtype, target, tmp_path):
-    this = pass_kernels(bound("adamw", state_dtype), "float32", "float32")
+def test_compact_state_compiles(state_dtype, dtype, target, tmp_path):
+    this = pass_kernels(bound("adamw", state_dtype), dtype, dtype)
     check_pass(this, "fp32", tmp_path, target)
 
 

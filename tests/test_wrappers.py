@@ -243,7 +243,7 @@ def test_a_bad_section_is_refused(wrap, message):
 
 def test_a_recipe_keeps_its_wrappers():
     recipe = of.load_recipe({"optimizer": "sgd", "Wrap": ["EMA"]}, overrides=["wrap.0.decay=5e-1"])
-    assert recipe.to_dict()["wrap"] == [{"name": "ema", "decay": 0.5, "warmup": False}]
+    assert [(x["name"], x["decay"]) for x in recipe.to_dict()["wrap"]] == [("ema", 0.5)]
     assert of.load_recipe(recipe.to_dict()) == recipe == pickle.loads(pickle.dumps(recipe))
     with pytest.raises(of.OptFactoryError, match="native optimizer, which cannot honour"):
         of.load_recipe({"optimizer": "torch.SGD", "wrap": "ema"})

@@ -100,7 +100,8 @@ def _start_at_current_rates(run: TorchRun, saved: Mapping[str, Any]) -> None:
         for name in (name for name, slot in reader.rule.state.items() if slot.initial == "lr"):
             for state in filter(None, map(saved["state"].get, group["params"])):
                 if name in state and is_untouched(state):  # Such a state is a copy.
-                    state[name] = torch.full_like(state[name], float(group["lr"]))
+                    both_parts = 1 + 1j if state[name].is_complex() else 1
+                    state[name] = torch.full_like(state[name], float(group["lr"]) * both_parts)
 
 
 def _drop_unstarted_buffers(states: dict[Any, Any], keys: list[Any]) -> None:

@@ -26,7 +26,8 @@ class Outcome:
     """One backend's run. `difference` is its largest weight difference from the reference.
 
     `verdict` is `reference`, `agrees`, `parts`, or `rounding`: the runs drifted apart, yet the
-    models have the same gradients and the optimizers, given the same gradients, the same weights.
+    models have the same gradients and the optimizers, given the same gradients, the same weights
+    as far as rounding lets them.
     """
 
     dtype: str
@@ -153,21 +154,37 @@ def _judge(
         difference = float(_gaps(training.twin.weights(), goal).max())
         verdict = "reference" if training is reference else "agrees"
         if not difference <= allowed:
-            replayed = _replay(training, reference, start, progress)
-            harmless = _same_model(training, reference) and _close(replayed, goal, allowed, dtype)
+            replayed = _replay(training, reference.gradients, start, progress)
+            harmless = _same_model(training, reference) and (
+                _close(replayed, goal, allowed, dtype)
+                or _gaps(replayed, goal).max() <= 10 * _unrest(reference, goal, start, dtype)
+            )
             verdict = "rounding" if harmless else "parts"
         losses = np.reshape(training.losses, (updates, -1)).mean(1).tolist()
         outcomes[name] = Outcome(dtype, losses, difference, allowed, verdict)
     return outcomes, moved
 
 
-def _replay(training: _Training, reference: _Training, start: Arrays, progress: Progress) -> Arrays:
-    """Train again on the reference's gradients, so that rounding cannot feed back through them."""
+def _replay(training: _Training, given: list[Arrays], start: Arrays, progress: Progress) -> Arrays:
+    """Train again on given gradients, so that rounding cannot feed back through them."""
     training.start(start)
-    label = f"Rerunning {training.twin.backend} on {reference.twin.backend}'s gradients"
-    for index, gradients in enumerate(progress(reference.gradients, label)):
+    label = f"Rerunning {training.twin.backend} on the reference's gradients"
+    for index, gradients in enumerate(progress(given, label)):
         training.step(index, gradients)
     return training.twin.weights()
+
+
+def _unrest(reference: _Training, goal: Arrays, start: Arrays, dtype: str) -> float:
+    """How far one rounding of each gradient moves the reference itself.
+
+    SOAP scales a direction that holds only rounding errors up to a whole step.
+    """
+    rng, eps = np.random.default_rng(0), float(np.finfo(dtype).eps)
+    nudged = [
+        {name: (x + x * rng.choice([-eps, eps], x.shape)).astype(x.dtype) for name, x in g.items()}
+        for g in reference.gradients
+    ]
+    return float(_gaps(_replay(reference, nudged, start, lambda items, _: items), goal).max())
 
 
 def _same_model(training: _Training, reference: _Training) -> bool:

@@ -25,8 +25,15 @@ from optfactory.engines.in_place.device.vectors import Upload, index_tensor, sca
 from optfactory.engines.in_place.table import FusedPart
 from optfactory.rules import Array
 
-OPTIONS = {"enable_fp_fusion": False, "num_warps": 8}
-"""Each operation rounds on its own, as in the other engines."""
+
+def options(warps: int) -> dict[str, int]:
+    """Each operation rounds on its own, as in the other engines."""
+    return {"enable_fp_fusion": False, "num_warps": warps}
+
+
+def _warps(*dtypes: str) -> int:
+    """As many as leave each thread 16 bytes of a tile's widest array: one whole load."""
+    return 8 if any(getattr(torch, dtype).itemsize >= 4 for dtype in dtypes) else 4
 
 
 class Pass(NamedTuple):
@@ -34,6 +41,7 @@ class Pass(NamedTuple):
 
     program: Program
     values: Any
+    warps: int
     scalars: Any = None
 
 
@@ -43,15 +51,16 @@ def pass_kernels(bound: BoundRule, dtype: str, grad_dtype: str, level: int | Non
     whole, slots = kernel_program(bound, dtype), [*bound.slots(dtype).values()]
     program = whole.writing() if level is None else whole.reading(level)
     values = load_module(kernel_source(program, slots, dtype, grad_dtype)).kernel
-    return Pass(
-        program, values, load_module(scalars_source(program, slots, len(bound.numbers))).kernel
-    )
+    scalars = load_module(scalars_source(program, slots, len(bound.numbers))).kernel
+    dtypes = [slot.dtype for slot in slots if not slot.scalar and slot.scope != "block"]
+    return Pass(program, values, _warps(dtype, grad_dtype, *dtypes), scalars)
 
 
 @cache
 def norm_kernels(p: float, grad_dtype: str) -> Pass:
     program = gradient_norm_program(p)
-    return Pass(program, load_module(kernel_source(program, [], grad_dtype, grad_dtype)).kernel)
+    values = load_module(kernel_source(program, [], grad_dtype, grad_dtype)).kernel
+    return Pass(program, values, _warps(grad_dtype))
 
 
 class CudaPart(DevicePart, FusedPart):
@@ -132,10 +141,10 @@ class CudaPart(DevicePart, FusedPart):
                     self._floats,
                 )
                 this.scalars[(-(-count // LANES),)](
-                    *arrays, count, sums.shape[1], scales.ndim, **OPTIONS | {"num_warps": 1}
+                    *arrays, count, sums.shape[1], scales.ndim, **options(1)
                 )
             arrays = self._rows, self._chunks, grads, when, self._floats, self._partials
-            this.values[(len(self.chunks),)](*arrays, **OPTIONS)
+            this.values[(len(self.chunks),)](*arrays, **options(this.warps))
             if reductions:
                 columns = index_tensor(tuple(x.column for x in reductions), self.device)
                 arrays = self._partials, self._bounds, grads, sums, columns
