@@ -35,6 +35,7 @@ RIGHT = [
         {name: constant, steps: 10%}, {name: cosine, start_value: 0.1}]}}""",
     """{optimizer: muon, groups: [{kind: [norm, embedding], optimizer: {name: sgd, lr: 1}},
         {regex: bias$, frozen: true}, {layer_decay: 0.9, layers: ['a.#']}]}""",
+    "{optimizer: adam, groups: [{match: a, schedule: cosine, schedules: {beta1: linear}}]}",
     "{optimizers: {generator: {optimizer: adam}, critic: {optimizer: rmsprop}}}",
 ]
 WRONG = [
@@ -60,6 +61,8 @@ WRONG = [
     "{optimizer: adam, groups: [{kind: attention, frozen: true}]}",
     "{optimizer: adam, groups: [{max_ndim: 1, weight_decay: -1}]}",
     "{optimizer: adam, groups: [{mach: a, frozen: true}]}",
+    "{optimizer: adam, groups: [{match: a, schedule: cosinus}]}",
+    "{optimizer: adam, groups: [{match: a, schedules: {amsgrad: cosine}}]}",
     "{optimizer: adam, clip: {norm: 1, value: 1}}",
     "{optimizer: adam, clip: 0}",
     "{optimizer: adam, accumulate: 1.5}",

@@ -184,7 +184,7 @@ def _group(rules: Iterable[Rule]) -> Schema:
                 forms[key].append(form)
     hyperparameters = {key: {"anyOf": forms[key]} for key in sorted(forms)}
     own = _properties(SELECTORS | EFFECTS) | {"optimizer": _ref("optimizer")}
-    own |= {name: {"$ref": f"#/properties/{name}"} for name in ("schedule", "schedules")}
+    own |= {name: _ref(f"recipe/properties/{name}") for name in ("schedule", "schedules")}
     return _object(hyperparameters | own) | {"dependentRequired": {"layers": ["layer_decay"]}}
 
 
