@@ -28,7 +28,7 @@ class Node(NamedTuple):
     def role(self) -> str | None:
         """`optimizer`, `scheduler`, or `unclear` for what may schedule something else."""
         *_, outer, key = ["", "", *(key for key in self.keys if not key.isdigit())]
-        # A diffusion model has a `scheduler` too, which is none of our business.
+        # A diffusion model has a `scheduler` too, which sets no rate.
         if self.path.startswith("diffusers.") and "optimization" not in self.path:
             return None
         if self.path.endswith("Monitor"):

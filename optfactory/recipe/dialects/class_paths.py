@@ -23,7 +23,7 @@ from optfactory.recipe.dialects.lightning_trainer import read_trainer
 from optfactory.recipe.dialects.optimizers import optimizer_from, pick_kind
 from optfactory.recipe.dialects.settings import OTHER_QUANTITY, setting_of
 from optfactory.recipe.dialects.strays import account_for_strays, loop_sections
-from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, read_scheduler
+from optfactory.recipe.dialects.torch_schedulers import Reader, Schedules, plateau, read_scheduler
 
 _SCHEDULER_SETTINGS = ("extras", "lr_scheduler_config", "scheduler_config")
 _MOST_EPOCHS = 1000
@@ -63,8 +63,8 @@ def _convert(marker: str, config: Config, run: RunLength) -> Section:
             recipe["schedules"] = _schedules(config, own[0], marker, optimizer, run)
         else:
             _refuse_unmarked_scheduler(config, node, marker)
-    for node in schedulers:
-        raise open_at(config, node.keys).refusal(
+    if schedulers:
+        raise open_at(config, schedulers[0].keys).refusal(
             marker, "Cannot tell which optimizer this scheduler is for. Each can have one."
         )
     _flag_the_programs_keys(config, optimizers, marker)
@@ -105,7 +105,7 @@ def _refuse_unmarked_scheduler(config: Config, optimizer: Node, marker: str) -> 
 
 
 def _flag_the_programs_keys(config: Config, optimizers: list[Node], marker: str) -> None:
-    """Only the program knows what it does with keys of its own, but these sound like ours."""
+    """Only the program knows what it does with keys of its own, but some sound like settings."""
     around = [section for node in optimizers for section in _around(config, node)]
     sections = list(dict.fromkeys([*loop_sections(config), *around]))
     for section in sections:
@@ -144,13 +144,12 @@ def _schedules(
     for holder in dict.fromkeys([*_around(config, node), *loop_sections(config)]):
         if holder.peek("use_scheduler") is False:
             holder.leave_out("use_scheduler", f"For none, set {'.'.join(node.keys)} to null.")
-    period = 1
-    if marker != "_component_" and reader is not SCHEDULERS["reducelronplateau"]:
+    period, why = 1, "it steps when a metric is reported"
+    if reader is plateau:
+        open_at(config, node.keys[:-1]).ignore(*_SCHEDULER_SETTINGS, why=why)
+    elif marker != "_component_":
         period = _period(config, node, args, marker, run)
-    args.ignore("interval", "frequency", why="it steps when a metric is reported")
-    if reader is SCHEDULERS["reducelronplateau"]:
-        parent = open_at(config, node.keys[:-1])
-        parent.ignore(*_SCHEDULER_SETTINGS, why="it steps when a metric is reported")
+    args.ignore("interval", "frequency", why=why)
     return read_scheduler(reader, args, optimizer, run, period)
 
 

@@ -22,9 +22,9 @@ def recipe_of(optimizer: Section, accumulate: int, skips: bool, **sections: Any)
 def section_from(arguments: Config, name: str, **options: Any) -> Section:
     """Return a schedule. An option is a value, an `Option` to read, or the tool's key and that."""
     section = {"name": name}
-    for ours, source in options.items():
-        key, option = source if isinstance(source, tuple) else (ours, source)
-        section[ours] = arguments.get(key, option) if isinstance(option, Option) else option
+    for own, source in options.items():
+        key, option = source if isinstance(source, tuple) else (own, source)
+        section[own] = arguments.get(key, option) if isinstance(option, Option) else option
     return section
 
 
@@ -42,8 +42,7 @@ def clip_by_norm(limit: float | None, **options: Any) -> Section | None:
 
 def sequence(*phases: Section) -> Section:
     """Return phases in turn, leaving out those of no length."""
-    kept = [phase for phase in phases if phase.get("steps") != 0]
-    return {"name": "sequence", "phases": kept}
+    return {"name": "sequence", "phases": [phase for phase in phases if phase.get("steps") != 0]}
 
 
 def held(value: float, steps: int | None = None) -> Section:

@@ -84,8 +84,7 @@ def _speech(config: Config, task: str, module: str, chainer: bool) -> Section:
 def _frozen(config: Config) -> list[Section]:
     listed = config.value("freeze-mods", "")
     names = list(map(str, listed)) if isinstance(listed, list) else str(listed).split(",")
-    spaced = [name for name in names if name.strip() not in ("", name)]
-    if spaced:
+    if spaced := [name for name in names if name.strip() not in ("", name)]:
         config.caution(
             "freeze-mods",
             f"ESPnet keeps the space in {spaced[0]!r}, so that name freezes nothing, here as "

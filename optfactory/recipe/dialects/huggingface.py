@@ -46,9 +46,10 @@ def _convert(config: Config, run: RunLength) -> Section:
         also = "".join(f", nor can {key}" for key in others[1:])
         raise config.refusal(others[0], f"This key of another trainer cannot be honoured{also}.")
     config.ignore(*_OTHER_TRAINERS, why="switched off")
+    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
     engine = config.peek("deepspeed")
     if isinstance(engine, Mapping) or str(engine).lstrip().startswith("{") or _is_json_file(engine):
-        return _on_deepspeed(config, run)
+        return _on_deepspeed(config, accumulate, run)
     if config.is_on("deepspeed"):
         raise config.refusal(
             "deepspeed",
@@ -58,7 +59,6 @@ def _convert(config: Config, run: RunLength) -> Section:
         )
     config.ignore("deepspeed", why="switched off")
     optimizer, groups = read_optimizer(config)
-    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
     recipe = recipe_of(optimizer, accumulate, config.flag("fp16"), groups=groups)
     schedules = _schedules(config, optimizer, run)
     return recipe | {"schedules": schedules, "clip": clip_by_norm(_max_grad_norm(config))}
@@ -69,9 +69,8 @@ def _max_grad_norm(config: Config) -> Any:
     return config.number("max_grad_norm", default, low=-math.inf, infinite=True)
 
 
-def _on_deepspeed(config: Config, run: RunLength) -> Section:
+def _on_deepspeed(config: Config, accumulate: int, run: RunLength) -> Section:
     """DeepSpeed clips and accumulates. An optimizer or scheduler of its own is the one in use."""
-    accumulate = config.count("gradient_accumulation_steps", 1, low=1)
     trainers: dict[str, Callable[[], Any]] = {
         "gradient_accumulation_steps": lambda: accumulate,
         "gradient_clipping": lambda: _max_grad_norm(config) or 0.0,
@@ -92,11 +91,10 @@ def _on_deepspeed(config: Config, run: RunLength) -> Section:
                 "gradient_accumulation_steps", "DeepSpeed needs the Trainer's count. Write 'auto'."
             )
         engine.data = {**engine.data, "gradient_accumulation_steps": 1}
-    if "gradient_clipping" not in engine and config.states("max_grad_norm"):
-        if _max_grad_norm(config) != 1:
-            config.caution(
-                "max_grad_norm", "DeepSpeed clips at 1 instead, unless gradient_clipping is 'auto'."
-            )
+    overruled = "gradient_clipping" not in engine and config.states("max_grad_norm")
+    if overruled and _max_grad_norm(config) != 1:
+        why = "DeepSpeed clips at 1 instead, unless gradient_clipping is 'auto'."
+        config.caution("max_grad_norm", why)
     own = "optimizer" in engine
     optimizer, groups = (deepspeed.read_optimizer(engine), []) if own else read_optimizer(config)
     if "scheduler" in engine:

@@ -122,12 +122,11 @@ def _from_label(config: Config) -> Section:
 
 
 def _clip(args: Config) -> Section | None:
-    limits = {key: limit for key in _CLIPS if (limit := args.number(key, None))}
-    if len(limits) > 1:
-        raise args.refusal(list(limits)[1], f"Keras takes only one of {', '.join(_CLIPS)}.")
-    for key, limit in limits.items():
-        return {_CLIPS[key]: limit, **({} if key == "clipvalue" else {"eps": 0.0})}
-    return None
+    keys = [key for key in _CLIPS if args.number(key, None)]
+    if len(keys) > 1:
+        raise args.refusal(keys[1], f"Keras takes only one of {', '.join(_CLIPS)}.")
+    exact = {} if keys == ["clipvalue"] else {"eps": 0.0}
+    return {_CLIPS[keys[0]]: args.number(keys[0]), **exact} if keys else None
 
 
 def _rate(args: Config, accumulate: int) -> tuple[Section, Section | None]:

@@ -41,13 +41,11 @@ def account_for_strays(config: Config, sections: Iterable[Config]) -> None:
     used, defaulted = noted_settings(config, "used"), noted_settings(config, "defaulted")
     for section in sections:
         for key in list(section.unread()):
-            if (setting := setting_of(key)) is None:
-                continue
-            value = _as_number(section.peek(key))
-            if not _is_setting(section, key, setting):
+            if (setting := setting_of(key)) is None or not _is_setting(section, key, setting):
                 continue
             if setting == "length" and setting not in defaulted:
                 continue
+            value = _as_number(section.peek(key))
             # A composed config repeats its scheduler's `eta_min` in a key such as `min_lr`.
             repeated = setting == "other rate" and value in used.get("scheduler", [])
             stated = [] if setting.startswith("other") else used.get(setting, [])

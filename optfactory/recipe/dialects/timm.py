@@ -68,18 +68,15 @@ def _convert(config: Config, run: RunLength) -> Section:
     accumulate = config.count("grad_accum_steps", 1, low=1)
     name = str(config.value("opt", "sgd")).lower()
     word = name.removeprefix("lookahead_")
-    is_cautious = word in _CAUTIOUS or config.section("opt_kwargs").flag("caution")
-    if is_cautious and word not in (*_CAUTIOUS, *_MASKABLE.split(), "adamwlegacy"):
+    masks = word in _CAUTIOUS or config.section("opt_kwargs").flag("caution")
+    if masks and word not in (*_CAUTIOUS, *_MASKABLE.split(), "adamwlegacy"):
         raise config.refusal("opt_kwargs", f"caution is honoured for {_MASKABLE}.")
     optimizer = _optimizer(config, word, accumulate)
     scaled = config.flag("amp") and config.value("amp_dtype", "float16") == "float16"
     schedule = read_schedule(config, optimizer["lr"], run)
     groups = without_decay(optimizer, _UNDECAYED)
     recipe = recipe_of(optimizer, accumulate, scaled, groups=groups, clip=_clip(config))
-    recipe |= {
-        "schedule": schedule,
-        "wrap": _wrappers(config, is_cautious, word != name, optimizer),
-    }
+    recipe |= {"schedule": schedule, "wrap": _wrappers(config, masks, word != name, optimizer)}
     recipe |= _as_timms_lamb(config, recipe) if optimizer["name"] == "lamb" else {}
     sees_stacks = not registry.find("optimizers", optimizer["name"]).fusable
     if sees_stacks or "adaptive" in (recipe["clip"] or ()):  # timm knows none.
