@@ -17,17 +17,15 @@ from optfactory.options import (
     spelled,
     split_keys,
 )
-from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.optimizer import OptimizerSpec, fallback_spec, parse_optimizer
+from optfactory.recipe.parameters import NORM_KINDS
 from optfactory.recipe.schedules.sections import Scheduled, parse_schedules, written
 from optfactory.recipe.schedules.spec import RunLength
 
 LAYER_KINDS = ("linear", "conv", "recurrent", "embedding", "norm")
 # The last two are PyTorch models' marks: `param._no_weight_decay` or a `param._optim` whose
 # weight_decay is 0, and `model.no_weight_decay()`.
-FINER_KINDS = (
-    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
-    *("no_decay_attribute", "no_decay_method"),
-)
+FINER_KINDS = (*NORM_KINDS, "no_decay_attribute", "no_decay_method")
 MAX_PATTERN_LENGTH = 500
 _UNKNOWN = RunLength()
 
@@ -175,7 +173,7 @@ def parse_entries(
         raise ArgumentError(f"Expected a list of entries, got {shown(sections)}.")
     in_use = {main.name: main}
     if main.rule.fallback:
-        fallback, _ = parse_optimizer(main.rule.fallback.section, allow_imports=True)
+        fallback = fallback_spec(main.rule.fallback)
         in_use[fallback.name] = fallback
     entries = []
     for index, section in enumerate(sections):

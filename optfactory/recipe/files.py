@@ -25,7 +25,7 @@ _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}"
 class Unreadable:
     """Stands for a value that its mapping failed to give, as OmegaConf's `???` or a `!tag` does.
 
-    It is an error only if the value is needed: the model's keys are none of our business.
+    It is an error only if the value is needed: a config's other keys may hold anything.
     """
 
     cause: str

@@ -9,7 +9,7 @@ from typing import Any
 from optfactory.errors import ArgumentError, OptFactoryWarning, at
 from optfactory.recipe.entries import GROUP_POLICIES, GroupEntry, group_key
 from optfactory.recipe.model import Recipe
-from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.optimizer import OptimizerSpec, fallback_spec
 from optfactory.recipe.parameters import ParameterInfo
 from optfactory.recipe.selection import (
     Scale,
@@ -44,7 +44,7 @@ class Group:
     name: str | None = None
 
     def options(self, main: Mapping[str, Array], base_lr: float) -> dict[str, Array]:
-        """Return every option's value, given the main optimizer's now and its first rate."""
+        """Return every option's value, given the main optimizer's current ones and first rate."""
         values = self.optimizer.options.copy()
         values.update({name: main[name] for name in self.follows if name in main})
         if "lr" not in self.follows and base_lr:
@@ -196,7 +196,7 @@ class _Resolver:
         values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
         if falls_back and (fallback := spec.rule.fallback):
             options = switch.options.copy() | values | self._fallback_options(indices)
-            spec, _ = parse_optimizer(fallback.section, allow_imports=True)
+            spec = fallback_spec(fallback)
             sources = {k: k for k in fallback.options if k in options and k in spec.options}
             sources |= fallback.arguments
             values = spec.normalise({key: options[name] for key, name in sources.items()})

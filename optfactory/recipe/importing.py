@@ -9,15 +9,13 @@ from optfactory import registry
 from optfactory.errors import ArgumentError, OptFactoryError, OptFactoryWarning, PluginError
 from optfactory.options import as_mapping, spelled
 from optfactory.recipe.overrides import Overrides, apply_overrides, override_pairs
-from optfactory.recipe.parse import KEYS
+from optfactory.recipe.parse import CLASS_KEYS, FILE_KEYS
 from optfactory.recipe.schedules.spec import RunLength
 
 if TYPE_CHECKING:
     from optfactory.recipe.dialects import Dialect, Note
 
 NATIVE = "optfactory"
-_OWN_KEYS = {*KEYS, "optimizers"}
-_FOREIGN_MARKS = {"_target_", "_component_", "class_path", "class_name", "type"}
 _MANY_KEYS = 4  # With so many that a tool lacks, a dialect's error is likely beside the point.
 
 
@@ -50,7 +48,7 @@ def import_config(
         raise unknown_tool(data, name)
     pairs = override_pairs(overrides)
     stated = {spelled(key) for key in data}
-    early = {path: value for path, value in pairs if _head(path) not in _OWN_KEYS - stated}
+    early = {path: value for path, value in pairs if _head(path) not in FILE_KEYS - stated}
     config = Config(apply_overrides(data, early))
     refuse_includes(config)
     try:
@@ -69,7 +67,7 @@ def import_config(
         path: value
         for path, value in pairs
         if path not in early or not any(_overlap(f"{spelled(path)}.", key) for key in read)
-        if value or _head(path) not in stated - _OWN_KEYS  # Any key of the file can be cleared.
+        if value or _head(path) not in stated - FILE_KEYS  # Any key of the file can be cleared.
     }
     recipe = apply_overrides(_rate_apart(converted), left)
     if any(spelled(path) == "optimizer.lr" for path in left) and _sets_every_rate(recipe):
@@ -119,7 +117,7 @@ def _load(name: str) -> "Dialect":
 
 def _recognise(data: Mapping[Any, Any]) -> str:
     keys = {spelled(key) for key in data}
-    if keys <= _OWN_KEYS and not _has_foreign_mark(data, 3):
+    if keys <= FILE_KEYS and not _has_foreign_mark(data, 3):
         return NATIVE
     from optfactory.recipe import strangers
 
@@ -158,5 +156,5 @@ def _has_foreign_mark(node: Any, depth: int) -> bool:
     """Whether a section names a class, as other tools do, where a recipe has `name`."""
     if not isinstance(node, Mapping) or "name" in node or not depth:
         return False
-    marked = not _FOREIGN_MARKS.isdisjoint(node)
+    marked = not CLASS_KEYS.isdisjoint(node)
     return marked or any(_has_foreign_mark(child, depth - 1) for child in node.values())

@@ -63,7 +63,7 @@ def read_source(
         if data is None:
             raise ArgumentError("The file is empty.")
         imported = import_config(as_mapping(data), dialect, run, overrides)
-        with at(*[f"(read as {imported.dialect})"] * (imported.dialect != NATIVE)):
+        with at() if imported.dialect == NATIVE else at(f"(read as {imported.dialect})"):
             return _parse_recipes(imported.data, run, allow_imports, label), imported
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 from optfactory.errors import unknown
 from optfactory.options import Choice, Count, Frozen, Number, Option
 from optfactory.recipe.entries import GROUP_POLICIES, GroupEntry, group_key
-from optfactory.recipe.optimizer import OptimizerSpec, parse_optimizer
+from optfactory.recipe.optimizer import OptimizerSpec, fallback_spec
 from optfactory.recipe.schedules.sections import Scheduled, scheduled_option, written
 from optfactory.recipe.schedules.spec import ScheduleSpec
 from optfactory.recipe.wrappers import WrapperSpec, wrapped
@@ -144,8 +144,7 @@ class Recipe:
     def optimizers(self) -> list[OptimizerSpec]:
         """The main optimizer, the groups' own, and the fallbacks of all those."""
         specs = [self.optimizer, *(entry.optimizer for entry in self.groups if entry.optimizer)]
-        sections = [spec.rule.fallback.section for spec in specs if spec.rule.fallback]
-        return specs + [parse_optimizer(one, allow_imports=True)[0] for one in sections]
+        return specs + [fallback_spec(spec.rule.fallback) for spec in specs if spec.rule.fallback]
 
     def value_at(self, name: str, t: int) -> float:
         """A hyperparameter's value at 0-based update `t`, before any metric is reported."""

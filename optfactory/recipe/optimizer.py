@@ -10,7 +10,7 @@ from typing import Any
 from optfactory import lookup
 from optfactory.errors import ArgumentError, at, shown
 from optfactory.options import Frozen, Switch, spelled, split_keys, with_defaults
-from optfactory.rules import Rule
+from optfactory.rules import Fallback, Rule
 
 CONVENTION_ALIASES = {"pytorch": "torch", "jax": "optax"}
 
@@ -75,6 +75,11 @@ def parse_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, s
         return OptimizerSpec(name, Frozen({str(k): v for k, v in given.items()})), set(given)
     values = declared.normalise(given, convention)
     return OptimizerSpec(name, Frozen(with_defaults(rule.options, values)), convention), set(values)
+
+
+def fallback_spec(fallback: Fallback) -> OptimizerSpec:
+    """A fallback's optimizer, at its defaults. The rule names it, so it may be an import."""
+    return parse_optimizer(fallback.section, allow_imports=True)[0]
 
 
 def parse_main_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, bool]:

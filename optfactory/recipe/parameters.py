@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 Parameter = TypeVar("Parameter")
+NORM_KINDS = ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm")
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optfactory.errors import ArgumentError, at, unknown
-from optfactory.options import (
-    Frozen,
-    check_given,
-    spelled,
-    split_keys,
-    with_defaults,
-)
+from optfactory.options import Frozen, check_given, spelled, split_keys, with_defaults
 from optfactory.recipe.entries import parse_entries
 from optfactory.recipe.model import CLIP_KINDS, CLIP_OPTIONS, POLICY_OPTIONS, Clip, Recipe
 from optfactory.recipe.optimizer import OptimizerSpec, parse_main_optimizer
@@ -20,12 +14,16 @@ from optfactory.recipe.wrappers import parse_wrappers
 
 SECTIONS = ("optimizer", "schedule", "schedules", "groups", "wrap", "clip")
 KEYS = (*SECTIONS, *POLICY_OPTIONS, "$schema")
+FILE_KEYS = {*KEYS, "optimizers"}
+CLASS_KEYS = {"_target_", "_component_", "class_path", "class_name", "type"}
+"""Where other tools name a class. A recipe has `name`."""
 
 
 def parse_recipe(data: Any, run: RunLength, allow_imports: bool, source: str = "") -> Recipe:
     """Return the recipe that this data describes."""
     stated, rest = split_keys(data, *KEYS)
-    for key in rest:
+    if rest:
+        key = next(iter(rest))
         with at(str(key)):
             if spelled(key) in ("lr", "learning_rate", "weight_decay", "convention"):
                 raise ArgumentError(f"This key belongs to the optimizer: optimizer.{spelled(key)}.")

@@ -15,7 +15,7 @@ from optfactory.recipe.names import (
     owner,
     words,
 )
-from optfactory.recipe.parameters import ParameterInfo, norm_trait, revised
+from optfactory.recipe.parameters import NORM_KINDS, ParameterInfo, norm_trait, revised
 
 _HEAD = re.compile(
     r"(\w+_)?(heads?|classifier|logits|unembed(ding)?)|score|predictions|seq_relationship"
@@ -155,7 +155,7 @@ def _shaped_like_an_embedding(
 
 def likely_kinds(infos: Sequence[ParameterInfo]) -> list[tuple[set[str], set[str]]]:
     """For parameters without their layers: the kinds that each has, and those that it may have."""
-    norms = {"norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
+    norms = {"norm", *NORM_KINDS}
     weights = {owner(info.name): info for info in infos if leaf(info.name) in WEIGHTS}
     biased = {owner(info.name) for info in infos if leaf(info.name) in _BIASES}
 

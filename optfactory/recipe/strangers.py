@@ -12,11 +12,9 @@ from optfactory.options import spelled
 from optfactory.recipe.dialects.config import keys_of, mappings
 from optfactory.recipe.dialects.lookalikes import relative_of
 from optfactory.recipe.dialects.settings import setting_of
-from optfactory.recipe.parse import KEYS, parse_recipe
+from optfactory.recipe.parse import CLASS_KEYS, FILE_KEYS, parse_recipe
 from optfactory.recipe.schedules.spec import RunLength
 
-OWN_KEYS = {*KEYS, "optimizers"}
-CLASS_KEYS = ("_target_", "_component_", "class_path", "class_name", "type")
 _NAME_KEYS = ("name", "_name", "class", *CLASS_KEYS)
 _HYPERPARAMETERS = ("rate", "decay", "momentum", "betas", "epsilon", "amsgrad")
 _SECTIONS = ("optimizer", "arguments", "scheduler", "scheduler arguments", "clipping")
@@ -27,9 +25,9 @@ _MOST_SHOWN = 24
 def is_meant_as_recipe(data: Mapping[Any, Any]) -> bool:
     """Whether the keys are a recipe's, but for typos, misplaced arguments or one more."""
     keys = keys_of(data)
-    others = keys - OWN_KEYS - _typos(keys).keys()
+    others = keys - FILE_KEYS - _typos(keys).keys()
     optimizer = _optimizer(data)
-    if "name" not in keys_of(optimizer) and keys_of(optimizer) & set(CLASS_KEYS):
+    if "name" not in keys_of(optimizer) and keys_of(optimizer) & CLASS_KEYS:
         return False
     if others == keys:
         return False
@@ -43,7 +41,7 @@ def _optimizer(data: Mapping[Any, Any]) -> Any:
 
 
 def _typos(keys: set[str]) -> dict[str, str]:
-    close = {key: get_close_matches(key[:100], OWN_KEYS, 1, 0.7) for key in keys - OWN_KEYS}
+    close = {key: get_close_matches(key[:100], FILE_KEYS, 1, 0.7) for key in keys - FILE_KEYS}
     return {key: found[0] for key, found in sorted(close.items()) if found}
 
 
@@ -56,7 +54,7 @@ def unknown_tool(
     data: Mapping[Any, Any], near: str | None = None, fault: str = ""
 ) -> ArgumentError:
     """Return the error for a file that is no recipe, and at best `near` a dialect."""
-    keys = [shown(key) for key in data if spelled(key) not in OWN_KEYS]
+    keys = [shown(key) for key in data if spelled(key) not in FILE_KEYS]
     sentences = ["This is not a recipe, and looks like the config of an unknown tool."]
     if named := relative_of(data, near):
         sentences = [f"This is not a recipe, but the config of a tool that is not read. {named}"]
