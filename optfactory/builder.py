@@ -1,16 +1,14 @@
 """Builder classes: one optimizer on one backend, from keywords or from a command line."""
 
-from argparse import ArgumentError as ParserError
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, ClassVar
 
 from optfactory import lookup, registry
 from optfactory.backends.declaration import Backend
 from optfactory.errors import ArgumentError, OptFactoryError, shown, unknown
 from optfactory.factory import build, find_native_builder
-from optfactory.interface import OptimizerFactoryInterface
+from optfactory.interface import OptimizerFactoryInterface, add_flag, flag_values
 from optfactory.options import Option, Switch
 from optfactory.rules import Rule
 
@@ -59,10 +57,9 @@ class RuleBuilder(OptimizerFactoryInterface):
         """Build from the options that `args` holds. Everything else in it is ignored."""
         # Short aliases, such as `alpha`, are left out: in a whole program's arguments they are
         # as likely to be the model's.
-        own = (*cls.rule.options, "learning_rate", *["betas"] * bool(cls.rule.betas))
-        found = args if isinstance(args, Mapping) else {k: getattr(args, k, None) for k in own}
-        given = {name: value for name in own if (value := found.get(name)) is not None}
-        for alias, names in {"learning_rate": ("lr",), "betas": cls.rule.betas}.items():
+        aliases = {"learning_rate": ("lr",), "betas": cls.rule.betas}
+        given = flag_values(args, [*cls.rule.options, *filter(aliases.get, aliases)])
+        for alias, names in aliases.items():
             for name in names:
                 if alias in given and given.get(name) == cls.rule.options[name].default:
                     del given[name]
@@ -72,17 +69,9 @@ class RuleBuilder(OptimizerFactoryInterface):
     def add_arguments(cls, parser: ArgumentParser) -> ArgumentParser:
         """Add a flag for each option. A flag that the parser already has is left as it is."""
         for name, option in cls.rule.options.items():
-            bare: dict[str, Any] = (
-                {"nargs": "?", "const": True} if isinstance(option, Switch) else {}
-            )
-            with suppress(ParserError):
-                parser.add_argument(
-                    f"--{name.replace('_', '-')}",
-                    type=_converter(option),
-                    default=option.default,
-                    help=f"{option.doc} Default: {option.default}.".replace("%", "%%"),
-                    **bare,
-                )
+            text = f"{option.doc} Default: {option.default}.".replace("%", "%%")
+            settings = {"type": _converter(option), "default": option.default, "help": text}
+            add_flag(parser, name, isinstance(option, Switch), **settings)
         return parser
 
 

@@ -1,5 +1,6 @@
 """The errors that optfactory raises, and helpers that word them."""
 
+import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -80,19 +81,19 @@ def at(*keys: str | int, source: str = "") -> Iterator[None]:
         raise
 
 
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring, self.maxother, self.maxlevel = 80, 80, 2
+
+    def repr_int(self, x: int, level: int) -> str:
+        bits = x.bit_length()
+        return f"a number of {bits} bits" if bits > 1024 else super().repr_int(x, level)
+
+
 def shown(value: object) -> str:
     """Return a `repr` that stays short whatever the value holds."""
-    import reprlib
-
-    class Short(reprlib.Repr):
-        def repr_int(self, x: int, level: int) -> str:
-            bits = x.bit_length()
-            return f"a number of {bits} bits" if bits > 1024 else super().repr_int(x, level)
-
-    short = Short()
-    short.maxstring = short.maxother = 80
-    short.maxlevel = 2
-    return short.repr(value)
+    return _ShortRepr().repr(value)
 
 
 def as_text(value: object) -> str:

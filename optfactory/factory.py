@@ -155,13 +155,12 @@ def _resolve_for_backend(
 ) -> tuple[Recipe, str, dict[str, Any], dict[str, Any]]:
     """As `resolve`, and then the arguments that the backend translates.
 
-    It is asked only about arrays and what the recipe refuses, so a native optimizer keeps its own.
+    Only arrays and what the recipe refuses are offered to it, so a native optimizer keeps its own.
     """
     with suppress(ArgumentError):
         recipe, engine, given = resolve(spec, **settings)
-        if recipe.optimizer.declared is None or not any(
-            hasattr(x, "shape") for x in given.values()
-        ):
+        has_arrays = any(hasattr(x, "shape") for x in given.values())
+        if recipe.optimizer.declared is None or not has_arrays:
             return recipe, engine, given, {}
     spec, settings, own = _split_own_arguments(spec, settings, target, backend)
     return *resolve(spec, **settings), own
@@ -175,8 +174,7 @@ def _split_own_arguments(
         adapter = registry.find("backends", _backend_name(target, backend), Backend)
     except OptFactoryError:  # The fault in the arguments is reported first.
         return spec, settings, {}
-    section = spec.get("optimizer") if isinstance(spec, Mapping) else None
-    stated = section if isinstance(section, Mapping) else {}
+    stated = _optimizer_section(spec)
     given = {**{k: x for k, x in stated.items() if k != "name"}, **settings}
     own = {k: x for k, x in given.items() if isinstance(k, str) and adapter.translates(k, x)}
     if stated:
@@ -215,8 +213,13 @@ def resolve(
             recipe = replace(recipe, lazy_rows=POLICY_OPTIONS["lazy_rows"].check(lazy_rows))
             if recipe.optimizer.declared is None and recipe.lazy_rows:
                 raise ArgumentError(f"{recipe.optimizer.name!r} is native, and has its own update.")
+    return recipe, engine, {**_optimizer_section(spec), **hyperparameters}
+
+
+def _optimizer_section(spec: Any) -> Mapping[Any, Any]:
+    """The optimizer's keys as a recipe mapping gives them, before any check."""
     section = spec.get("optimizer") if isinstance(spec, Mapping) else None
-    return recipe, engine, {**(section if isinstance(section, Mapping) else {}), **hyperparameters}
+    return section if isinstance(section, Mapping) else {}
 
 
 def find_native_builder(name: str, backend: str) -> type[OptimizerFactoryInterface]:

@@ -1,6 +1,8 @@
 """The base of builder classes, which build one optimizer from keywords or from a command line."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from optfactory.errors import unknown
@@ -42,10 +44,22 @@ class OptimizerFactoryInterface:
                 return super().__getattribute__(name)
 
         optimizer = cls.from_args(target, Watched(**(defaults | kwargs)))
-        if "__dict__" not in read:
-            for name in kwargs.keys() - defaults.keys() - read:
-                raise unknown(f"argument of {cls.__name__}", name, defaults)
+        if "__dict__" not in read and (unread := kwargs.keys() - defaults.keys() - read):
+            raise unknown(f"argument of {cls.__name__}", min(unread), defaults)
         return optimizer
+
+
+def add_flag(parser: ArgumentParser, name: str, is_switch: bool, **settings: Any) -> None:
+    """Add an option's flag, unless the parser has it. A switch may be given without a value."""
+    bare: dict[str, Any] = {"nargs": "?", "const": True} if is_switch else {}
+    with suppress(ArgumentError):
+        parser.add_argument(f"--{name.replace('_', '-')}", **settings, **bare)
+
+
+def flag_values(args: Any, names: Collection[str]) -> dict[str, Any]:
+    """What parsed arguments, or a mapping of them, hold under these names, unless that is None."""
+    held = args if isinstance(args, Mapping) else {key: getattr(args, key, None) for key in names}
+    return {name: value for name in names if (value := held.get(name)) is not None}
 
 
 def _default(action: Any) -> Any:

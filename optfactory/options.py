@@ -80,8 +80,9 @@ class Number(Option):
         return f"a {noun} {' and '.join(bounds)}" if bounds else f"a finite {noun}"
 
     def schema(self) -> dict[str, Any]:
-        nullable = self.default is None or self.none_is_zero
-        kinds = ["number", *["null"] * nullable, *["string"] * self.infinite]
+        kinds = ["number", "null"] if self.default is None or self.none_is_zero else ["number"]
+        if self.infinite:
+            kinds.append("string")
         bounds = {
             "exclusiveMinimum" if self.above else "minimum": self.low,
             "exclusiveMaximum" if self.below else "maximum": self.high,
@@ -108,7 +109,7 @@ class Count(Option):
         return int(number)
 
     def schema(self) -> dict[str, Any]:
-        kinds = ["integer", *["null"] * (self.default is None)]
+        kinds = ["integer", "null"] if self.default is None else ["integer"]
         return {"type": kinds, "minimum": self.low, "maximum": self.high}
 
 
@@ -140,7 +141,7 @@ class Choice(Option):
         return spelled(value)
 
     def schema(self) -> dict[str, Any]:
-        return {"enum": [*self.choices, *[None] * (self.default is None)]}
+        return {"enum": [*self.choices, None] if self.default is None else list(self.choices)}
 
 
 @dataclass(frozen=True, kw_only=True)

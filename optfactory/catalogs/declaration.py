@@ -1,10 +1,8 @@
 """The catalog declaration, and the builder that each of a catalog's entries gets."""
 
 import inspect
-from argparse import ArgumentError as ParserError
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeAlias
@@ -12,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 from optfactory import registry
 from optfactory.catalogs.arguments import Arguments, keyword_defaults
 from optfactory.errors import ArgumentError, OptFactoryError, PluginError, unknown
-from optfactory.interface import OptimizerFactoryInterface
+from optfactory.interface import OptimizerFactoryInterface, add_flag, flag_values
 from optfactory.options import REQUIRED
 
 Constructor: TypeAlias = Callable[..., Any]
@@ -138,22 +136,13 @@ class CatalogBuilder(OptimizerFactoryInterface):
         flags = cls._flags()
         flags |= {"learning_rate": None} if "lr" in flags else {}
         flags |= {"betas": None} if "beta2" in flags else {}
-        given = {
-            name: args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)
-            for name in flags
-        }
-        return cls.build(target, **{k: v for k, v in given.items() if v not in (None, flags[k])})
+        given = flag_values(args, flags)
+        return cls.build(target, **{k: v for k, v in given.items() if v != flags[k]})
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> ArgumentParser:
         """Add a flag for each plain argument. A flag that the parser has is left as it is."""
         for name, default in cls._flags().items():
-            bare: dict[str, Any] = {"nargs": "?", "const": True} if type(default) is bool else {}
-            with suppress(ParserError):
-                parser.add_argument(
-                    f"--{name.replace('_', '-')}",
-                    type=float if name == "lr" or isinstance(default, float) else str,
-                    default=default,
-                    **bare,
-                )
+            kind = float if name == "lr" or isinstance(default, float) else str
+            add_flag(parser, name, isinstance(default, bool), type=kind, default=default)
         return parser
