@@ -1,4 +1,4 @@
-"""What users and wrappers keep beside our state, as plain data that a state file can hold."""
+"""What users and wrappers keep beside the slots, as plain data that a state file can hold."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ def learning_rate(default: float, *aliases: str) -> Number:
 
 def beta(index: int, default: float, doc: str = "") -> Number:
     """The option `beta1`, `beta2`, ...: the decay of a running average."""
-    doc = doc or f"Decay of the running average of {'squared ' * (index == 2)}gradients."
+    doc = doc or f"Decay of the running average of {'squared ' if index == 2 else ''}gradients."
     return Number(default, doc, high=1, below=True, aliases=(f"b{index}", f"beta_{index}"))
 
 

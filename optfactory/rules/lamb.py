@@ -52,7 +52,6 @@ lamb = Rule(
     options={**adam_options(eps=1e-6), "weight_decay": weight_decay(0.0)},
     state=MOMENT_SLOTS,
     native_names=CHAINER_NAMES,
-    elementwise=False,
     norms_only=True,
     constants={"eps_root": 0.0, "decay_first": False, "trust_clip": False, "correct_rate": False},
     conventions={

@@ -65,7 +65,6 @@ lars = Rule(
         "weight_decay": weight_decay(0.0),
     },
     state={"momentum_buffer": Slot(when="momentum")},
-    elementwise=False,
     norms_only=True,
     constants={"lr_outside_momentum": False},
     conventions={

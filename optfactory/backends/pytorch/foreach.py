@@ -149,7 +149,7 @@ class _Evaluation:
         arguments = [self.number(operand) for operand in others]
         tensors = self.number(base, home)
         in_place = self._may_overwrite(base, tensors, home, arguments)
-        name += "_" * in_place
+        name = f"{name}_" if in_place else name
         if factor is None:
             result = getattr(torch, f"_foreach_{name}")(tensors, *arguments)
         else:
@@ -192,8 +192,8 @@ class _Evaluation:
 
     def _may_overwrite(self, base: Batch, tensors: Any, home: Any, arguments: list[Any]) -> bool:
         dtypes = {x[0].dtype for x in (tensors, *arguments) if isinstance(x, list | tuple)}
-        metadata = tensors is home or id(base) in self._temporaries
-        return metadata and len(dtypes) == 1 and self._waiting[id(base)] == 1
+        is_writable = tensors is home or id(base) in self._temporaries
+        return is_writable and len(dtypes) == 1 and self._waiting[id(base)] == 1
 
     def _release(self, batch: Any) -> None:
         if isinstance(batch, Batch):

@@ -164,7 +164,7 @@ class InBackward:
         rows: dict[int, list[int]] = {}
         for group, row in filter(None, map(self._places.get, bucket.params)):
             rows.setdefault(group, []).append(row)
-        groups = [_some(self._groups[group], own, ready) for group, own in rows.items()]
+        groups = [_rows_of(self._groups[group], own, ready) for group, own in rows.items()]
         run.executor.step_early(run.recipe, run.progress, groups, bucket.dispatchers)
         self._done |= ready
         for param in ready:
@@ -172,7 +172,8 @@ class InBackward:
 
     def close(self, optimizer: Any, groups: list[GroupTensors]) -> None:
         """The ordinary step, on these `groups`, then takes what is left and counts the update."""
-        began, is_early = self._groups, bool(self._done) and optimizer._run.recipe.accumulate == 1
+        run = optimizer.optfactory_run
+        began, is_early = self._groups, bool(self._done) and run.recipe.accumulate == 1
         if self._uses is None and self._arrivals:
             self._uses = self._arrivals
         given_again = any(param.grad is not None for param in self._done)
@@ -191,12 +192,14 @@ def _are_taken(params: list[Tensor]) -> bool:
     def found() -> bool:
         return any(x._optimizer() and not x._handles.keys().isdisjoint(params) for x in _ALL)
 
-    if params and found():
-        gc.collect()  # That optimizer may be garbage.
-    return bool(params) and found()
+    if not (params and found()):
+        return False
+    gc.collect()  # That optimizer may be garbage.
+    return found()
 
 
-def _some(group: GroupTensors, rows: list[int], ready: set[Tensor]) -> GroupTensors:
+def _rows_of(group: GroupTensors, rows: list[int], ready: set[Tensor]) -> GroupTensors:
+    """These rows of the group, with a gradient for each parameter that is `ready`."""
     params = [group.params[row] for row in rows]
     return group._replace(
         names=[group.names[row] for row in rows],

@@ -68,7 +68,7 @@ def rule_checks(
     if _rule(plain).elementwise:
         compact = partial(each_variant, partial(_state_variants, plain), expect_compact_agreement)
         checks.append(Check(f"{name} trains alike with bfloat16 and int8 state", compact))
-    return checks + [agreement_check(name, each, options) for each in chosen_backends(backends)]
+    return checks + [agreement_check(name, x, options) for x in chosen_backends(backends)]
 
 
 def agreement_check(name: str, backend: str, options: Spec | None = None) -> Check:

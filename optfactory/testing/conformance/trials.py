@@ -65,7 +65,7 @@ def _advice(error: Exception) -> str:
 
 
 def _place(error: BaseException) -> str:
-    """The innermost line that belongs to the plugin: not to us, Python or a framework."""
+    """The innermost line that belongs to the plugin: not to optfactory, Python or a framework."""
     frameworks = (*registry.list_backends(), *registry.BACKEND_ALIASES)
     others = {"optfactory", "numba", *frameworks, *sys.stdlib_module_names}
     if error.__cause__ and (place := _place(error.__cause__)):
@@ -173,8 +173,7 @@ def expect_agreement(backend: str, spec: Spec, engine: str) -> None:
                 "state is not saved. Keep all of it in declared slots."
             )
     expect_close(resumed, expected := train(reference(spec, architecture)), what)
-    recipe = run_of(expected.optimizer).recipe
-    if any(recipe.rule_of(optimizer).eval_weights for optimizer in recipe.optimizers()):
+    if run_of(expected.optimizer).has_eval_weights:
         _expect_eval_weights(resumed, expected, what)
 
 

@@ -23,7 +23,7 @@ def _recurrent_link(a: Architecture) -> Any:
         return cell
     # StatelessGRU resets the state before multiplying it, which is another function, so a GRU
     # cell is a one-layer stack that is given one frame at a time.
-    name = f"NStep{'Bi' * a.bidirectional}{'GRU' if a.gates == 3 else 'LSTM'}"
+    name = f"NStep{'Bi' if a.bidirectional else ''}{'GRU' if a.gates == 3 else 'LSTM'}"
     stack = getattr(L, name)(a.layers, a.inputs, a.hidden, 0.0)
     if not a.bias:
         # The stacks have no `nobias`: constant zeros stand in for the parameters.
