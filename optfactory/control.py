@@ -274,9 +274,10 @@ def remove_observer(opt: Any, observer: Observer) -> None:
         >>> of.remove_observer(opt, of.add_observer(opt, "time"))
     """
     attached = run_of(opt).observers
-    if observer not in attached:
+    others = [x for x in attached if x is not observer]  # Two observers may compare equal.
+    if len(others) == len(attached):
         raise ArgumentError(f"{shown(observer)} is not attached to this optimizer.")
-    attached.remove(observer)
+    attached[:] = others
 
 
 def observers(opt: Any) -> list[Observer]:

@@ -1,6 +1,7 @@
 import argparse
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -207,3 +208,16 @@ def test_a_setting_in_the_wrong_place_is_pointed_to_the_right_one(spec, argument
 def test_a_missing_target_is_named(backend, message):
     with pytest.raises(of.OptFactoryError, match=message):
         of.build("adam", backend=backend)
+
+
+def test_an_observer_is_detached_and_not_one_that_equals_it():
+    @dataclass
+    class Log(of.Observer):
+        name: str = "log"
+
+    opt = of.build("sgd", {"w": np.zeros(2)})
+    first, second = of.add_observer(opt, Log()), of.add_observer(opt, Log())
+    of.remove_observer(opt, second)
+    assert [id(x) for x in of.observers(opt)] == [id(first)]
+    with pytest.raises(of.OptFactoryError, match="not attached"):
+        of.remove_observer(opt, second)
