@@ -47,13 +47,24 @@ class Group:
         """Return every option's value, given the main optimizer's current ones and first rate."""
         values = self.optimizer.options.copy()
         values.update({name: main[name] for name in self.follows if name in main})
-        if "lr" not in self.follows and base_lr:
-            values["lr"] = values["lr"] * (main.get("lr", base_lr) / base_lr)
         for name, key, factor in self.own_schedules:
-            values[name] = main[key] * factor if key in main else self.optimizer.options[name]
-        if self.lr_scale != 1:
-            values["lr"] = values["lr"] * self.lr_scale
+            if name != "lr":
+                values[name] = main[key] * factor if key in main else self.optimizer.options[name]
+        values["lr"] = self.rate(main, base_lr)
         return values
+
+    def rate(self, main: Mapping[str, Array], base_lr: float) -> Array:
+        """The `lr` of `options`."""
+        if "lr" in self.follows and "lr" in main:
+            rate = main["lr"]
+        else:
+            rate = self.optimizer.options["lr"]
+            if base_lr and "lr" not in self.follows:
+                rate = rate * (main.get("lr", base_lr) / base_lr)
+        for name, key, factor in self.own_schedules:
+            if name == "lr":
+                rate = main[key] * factor if key in main else self.optimizer.options["lr"]
+        return rate if self.lr_scale == 1 else rate * self.lr_scale
 
     def scheduled(self, recipe: Recipe) -> dict[str, str]:
         """The options that a schedule drives, each with that schedule's key."""
