@@ -20,7 +20,8 @@ def run_of(opt: Any) -> Run:
             return run
         inner = getattr(inner, "optimizer", None) or getattr(inner, "inner_optimizer", None)
     raise ArgumentError(
-        f"This needs a portable optimizer that optfactory built, not a {type(opt).__name__}."
+        "This needs a portable optimizer, from of.build or a class of optfactory.optim, and got "
+        f"{type(opt).__module__}.{type(opt).__qualname__}."
     )
 
 

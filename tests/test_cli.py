@@ -79,6 +79,12 @@ def test_describe_shows_formula_arguments_and_conventions():
     )
 
 
+def test_every_formula_shows_its_weight_decay():
+    for entry in registry.entries("optimizers"):
+        facts = report("describe", entry.name)
+        assert "weight_decay" in facts["formula"] or "weight_decay" not in facts["arguments"], entry
+
+
 def test_a_narrow_terminal_breaks_no_name(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "60")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)

@@ -53,14 +53,14 @@ def outline(bound: BoundRule) -> Outline:
         found = Outline(tuple(program.reductions), _is_steady(bound, program))
     if bound.state_dtype != "float32" and not (found.local or bound.coded("float32")):
         raise ArgumentError(
-            f"state_dtype={bound.state_dtype!r} is for slots with one value a weight, and this "
-            f"recipe has a rule on whole tensors that keeps none. {bound.rule.summary}".strip()
+            f"state_dtype={bound.state_dtype!r} is for slots with one value a weight, and "
+            f"{bound.family} keeps none. Give its group state_dtype: float32."
         )
     if bound.lazy_rows and (found.reductions or bound.shared or not found.local):
         raise ArgumentError(
-            "lazy_rows is for elementwise rules, such as adam, and this recipe has a rule or "
-            "wrapper that needs all of a tensor's values. Set it only on a group with an "
-            f"elementwise rule. {bound.rule.summary}".strip()
+            f"lazy_rows is for elementwise rules, such as adam, and {bound.family} or a wrapper "
+            "around it needs all of a tensor's values. Set it only on a group with an "
+            "elementwise rule."
         )
     return found
 

@@ -1,4 +1,4 @@
-"""Notice a state file whose bytes have changed. docs/state.md specifies the checksum."""
+"""Notice a state file whose bytes have changed. docs/state-format.md specifies the checksum."""
 
 import json
 import zlib

@@ -1,4 +1,4 @@
-"""The state file's format, which docs/state.md specifies."""
+"""The state file's format, which docs/state-format.md specifies."""
 
 import json
 import math

@@ -12,8 +12,16 @@ from optfactory.recipe.model import Recipe
 def check_same_optimizer(saved: dict[str, Any], recipe: Recipe) -> None:
     """Raise unless the saved state follows the running optimizer's formula."""
     for difference in differences(saved, recipe.to_dict()):
+        if difference.place == ".optimizer.convention" and _has_default_formula(saved, recipe):
+            continue
         if difference.place in (".optimizer", ".optimizer.name", ".optimizer.convention"):
             raise StateError(f"The state is another optimizer's: {difference}.")
+
+
+def _has_default_formula(saved: dict[str, Any], recipe: Recipe) -> bool:
+    """The default formulas are PyTorch's, so a run may go between `optim`'s classes and `build`."""
+    conventions = saved["optimizer"].get("convention"), recipe.optimizer.convention
+    return all(convention in (None, "torch") for convention in conventions)
 
 
 def check_same_recipe(saved: dict[str, Any], recipe: Recipe) -> None:

@@ -19,11 +19,13 @@ from optfactory.rules import (
 
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
     """
-    The first update only sets v = g^2. After that:
+    g += weight_decay * w                       (unless decoupled_weight_decay)
     u = clip(g / max(sqrt(v), eps), +-(t - 1)^(1/4))
     m = beta1 * m + (1 - beta1) * u
     w -= lr * m
+    w -= lr * weight_decay * w                  (with decoupled_weight_decay; w as it was before)
     v = beta2 * v + (1 - beta2) * g^2
+    The first update only decays the weights, if that is decoupled, and sets v = g^2.
     """
     if not h.decays_first:
         moves = xp.where(h.t > 1, 1.0, 0.0)
