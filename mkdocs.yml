@@ -15,47 +15,54 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Start: index.md
-  - Tutorial: tutorial.md
-  - Using it:
+  - Start:
+      - Overview: index.md
+      - tutorial.md
       - drop-in.md
-      - choosing.md
+  - Everyday use:
       - optimizers.md
       - recipes.md
+      - groups.md
+      - state.md
+      - cli.md
+  - Optimizers:
+      - choosing.md
       - matrix-rules.md
+      - schedule-free.md
       - wrappers.md
       - evaluating.md
-      - gpu.md
-      - jax.md
-      - keras.md
+      - slots.md
       - conventions.md
       - catalogs.md
-      - cli.md
-  - Real training:
-      - state.md
-      - trainers.md
+  - Frameworks:
+      - PyTorch trainers: trainers.md
+      - jax.md
+      - keras.md
+  - Large models:
+      - gpu.md
       - distributed.md
+      - memory.md
       - precision.md
       - sparse.md
-      - memory.md
   - Migrating:
-      - from-chainer.md
-      - from-optax.md
       - migrating/index.md
-      - migrating/espnet.md
       - migrating/huggingface.md
+      - migrating/class-paths.md
       - migrating/deepspeed.md
       - migrating/timm.md
       - migrating/keras.md
-      - migrating/class-paths.md
+      - migrating/espnet.md
+      - from-optax.md
+      - from-chainer.md
   - Reference:
       - api.md
       - reference.md
       - reference-schedules.md
       - reference-backends.md
       - reference-conventions.md
+      - state-format.md
       - performance.md
-  - Extending it:
+  - Extending:
       - plugins.md
       - twins.md
       - architecture.md
