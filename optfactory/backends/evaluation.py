@@ -41,7 +41,7 @@ class Weights(ABC):
     """A model's parameters, by name, as an optimizer's run can read and overwrite them."""
 
     counts: object = None
-    """What a step changes, if a compiled step cannot refuse to run."""
+    """The run's counters, which reveal a compiled step that could not refuse to run."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -71,7 +71,7 @@ class Weights(ABC):
     def from_host(self, name: str, values: Any) -> Array: ...
 
     def due(self, kept: Mapping[str, Kept]) -> dict[str, Kept]:
-        """Those whose parameter holds the weights that took their place."""
+        """The kept weights whose parameter still holds the weights that took their place."""
         return {
             name: x
             for name, x in kept.items()
@@ -139,8 +139,11 @@ class Evaluator:
             self.keep(mode, {k: Kept(x.weights, weights.fingerprint(k)) for k, x in kept.items()})
 
     def resume_training(self, keep_changes: bool = False) -> None:
-        """Bring back the training weights. After `eval()`, or with `keep_changes`, not over
-        others that were set."""
+        """Bring back the training weights.
+
+        Weights that were written to the model meanwhile stay, unless this ends a `block` without
+        `keep_changes`.
+        """
         if not self.evaluating:
             return
         with self.weights() as weights:
@@ -203,7 +206,7 @@ class Evaluator:
             return weights.due(self.kept)
 
     def kept_on_host(self) -> dict[str, dict[str, Any]]:
-        """The same, as further slots for a snapshot."""
+        """`kept_to_save`, as further slots for a snapshot."""
         if not (kept := self.kept_to_save()):
             return {}
         with self.weights() as weights:
@@ -222,7 +225,7 @@ class Evaluator:
         return len(found) == len(kept)
 
     def put_back_due(self, kept: Mapping[str, Kept]) -> Mapping[str, Kept]:
-        """Put back, and return, those whose parameter holds the weights to evaluate."""
+        """Put back, and return, the kept weights that are `due`."""
         if not kept:
             return {}
         with self.weights() as weights:

@@ -145,6 +145,10 @@ class GroupEntry:
     stated: frozenset[str] = frozenset()
     schedules: tuple[Scheduled, ...] = ()
 
+    @property
+    def selects_by_shape(self) -> bool:
+        return "min_ndim" in self.selectors or "max_ndim" in self.selectors
+
     def to_dict(self) -> dict[str, Any]:
         own = {**self.selectors, **self.effects, **self.options}
         plain: dict[str, Any] = {key: _with_lists(value) for key, value in own.items()}

@@ -88,7 +88,7 @@ def assign_groups(
         for index, entry in enumerate(recipe.groups):
             with at(index):
                 chosen = selector.select(entry)
-                waiting = not complete and entry.selectors.keys() & {"min_ndim", "max_ndim"}
+                waiting = not complete and entry.selects_by_shape
                 if not (chosen or waiting or entry.effects.get("optional")):
                     raise nothing_selected(entry, infos)
                 for position in chosen:

@@ -120,6 +120,8 @@ def _recognise(data: Mapping[Any, Any]) -> str:
     if keys <= FILE_KEYS and not _has_foreign_mark(data, 3):
         return NATIVE
     from optfactory.recipe import strangers
+    from optfactory.recipe.dialects import Config
+    from optfactory.recipe.dialects.includes import refuse_includes
 
     entries = registry.entries("dialects")
     fitting = []
@@ -140,9 +142,6 @@ def _recognise(data: Mapping[Any, Any]) -> str:
         )
     if fitting or not keys:
         return fitting[0] if fitting else NATIVE
-    from optfactory.recipe.dialects import Config
-    from optfactory.recipe.dialects.includes import refuse_includes
-
     if strangers.is_meant_as_recipe(data):
         return NATIVE
     if isinstance(data.get("name"), str) and registry.claims("optimizers", data["name"]):

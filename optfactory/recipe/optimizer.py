@@ -84,9 +84,9 @@ def fallback_spec(fallback: Fallback) -> OptimizerSpec:
 
 def parse_main_optimizer(section: Any, allow_imports: bool) -> tuple[OptimizerSpec, bool]:
     """Check a recipe's own optimizer section. Also return whether it is `capturable`."""
-    rest, capturable = (
-        without_capturable(section) if isinstance(section, Mapping) else (section, None)
-    )
+    if not isinstance(section, Mapping):
+        return parse_optimizer(section, allow_imports)[0], False
+    rest, capturable = without_capturable(section)
     spec = parse_optimizer(rest, allow_imports)[0]
     if spec.declared is None:  # A native optimizer reads that itself.
         return parse_optimizer(section, allow_imports)[0], False

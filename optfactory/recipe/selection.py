@@ -85,7 +85,7 @@ def _listed(entry: GroupEntry) -> list[tuple[str, Any]]:
 
 
 def _has_ndim(entry: GroupEntry, info: ParameterInfo) -> bool:
-    if "min_ndim" not in entry.selectors and "max_ndim" not in entry.selectors:
+    if not entry.selects_by_shape:
         return True
     if (shape := info.layer_shape) is None:
         return False

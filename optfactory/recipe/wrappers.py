@@ -48,9 +48,8 @@ def parse_wrappers(section: Any, allow_imports: bool) -> tuple[WrapperSpec, ...]
     for index, item in enumerate(listed):
         with at(index):
             head, given = split_keys({"name": item} if isinstance(item, str) else item, "name")
-            name = checked_name(
-                head.get("name"), allow_imports, "a wrapper's name, as in {name: ema}"
-            )
+            expected = "a wrapper's name, as in {name: ema}"
+            name = checked_name(head.get("name"), allow_imports, expected)
             wrapper = _find(name)
             if any(spec.wrapper is wrapper for spec in specs):
                 raise ArgumentError(f"{name!r} is listed twice. Keep one.")

@@ -315,12 +315,11 @@ class Rule:
 
 def _check_hint(name: str, value: Any) -> None:
     """`foreach` and `fused` only choose an implementation. The other two promise behaviour."""
-    if name in ("capturable", "differentiable") and value and Switch(False).check(value):
-        if name == "capturable":
-            raise ArgumentError(
-                "capturable=True concerns all groups. Give it to the main optimizer."
-            )
-        raise ArgumentError(
-            f"{name}=True is not supported. For that, build the framework's own optimizer, "
-            "such as 'torch.Adam'."
-        )
+    if name in ("foreach", "fused") or not (value and Switch(False).check(value)):
+        return
+    if name == "capturable":
+        raise ArgumentError("capturable=True concerns all groups. Give it to the main optimizer.")
+    raise ArgumentError(
+        f"{name}=True is not supported. For that, build the framework's own optimizer, "
+        "such as 'torch.Adam'."
+    )

@@ -23,7 +23,7 @@ _scaled: list[None] = []
 
 
 def check_run(run: TorchRun) -> None:
-    """With `accumulate`, the backward pass only adds to the sums, so `step` sees all gradients."""
+    """Refuse a run that needs all gradients before it changes a weight."""
     recipe = run.recipe
     if is_distributed() and not all(map(is_dtensor, params_of(run.param_groups))):
         _refuse("DDP or FSDP1, which synchronise gradients later", "Use FSDP2's fully_shard")
@@ -31,7 +31,7 @@ def check_run(run: TorchRun) -> None:
         _refuse("capturable=True", "Remove that")
     if recipe.nonfinite == "raise":
         _refuse("nonfinite: raise, which needs all gradients first", "Set nonfinite: allow")
-    if recipe.accumulate > 1:
+    if recipe.accumulate > 1:  # The backward pass only adds to sums, so `step` sees all gradients.
         return
     if recipe.clip and recipe.clip.kind == "norm":
         _refuse("clipping by the global norm", "Clip by tensor_norm, value or adaptive")

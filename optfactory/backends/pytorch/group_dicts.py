@@ -113,7 +113,7 @@ def _reassigned(
     return [distinct[group] for group in scaled]
 
 
-def _split_given(
+def _split_options(
     spec: OptimizerSpec, keys: Mapping[Any, Any]
 ) -> tuple[dict[str, Any], dict[Any, Any]]:
     """Split a user's group dict into checked options, and keys of their own, such as a label."""
@@ -135,6 +135,24 @@ def _split_given(
     return spec.normalise({key: keys[key] for key in keys if key not in extras}), extras
 
 
+def _split_dict(
+    recipe: Recipe, spec: OptimizerSpec, given: Mapping[Any, Any]
+) -> tuple[dict[str, Any], dict[str, Any], dict[Any, Any]]:
+    """A group dict's policies, its options for this optimizer, and the keys that are the user's."""
+    policies, given = split_keys(given, *GROUP_POLICIES)
+    policies = check_given(GROUP_POLICIES, policies)
+    fallback = recipe.optimizer.rule.fallback
+    applied = fallback.own_options if fallback and spec.name == fallback.optimizer else ()
+    stated, extras = _split_options(spec, split_keys(given, *ONLY_WHEN_ADDED, *applied)[1])
+    for wrapper in recipe.wrap:
+        if shared := wrapper.options.keys() & map(spelled, extras):
+            raise ArgumentError(
+                f"{min(shared)!r} is an option of the wrapper {wrapper.name!r}, which is the same "
+                "for all groups. Set it under `wrap` or, if it is a key of your own, rename it."
+            )
+    return policies, stated, extras
+
+
 def _make_group(
     recipe: Recipe, group: Group, given: Mapping[Any, Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -143,22 +161,12 @@ def _make_group(
     The user's keys win over `defaults`, the main optimizer's values that were changed by hand, and
     those win over the recipe's.
     """
-    policies, given = split_keys(given, *GROUP_POLICIES)
-    policies = dict(group.policies) | check_given(GROUP_POLICIES, policies)
-    fallback = recipe.optimizer.rule.fallback
-    applied = (
-        fallback.own_options if fallback and group.optimizer.name == fallback.optimizer else ()
-    )
-    stated, extras = _split_given(group.optimizer, split_keys(given, *ONLY_WHEN_ADDED, *applied)[1])
-    for wrapper in recipe.wrap:
-        if shared := wrapper.options.keys() & map(spelled, extras):
-            raise ArgumentError(
-                f"{min(shared)!r} is an option of the wrapper {wrapper.name!r}, which is the same "
-                "for all groups. Set it under `wrap` or, if it is a key of your own, rename it."
-            )
+    policies, stated, extras = _split_dict(recipe, group.optimizer, given)
+    policies = dict(group.policies) | policies
     own = {name: value for name, value in defaults.items() if name in group.follows} | stated
     base_lr = recipe.optimizer.options["lr"]
-    options = group.options({}, base_lr) | own
+    in_recipe = group.options({}, base_lr)
+    options = in_recipe | own
     follows, scale = group.follows - own.keys(), group.lr_scale
     if earlier := extras.pop(METADATA, None):  # The dict is an optimizer's group, already scaled.
         follows = frozenset(earlier["scheduled"]) & group.follows
@@ -176,8 +184,7 @@ def _make_group(
     if factor is not None:
         follows |= {"lr"}
     # A rate of the dict's own moves in proportion, and any other value of its own stays.
-    first = group.options({}, base_lr)["lr"]
-    ratio = scale * (options["lr"] / first if first and not earlier else 1.0)
+    ratio = scale * (options["lr"] / in_recipe["lr"] if in_recipe["lr"] and not earlier else 1.0)
     own_schedules = {
         name: (key, unit * ratio if name == "lr" else unit)
         for name, key, unit in group.own_schedules
@@ -190,8 +197,11 @@ def _make_group(
         "lr_factor": factor or 0.0,
         "scale": scale,
         "from_defaults": sorted(group.follows - stated.keys()),
-    } | ({"own_schedules": own_schedules} if own_schedules else {})
-    metadata |= {"policies": policies} if policies else {}
+    }
+    if own_schedules:
+        metadata["own_schedules"] = own_schedules
+    if policies:
+        metadata["policies"] = policies
     if group.name and not (earlier and "name" in extras):
         extras["name"] = f"{extras['name']}/{group.name}" if "name" in extras else group.name
         metadata[NAMED] = True

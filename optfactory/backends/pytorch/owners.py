@@ -114,7 +114,7 @@ class OwnedPart(ArrayPart):
 
 
 class DeviceOwnedPart(DeviceArrayPart, OwnedPart):
-    """Likewise, with the counters and the decision to skip on the device."""
+    """An `OwnedPart` with the counters and the decision to skip on the device."""
 
 
 _OWNED: dict[type[Part], type[Part]] = {ArrayPart: OwnedPart, DeviceArrayPart: DeviceOwnedPart}

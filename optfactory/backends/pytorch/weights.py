@@ -32,7 +32,8 @@ def writing_weights() -> Iterator[None]:
 def await_model(run: Membership) -> None:
     """The model's checkpoint may be loaded next, and no gradient must be taken at its weights.
 
-    An optimizer knows no modules, so until training goes on, any module's forward pass looks.
+    An optimizer knows no modules, so until training goes on, every module's forward pass checks
+    whether the weights have changed.
     """
     watched = [param for group in run.param_groups for param in group["params"][-1:]]
     seen, weak = [param._version for param in watched], ref(run)

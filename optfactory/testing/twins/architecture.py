@@ -1,7 +1,7 @@
 """What a twin model computes, in no framework's terms."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -59,11 +59,7 @@ class Architecture:
     def sample(cls, model: str, *, bias: bool = True) -> "Architecture":
         """The twin that the command line uses: two layers deep, where the model allows it."""
         single = cls(model, bias=bias)
-        return (
-            single
-            if single.is_cell or single.model == "linear"
-            else cls(model, layers=2, bias=bias)
-        )
+        return single if single.is_cell or single.model == "linear" else replace(single, layers=2)
 
     @property
     def gates(self) -> int:
