@@ -92,9 +92,8 @@ def _cosine(args: Config, span: _Span) -> list[Piece]:
 
 def _cosine_restart(args: Config, span: _Span) -> list[Piece]:
     periods, weights = args.value("periods"), args.value("restart_weights", [1])
-    if not (isinstance(periods, list) and isinstance(weights, list)) or len(periods) != len(
-        weights
-    ):
+    are_lists = isinstance(periods, list) and isinstance(weights, list)
+    if not are_lists or len(periods) != len(weights):
         raise args.refusal("periods", "Expected a list as long as restart_weights.")
     pieces, begin, floor = [], span.begin, _floor(args, span)
     for period, weight in zip(periods, weights, strict=True):
