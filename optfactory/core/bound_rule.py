@@ -168,7 +168,9 @@ class BoundRule:
         counted = self.counted(state)
         grad = scaled(grad, -scale if self._statics["maximize"] else scale)
         if self.clips_values:
-            grad = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
+            clipped = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
+            # NumPy's float64 scalar passes for a Python number, but a rule may read its shape.
+            grad = type(grad)(clipped) if isinstance(grad, float) else clipped
         weight = param
         if dtype in SIXTEEN_BIT:
             param, weight = self._widened(xp, dtype, param, state)

@@ -237,7 +237,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
             if grads := [
                 grad for tensors in per_group for grad in tensors.grads if grad is not None
             ]:
-                torch._foreach_mul_(grads, scale)
+                torch._foreach_mul_([x._values() if x.is_sparse else x for x in grads], scale)
         if found_inf:
             report_overflow()
     finally:
