@@ -32,10 +32,8 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
             if others := {key: value for key, value in held.items() if key not in own}:
                 snapshot.extras[name] = packed(library, others)
             if is_complex(library, param):
-                param, own = (
-                    library.as_real(param),
-                    {k: as_real(library, x) for k, x in own.items()},
-                )
+                param = library.as_real(param)
+                own = {key: as_real(library, x) for key, x in own.items()}
             is_plain = library.device(param) == "cpu" and library.can_slice(param)
             if is_plain and bound.state_dtype == "float32":  # These are views, and cost nothing.
                 arrays = {key: library.to_numpy(array) for key, array in own.items()}
@@ -51,13 +49,11 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
 
 
 def _on_host(library: Library, name: str, param: Array, own: dict[str, Array], key: str) -> Any:
-    if not (shape := tuple(getattr(own[key], "shape", ()))):
+    def make() -> Any:
         return library.to_numpy(expanded_slot(library, name, param, own, key))
-    return deferred(
-        shape,
-        expanded_dtype(library, param, own, key),
-        lambda: library.to_numpy(expanded_slot(library, name, param, own, key)),
-    )
+
+    shape = tuple(getattr(own[key], "shape", ()))
+    return deferred(shape, expanded_dtype(library, param, own, key), make) if shape else make()
 
 
 def saved_slots(

@@ -67,10 +67,8 @@ class TracedSlots(Slots):
         self._bucket, self._position = bucket, self._pack.positions[self._index]
         info, self._shape = self._update.infos[self._position], self._pack.shapes[self._index]
         keys = [key for key in bucket.slots if f"{self._pack.key}:{key}" in self._update.specs]
-        shapes, is_complex = (
-            {k: self._span(k)[2] for k in keys},
-            self._position in self._update.complex_dtypes,
-        )
+        shapes = {key: self._span(key)[2] for key in keys}
+        is_complex = self._position in self._update.complex_dtypes
         return Owner(info.name, bucket.bound, bucket.dtype, shapes, is_complex)
 
     def as_complex(self, array: Array) -> Array:
@@ -134,9 +132,7 @@ class TracedSlots(Slots):
             dtype = self._update.specs[name].dtype
             dtype = working_dtype(self._bucket.dtype) if specs[key].coded else dtype
             new[key] = functions.asarray(np.zeros(shape), dtype) + functions.asarray(value, dtype)
-        if any(
-            specs[key].coded for key in new
-        ):  # On the host, which keeps every bit of the others.
+        if any(specs[key].coded for key in new):  # The host keeps every bit of the other codes.
             coder, stored = self._codes(Trace(NUMPY, self._update.wide))
             stored = {key: self.to_numpy(array) for key, array in stored.items()}
             floats = {key: x.array for key, x in coder.decoded(stored).items()}

@@ -65,10 +65,8 @@ def _decoded(update: TracedUpdate, bucket: Bucket, stored: Mapping[str, Array], 
             coder.specs = {name: coder.specs[name]}
         return np.asarray(coder.decoded(stored)[name].array)
 
-    shape, is_wide = (
-        stored[name].shape,
-        bucket.slots[name].variance and bucket.slots[name].dtype == "int8",
-    )
+    shape, spec = stored[name].shape, bucket.slots[name]
+    is_wide = spec.variance and spec.dtype == "int8"
     return deferred(shape, "float64" if is_wide else working_dtype(bucket.dtype), decode)
 
 

@@ -24,7 +24,6 @@ from optfactory.errors import OptFactoryError
 _FLAGS = {
     "total_steps= when loading": "--total-steps",
     "steps_per_epoch= when loading": "--steps-per-epoch",
-    "pass dialect= one of": "pass --dialect with one of",
     "allow_imports=True": "--allow-imports",
 }
 

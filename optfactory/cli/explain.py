@@ -75,7 +75,7 @@ def explain(
         return print_json({"optimizers": reports} if len(reports) > 1 else reports[key])
     for position, (key, report) in enumerate(reports.items()):
         if len(reports) > 1:
-            say("\n" * bool(position) + f"# {key}")
+            say(f"\n# {key}" if position else f"# {key}")
         _show(report)
 
 

@@ -66,7 +66,7 @@ def fitted(
     ]
     rules = [recipe.rule_of(spec) for spec in recipe.optimizers()]
     by_shape = any(rule.fallback for rule in rules) or any(
-        entry.selectors.keys() & {"min_ndim", "max_ndim"} for entry in recipe.groups
+        entry.selects_by_shape for entry in recipe.groups
     )
     for old, new in pairs:
         old = _in_running_layout(saved, running, old, new)

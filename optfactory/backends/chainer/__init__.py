@@ -1,4 +1,4 @@
-"""The Chainer backend. Importing it also makes `import chainer` tensors on current NumPy."""
+"""The Chainer backend. Importing it also makes `import chainer` work on current NumPy."""
 
 from optfactory.backends.chainer.compat import import_chainer
 from optfactory.backends.declaration import DENSE_ONLY, Backend

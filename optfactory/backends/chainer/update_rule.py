@@ -116,7 +116,7 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         return {**own._spec.rule.constants, **own._inherited, **own.overrides}
 
     def read(self, serializer: Callable[[str, Any], Any]) -> dict[str, Any]:
-        """Return the state in a snapshot, ours or that of Chainer's matching optimizer."""
+        """Return the state in a snapshot, of optfactory or of Chainer's matching optimizer."""
 
         def stored(key: str) -> Any:
             try:
@@ -157,7 +157,7 @@ class UpdateRule(chainer.UpdateRule):  # type: ignore[misc]
         return state
 
     def _rate_in_velocity(self, count: int) -> float:
-        """The factor that Chainer's velocity holds, and our momentum buffer does not."""
+        """The factor that Chainer's velocity holds, and the rule's momentum buffer does not."""
         spec, recipe = self.hyperparam._spec, self.run.recipe
         if spec.rule.constants.get("lr_in_momentum") or spec.convention == "torch":
             return 1.0

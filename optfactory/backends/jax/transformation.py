@@ -323,11 +323,9 @@ class JaxRun(TracedRun):
             new = [_placed(weights.changed.get(i, leaf), leaf) for i, leaf in enumerate(leaves)]
             return jax.tree.unflatten(treedef, new)
 
-        return (
-            state
-            if params is None
-            else (self._on_parts(state, params, trained), self.recoded(state, params))
-        )
+        if params is None:
+            return state
+        return self._on_parts(state, params, trained), self.recoded(state, params)
 
     def recoded(self, state: Any, params: Any) -> Any:
         """The state with the dtypes that `init` gives, as the carry of a `scan` needs them."""

@@ -63,10 +63,8 @@ class InPlaceRun(EagerRun):
             self.executor = self.host_executor(wide_grads=True)
         self.bind(params, arrays)
         self._read_changes(arrays, numbers["lr"])
-        main, discards = (
-            {**numbers, "lr": self._lr, **self.scheduled()},
-            self.progress["micro_batches"] < 0,
-        )
+        main = {**numbers, "lr": self._lr, **self.scheduled()}
+        discards = self.progress["micro_batches"] < 0
         for index, bucket in enumerate(self._layout.buckets):
             group, options = self._tensors[index], bucket.group.options(main, self._first_lr)
             own = [self._turned(grads[position], position) for position in bucket.positions]
@@ -124,10 +122,9 @@ class InPlaceRun(EagerRun):
             states: dict[int, dict[str, Any]] = {position: {} for position in bucket.positions}
             for name, slot in bucket.slots.items():
                 if slot.scalar:
-                    for position, index in zip(
-                        states, self._scalars[f"{bucket.key}:{name}"], strict=True
-                    ):
-                        states[position][name] = index
+                    vector = self._scalars[f"{bucket.key}:{name}"]
+                    for state, number in zip(states.values(), vector, strict=True):
+                        state[name] = number
                 for pack in bucket.packs:
                     if (array := arrays.get(f"{pack.key}:{name}")) is not None:
                         parts = (

@@ -19,7 +19,7 @@ def optimizers_of(model: Any) -> list[Any]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
-def find_model(optimizer: Any, variables: Sequence[Any] = ()) -> Any:
+def find_model(optimizer: Any, variables: Sequence[Any]) -> Any:
     """The model that was compiled with the optimizer, else the smallest with these variables."""
     wanted = set(map(id, variables))
 

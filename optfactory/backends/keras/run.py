@@ -169,7 +169,7 @@ class KerasRun(TracedRun):
 
     def _variable(self, key: str, spec: StateSpec) -> Any:
         initializer = _initializer(spec)
-        if key == "updates":  # Until now `iterations` was Keras's variable, which a user may set.
+        if key == "updates":  # Before there is state, a user may set Keras's own `iterations`.
             initializer = lambda shape, dtype: self.optimizer._iterations.numpy().astype(dtype)  # noqa: E731
         like = None if spec.position is None else self.variables[spec.position]
         name = key.replace(":", "_").replace(".", "_")

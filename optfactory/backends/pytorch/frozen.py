@@ -45,7 +45,7 @@ class Orphans:
         return [param for param in waiting if id(param) not in trained]
 
     def _is_in_use(self, optimizer: torch.optim.Optimizer) -> bool:
-        """One of ours that last stepped before this one was built belongs to an earlier stage."""
+        """A run that last stepped before this one was built belongs to an earlier stage."""
         run = vars(optimizer).get("_run")
         return bool(getattr(run, "orphans", self).stepped > self._built)
 

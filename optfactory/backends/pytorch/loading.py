@@ -1,4 +1,4 @@
-"""Check a `state_dict`, ours or torch.optim's, and fit it before anything changes."""
+"""Check a `state_dict`, of optfactory or torch.optim, and fit it before anything changes."""
 
 import copy
 import math
@@ -137,7 +137,7 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     overflowed = run.window_overflowed if live else notes.get("overflowed")
     if overflowed is None:
         overflowed = sums_hold_nan(states.get(key) or {} for key in run.state)
-    _warn_of_differences(run, saved, notes, live)
+    _warn_of_differences(run, notes, live)
     # Another's rates are taken as they are, even if they are level.
     floor = notes.get("floor", next_floor(groups, [own.options["lr"] for own in settings]))
     places = {id(group): index for index, group in enumerate(saved["param_groups"])}
@@ -183,9 +183,7 @@ def _has_moved_on(run: TorchRun, saved: Mapping[str, Any]) -> bool:
     return progress != run.progress and not own.isdisjoint(map(id, of_parameters(saved)))
 
 
-def _warn_of_differences(
-    run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any], live: bool
-) -> None:
+def _warn_of_differences(run: TorchRun, notes: Mapping[str, Any], live: bool) -> None:
     if live:
         message = (
             "As with torch.optim, this state_dict shares its tensors with the optimizer, and steps "

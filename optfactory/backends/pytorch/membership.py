@@ -21,9 +21,7 @@ from optfactory.backends.pytorch.groups import (
     write,
 )
 from optfactory.backends.pytorch.names import follow_names, unused
-from optfactory.backends.pytorch.sharding import (
-    is_distributed,
-)
+from optfactory.backends.pytorch.sharding import is_distributed
 from optfactory.backends.pytorch.shared_numbers import Follower, given_tensors, linked
 from optfactory.backends.pytorch.targets import GivenGroup
 from optfactory.core.progress import initial_progress
@@ -146,9 +144,8 @@ class Membership(EagerRun):
         had_names = any("param_names" in group for group in self.param_groups[:1])
         self.param_groups += made
         self._readers += readers
-        if others := [
-            x.spec for x in readers if any(slot.shared for slot in x.rule.state.values())
-        ]:
+        others = [x.spec for x in readers if any(slot.shared for slot in x.rule.state.values())]
+        if others:
             self.progress.update(initial_progress(self.recipe, others) | self.progress)
         self.names += listed
         self.state.update(states)
@@ -276,7 +273,7 @@ class Membership(EagerRun):
 
     def _check_new(self, params: Sequence[torch.Tensor], infos: Sequence[ParameterInfo]) -> None:
         seen = set(map(id, params_of(self.param_groups)))
-        by_shape = any({"min_ndim", "max_ndim"} & e.selectors.keys() for e in self.recipe.groups)
+        by_shape = any(entry.selects_by_shape for entry in self.recipe.groups)
         if is_distributed():
             fragments.check_shapes_are_whole(params if by_shape else ())
         for param, info in zip(params, infos, strict=True):

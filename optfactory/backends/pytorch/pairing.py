@@ -40,7 +40,7 @@ def _by_name(run: TorchRun, stored: Sequence[SavedGroup]) -> list[Match] | None:
     keys = params_of(stored)
     names = [name for group in stored for name in group.get("param_names", ())]
     real = {name for own in run.names for name in own if run.is_named(name)}
-    # Distributed checkpoints use names as keys, and have put them in our order already.
+    # Distributed checkpoints use names as keys, and have put them in the groups' order already.
     if not real or len(names) != len(keys) or any(isinstance(key, str) for key in keys):
         return None
     nameless = [name for own in run.names for name in own if name not in real]

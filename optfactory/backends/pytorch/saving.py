@@ -95,7 +95,7 @@ def _add_training_weights(run: TorchRun, saved: dict[Any, Any]) -> bool:
 
 
 def _start_at_current_rates(run: TorchRun, saved: Mapping[str, Any]) -> None:
-    """torch.optim's Rprop and ASGD would not fill in the rate at their first step, as ours do."""
+    """Unlike the rules, torch.optim's Rprop and ASGD do not take the rate at their first step."""
     for reader, group in zip(run.readers(), saved["param_groups"], strict=True):
         for name in (name for name, slot in reader.rule.state.items() if slot.initial == "lr"):
             for state in filter(None, map(saved["state"].get, group["params"])):

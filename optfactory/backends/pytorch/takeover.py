@@ -108,7 +108,7 @@ def _steps(saved: Mapping[str, Any]) -> list[int]:
 
 
 def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
-    """Whether torch.optim saved this, unless it shows that our own state was only passed on."""
+    """Whether torch.optim saved this, unless it shows that the state was only passed on."""
     group = saved["param_groups"][0]
     if METADATA not in group:
         return True
@@ -117,7 +117,7 @@ def torch_may_have_trained(saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     before, now = notes.get("muon"), muon_sample(saved)
     if before and now and before != now:
         return True
-    # Loading into torch.optim adds that key, and casts our float64 counters to the weights' dtype.
+    # Loading into torch.optim adds that key, and casts float64 counters to the weights' dtype.
     counters = [state.get(MICRO_BATCHES) for state in of_parameters(saved)]
     loaded = "differentiable" in group
     if notes.get("hinted"):  # The groups of `optfactory.optim` have that key from the start.

@@ -64,9 +64,8 @@ class Coder:
             in_blocks = spec.dtype == "int8"
             lane = self.bits.lane if in_blocks else self.lanes()
             chance = 0.5 if t is None else dither(self.xp, lane, t)
-            x, last_top = (
-                (self.in_rows(x), stored[range_names(name)[0]]) if in_blocks else (x, None)
-            )
+            last_top = stored[range_names(name)[0]] if in_blocks else None
+            x = self.in_rows(x) if in_blocks else x
             new |= encode(self.xp, self.bits, spec, name, x, chance, last_top, self.unsteady)
         return new
 
