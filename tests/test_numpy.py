@@ -122,9 +122,9 @@ def test_tied_gradients_are_not_broadcast(share):
 @pytest.mark.parametrize("name", ["adafactor", "soap", "galore"])
 def test_a_matrix_rule_takes_a_scalar_whose_gradient_is_clipped_by_value(name):
     clipped, plain = np.array(1.0), np.array(1.0)
-    opt = of.build({"optimizer": name, "clip": {"value": 0.1}}, [clipped])
-    reference = of.build(name, [plain])
+    opt = of.build({"optimizer": name, "clip": {"value": 0.1}}, {"w": clipped})
+    reference = of.build(name, {"w": plain})
     for grad in 3.0, -0.05, -2.0:
-        opt.step([np.array(grad)])
-        reference.step([np.array(np.clip(grad, -0.1, 0.1))])
+        opt.step({"w": np.array(grad)})
+        reference.step({"w": np.array(np.clip(grad, -0.1, 0.1))})
     assert clipped == plain != 1

@@ -98,7 +98,9 @@ def test_pytorch_checkpoints_hold_the_shared_rate(way):
     def start(weights):
         driver = BACKENDS["pytorch"]("prodigy", weights)
         if "group" in way:
-            driver.opt = of.build("sgd", [{"params": driver.target, "optimizer": "prodigy"}])
+            driver.opt = of.build(
+                "sgd", [{"params": driver.target, "optimizer": "prodigy", "lr": 1.0}]
+            )
         return driver
 
     first = start(START)
@@ -131,3 +133,19 @@ def test_the_authors_other_arguments_are_taken_at_their_defaults():
     assert of.build("prodigy", {"w": np.ones(1)}, slice_p=1, fsdp_in_use=False).lr == 1
     with pytest.raises(of.OptFactoryError, match="state_dtype"):
         of.build("prodigy", {"w": np.ones(1)}, slice_p=11)
+
+
+@pytest.mark.parametrize(("main", "own"), [("prodigy", "adamw"), ("adamw", "prodigy")])
+def test_a_group_of_another_rule_must_state_its_rate(main, own):
+    model, entry = torch.nn.Linear(2, 2), {"match": "bias", "optimizer": own}
+    with pytest.raises(of.OptFactoryError, match="State the group's lr"):
+        of.build({"optimizer": main, "groups": [entry]}, model)
+    with pytest.raises(of.OptFactoryError, match="State the group's lr"):
+        of.build(main, [{"params": [model.weight]}, {"params": [model.bias], "optimizer": own}])
+    for stated in {"lr": 0.5}, {"optimizer": {"name": own, "lr": 0.5}}:
+        opt = of.build({"optimizer": main, "groups": [entry | stated]}, model)
+        assert opt.param_groups[1]["lr"] == 0.5
+        opt = of.build(
+            main, [{"params": [model.weight]}, {"params": [model.bias], "optimizer": own} | stated]
+        )
+        assert opt.param_groups[1]["lr"] == 0.5

@@ -170,7 +170,7 @@ class BoundRule:
         if self.clips_values:
             clipped = xp.clip(grad, -numbers[CLIP_VALUE], numbers[CLIP_VALUE])
             # NumPy's float64 scalar passes for a Python number, but a rule may read its shape.
-            grad = type(grad)(clipped) if isinstance(grad, float) else clipped
+            grad = grad.dtype.type(clipped) if isinstance(clipped, float) else clipped
         weight = param
         if dtype in SIXTEEN_BIT:
             param, weight = self._widened(xp, dtype, param, state)

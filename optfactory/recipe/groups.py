@@ -149,6 +149,15 @@ def members(groups: Sequence[Group | None]) -> dict[Group, list[int]]:
     return dict(by_identity.values())
 
 
+def _check_shared_rate(main: OptimizerSpec, own: OptimizerSpec) -> None:
+    if main.rule.estimates_lr != own.rule.estimates_lr:
+        estimator = main if main.rule.estimates_lr else own
+        raise ArgumentError(
+            f"A group with {own.name} cannot take the lr of {main.name}, since for "
+            f"{estimator.name} that is a factor on an estimated rate. State the group's lr."
+        )
+
+
 class _Resolver:
     """Works out each distinct combination of entries once."""
 
@@ -204,6 +213,8 @@ class _Resolver:
             return None
         switch, follows = self._switch(indices)
         spec = switch
+        if "lr" in follows and not any("lr" in entry.options for entry in entries.values()):
+            _check_shared_rate(self._recipe.optimizer, switch)
         values: dict[str, Any] = {name: self._recipe.optimizer.options[name] for name in follows}
         if falls_back and (fallback := spec.rule.fallback):
             options = switch.options.copy() | values | self._fallback_options(indices)

@@ -163,6 +163,8 @@ class Rule:
     where_unstated: Mapping[str, Any] = field(default_factory=dict)
     """An option's value for the group dicts that leave it out, if only other dicts state it."""
     keeps_layout: bool = False
+    estimates_lr: bool = False
+    """Whether `lr` is a factor on a rate that the rule finds, which other rules cannot share."""
     interface: int = 1
 
     def __post_init__(self) -> None:

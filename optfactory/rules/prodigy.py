@@ -73,6 +73,7 @@ prodigy = Rule(
         **dict.fromkeys(("d_numerator", "k"), Slot(scalar=True, shared=True)),
     },
     norms_only=True,
+    estimates_lr=True,
     only_at_default={
         "slice_p": rules.Unsupported(1, "Save memory with state_dtype."),
         "fsdp_in_use": rules.Unsupported(False, "Sharded parameters are summed without it."),

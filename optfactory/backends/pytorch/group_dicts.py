@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
+
+from torch import Tensor
 
 from optfactory.backends.pytorch.groups import (
     METADATA,
@@ -90,6 +93,8 @@ def _reassigned(
 ) -> Sequence[Group | None]:
     """Apply a dict's `frozen` and `optimizer`, which act as a last entry of the recipe."""
     entry, _ = split_keys(keys, *ONLY_WHEN_ADDED)
+    if "optimizer" in entry and isinstance(keys.get("lr"), Real | Tensor):
+        entry["lr"] = float(keys["lr"])  # Some rules cannot take the main one's.
     # Muon's authors, and timm, mark the groups that AdamW takes in these two ways.
     fallback = recipe.optimizer.rule.fallback
     own = split_keys(keys, *fallback.own_options)[0] if fallback else {}
