@@ -23,11 +23,7 @@ def _constant(xp: Namespace, t: Array, base: Array, o: Values) -> Array:
     return base
 
 
-constant = Schedule(
-    summary="The base value, after any warm-up.",
-    value=_constant,
-    options=WARMUP,
-)
+constant = Schedule(summary="The base value, after any warm-up.", value=_constant, options=WARMUP)
 
 
 @with_warmup

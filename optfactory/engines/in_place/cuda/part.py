@@ -131,15 +131,8 @@ class CudaPart(DevicePart, FusedPart):
             if this.scalars:
                 plain = isinstance(scale, float) and scale == 1
                 scales = self._one if plain else scalar(scale, self.device).contiguous()
-                arrays = (
-                    self._rows,
-                    grads,
-                    self._numbers(settings),
-                    sums,
-                    scales,
-                    when,
-                    self._floats,
-                )
+                numbers = self._numbers(settings)
+                arrays = self._rows, grads, numbers, sums, scales, when, self._floats
                 this.scalars[(-(-count // LANES),)](
                     *arrays, count, sums.shape[1], scales.ndim, **options(1)
                 )

@@ -160,9 +160,8 @@ def kernel_source(program: Program, slots: Sequence[SlotSpec], dtype: str, grad_
                 x = f"tl.where({inside}, {operand.name}, 0.0).to(tl.float64)"
                 total = f"{'whole' if mask == 'None' else 'tail'}{k}"
                 lines += [f"x = {x}", f"{total} = {_fold(p).format(total)}"]
-        if (
-            results and specs.keys() - dtypes.keys()
-        ):  # Many threads read a range, and one writes it.
+        # Many threads read a range, and one writes it.
+        if results and specs.keys() - dtypes.keys():
             lines.append("tl.debug_barrier()")
         for array, new in results.items():
             is_code = array in specs and specs[array].dtype == "bfloat16"

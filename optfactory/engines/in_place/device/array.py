@@ -31,11 +31,8 @@ class DeviceArrayPart(DevicePart, ArrayPart):
 
         def astype(x: Array, dtype: str) -> Array:
             """A choice between two numbers stays in double, as it would on the host."""
-            return (
-                x
-                if dtype == "float32" and x.ndim == 0 and x.dtype == torch.float64
-                else narrow(x, dtype)
-            )
+            stays = dtype == "float32" and x.ndim == 0 and x.dtype == torch.float64
+            return x if stays else narrow(x, dtype)
 
         self.xp = self.xp.with_functions(astype=astype, cond=_cond)
         self._stamps: list[tuple[int, int]] = []

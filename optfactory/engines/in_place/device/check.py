@@ -40,7 +40,7 @@ def first_use_fault(
 ) -> str | None:
     """Why this kind of part must not update parameters like this one, or None.
 
-    Only a run that `skips` needs a kernel that can: on MPS, PyTorch's long could not.
+    Only a run that `skips` needs a kernel that can: on MPS, some releases of PyTorch's cannot.
     """
     key = kind, bound, like.dtype, like.device, grad_dtype, skips
     if key not in _faults:

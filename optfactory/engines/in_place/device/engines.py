@@ -60,9 +60,8 @@ class DeviceEngines(Engines):
         has_triton = param.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
         native, triton = partial(self._native, bound, settings, param), partial(_triton, bound)
         reasons = []
-        for find in (
-            (native, triton) if self.name == "auto" and not self.scales else (triton, native)
-        ):
+        native_first = self.name == "auto" and not self.scales
+        for find in (native, triton) if native_first else (triton, native):
             if find is triton and not has_triton:
                 kind, reason = None, f"there is no Triton kernel for {param.device.type}"
             else:

@@ -56,9 +56,8 @@ def native_kernel(bound: BoundRule) -> Callable[..., None] | None:
     for known, kernel in _KERNELS.items():
         # `pauses` matters only at a momentum of zero, where the array engine takes over.
         same = rule.update is known.update and rule.options.keys() == known.options.keys()
-        if same and all(
-            rule.constants[k] == x for k, x in known.constants.items() if k != "pauses"
-        ):
+        constants = (k for k in known.constants if k != "pauses")
+        if same and all(rule.constants[k] == known.constants[k] for k in constants):
             decays_alike = kernel is _adam or not switches["decoupled_weight_decay"]
             plain = bound.state_dtype == "float32" and not bound.clips_values
             return kernel if decays_alike and plain else None
@@ -141,7 +140,10 @@ class NativePart(JoinedPart):
         in_step = self._rows is self._all_rows and _versions(counters) == self._versions
         in_step &= not is_capturing()  # A replay cannot notice that they were written to.
         torch._foreach_add_(_picked(counters, rows), added if when is True else [added] * len(rows))
-        self._counts.add_(added) if in_step else self._counts.copy_(torch.stack(counters))
+        if in_step:
+            self._counts.add_(added)
+        else:
+            self._counts.copy_(torch.stack(counters))
         self._narrow_counts.copy_(self._counts)
         self._versions = _versions(counters)
 
@@ -151,7 +153,8 @@ class NativePart(JoinedPart):
         """Each call's rows, and their parameters, scaled gradients and slots."""
         rows = [row for row in rows if self.sizes[row]] if 0 in self.sizes else rows
         if not torch.is_tensor(scale) and scale == 1:
-            yield from [(rows, [_picked(column, rows) for column in columns])] if rows else ()
+            if rows:
+                yield rows, [_picked(column, rows) for column in columns]
             return
         factor = scale.float() if torch.is_tensor(scale) else scale
         for lot in self._within_scratch(rows, columns):
