@@ -1,7 +1,8 @@
 """Refuse a regular expression that would backtrack for too long on a model's names.
 
 `re` has no time limit and cannot be interrupted from a thread. So an expression that is not plainly
-quick is tried first in a child process, which can be killed.
+quick is tried first in a child process, which can be killed. The `regex` package's timeout would
+not do: it leaves out compiling, where nested counts such as `(a{1000}){1000}` are written out.
 """
 
 import json
