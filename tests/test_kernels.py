@@ -16,6 +16,7 @@ import optfactory as of
 from optfactory.backends.pytorch import native
 from optfactory.backends.pytorch.tensors import TorchTensors
 from optfactory.engines.in_place import cache
+from optfactory.engines.in_place.table import FusedPart
 from optfactory.rules import Rule, Slot, Values, learning_rate
 
 GUARD = 12345.0
@@ -382,7 +383,7 @@ def test_an_update_that_ctrl_c_follows_is_not_applied_again(monkeypatch):
     opt, param.grad = of.build({"optimizer": "sgd", "accumulate": 2}, [param]), torch.ones(1)
     opt.step()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TorchTensors, "written", interrupt)
+        patch.setattr(FusedPart, "mark_written", interrupt)
         opt.step()
     opt.step()
     assert param.item() == -1

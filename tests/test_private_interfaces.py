@@ -50,7 +50,7 @@ def test_the_compiled_watch_passes_its_check(backend):
     [
         ("numpy", "= array[0],", "= array[0] + 4,"),
         ("numpy", "0x500", "0"),
-        ("pytorch", "same strides[axis]", "pass"),
+        ("pytorch", "same int64s(first)[apart + axis]", "pass"),
     ],
 )
 def test_a_watch_that_misreads_gives_way_to_the_plain_one(backend, right, wrong, monkeypatch):

@@ -30,8 +30,12 @@ from optfactory.recipe.former import warn_of_former_reading
 from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
+from optfactory.recipe.schedules.ahead import values_ahead
 from optfactory.rules import Array
 from optfactory.rules.namespace import NUMBERS
+
+UPDATES_AHEAD = 256
+"""For how many updates at once the built-in schedules are computed."""
 
 
 class EagerRun(Run):
@@ -56,7 +60,7 @@ class EagerRun(Run):
 
     def _start_engines(self) -> None:
         self.executor = self.host_executor()
-        self._last_scheduled: tuple[object, dict[str, float]] = None, {}
+        self._last_scheduled: tuple[object, dict[int, dict[str, float]]] = None, {}
         self.lock = threading.RLock()
         self.places: dict[Any, Any] = {}
         """Where `Slots` last found each parameter."""
@@ -75,7 +79,7 @@ class EagerRun(Run):
         self._start_engines()
 
     @abstractmethod
-    def group_tensors(self) -> list[GroupTensors]:
+    def group_tensors(self) -> Sequence[GroupTensors]:
         """The parameters that are not frozen, with their settings and gradients as they stand."""
 
     @abstractmethod
@@ -143,10 +147,12 @@ class EagerRun(Run):
 
     def scheduled(self) -> dict[str, float]:
         """The schedules' values for the next update."""
-        if self.recipe.all_schedules and self._last_scheduled[0] != self.progress:
-            values = scheduled(NUMBERS, self.recipe, self.progress)
-            self._last_scheduled = dict(self.progress), {k: float(v) for k, v in values.items()}
-        return self._last_scheduled[1]
+        progress, (basis, known) = self.progress, self._last_scheduled
+        values = known.get(progress["updates"])
+        if values is None or (basis and basis != progress):
+            self._last_scheduled = _, known = _coming_values(self.recipe, progress)
+            return known[int(progress["updates"])]
+        return values
 
     def check_owner(self, name: str, found: float, expected: float) -> None:
         """Refuse a scheduled hyperparameter that something else has written to."""
@@ -335,6 +341,21 @@ class EagerRun(Run):
         self.window_overflowed = overflowed and progress["micro_batches"] > 0
         self._loss_scaled, self._norm = False, None
         self.write_scheduled(self.scheduled())
+
+
+def _coming_values(
+    recipe: Recipe, progress: Mapping[str, Any]
+) -> tuple[object, dict[int, dict[str, float]]]:
+    """The progress that the schedules' values depend on, if more than the update, and those."""
+    schedules, first = recipe.all_schedules, int(progress["updates"])
+    if not all(x.spec.is_built_in and not x.spec.schedule.state for x in schedules.values()):
+        values = scheduled(NUMBERS, recipe, progress)
+        return dict(progress), {first: {name: float(x) for name, x in values.items()}}
+    table: list[dict[str, float]] = [{} for _ in range(UPDATES_AHEAD)]
+    for name, own in schedules.items():
+        for row, x in zip(table, values_ahead(own.spec, first, len(table), own.base), strict=True):
+            row[name] = x
+    return None, dict(enumerate(table, first))
 
 
 def check_one_rate_each(groups: Iterable[Group | None]) -> None:

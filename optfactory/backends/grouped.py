@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.eager import EagerRun, check_one_rate_each
 from optfactory.core.hyperparameters import Settings, refuse_departures, restored
 from optfactory.core.progress import initial_progress
+from optfactory.engines.in_place.roster import FlatGroups, Roster
 from optfactory.errors import OptFactoryError, unknown
 from optfactory.recipe.former import former_reading
 from optfactory.recipe.groups import Group, assign_groups, members
@@ -23,7 +25,7 @@ class NoSuchOption(OptFactoryError, AttributeError):
 class GroupedRun(EagerRun):
     """`options` holds the main optimizer's values, which users read and write between steps."""
 
-    transient = (*EagerRun.transient, "_settled")
+    transient = (*EagerRun.transient, "_settled", "_roster", "order")
     _described: Sequence[ParameterInfo] = ()
 
     def __init__(self, recipe: Recipe, engine: str) -> None:
@@ -36,6 +38,7 @@ class GroupedRun(EagerRun):
     def _start_engines(self) -> None:
         super()._start_engines()
         self._settled: tuple[dict[str, Any], list[Settings]] = {}, []
+        self._roster: Roster | None = None
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         """Sort these parameters into the recipe's groups."""
@@ -47,7 +50,8 @@ class GroupedRun(EagerRun):
         self.groups, self.former = members(groups), reading is not None
         self.all_infos, self._settled = list(infos), ({}, [])
         vars(self).pop("layouts", None)
-        self.places = {}
+        vars(self).pop("order", None)
+        self.places, self._roster = {}, None
 
     def regroup(self, former: bool, state: Any) -> None:
         if former != self.former and self._described:
@@ -57,6 +61,11 @@ class GroupedRun(EagerRun):
     @cached_property
     def layouts(self) -> dict[str, ParameterInfo]:
         return {info.name: info for info in self.all_infos}
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The positions of the parameters that are not frozen, group by group."""
+        return [position for own in self.groups.values() for position in own]
 
     def names_by_group(self) -> dict[Group, list[str]]:
         return {group: [self.all_infos[i].name for i in own] for group, own in self.groups.items()}
@@ -70,20 +79,42 @@ class GroupedRun(EagerRun):
 
     def settings(self) -> list[Settings]:
         """Each group's settings, in the order of `groups`."""
-        for name, expected in self.scheduled().items():
-            self.check_owner(name, self.options[name], expected)
-        if self._settled[0] != self.options:
-            base_lr = self.recipe.optimizer.options["lr"]
-            earlier = self._settled[1] or [
-                Settings(self.recipe.with_policies(group.policies), group.optimizer)
-                for group in self.groups
-            ]
-            settings = [
-                own.revised([*group.options(self.options, base_lr).values()])
-                for own, group in zip(earlier, self.groups, strict=True)
-            ]
-            self._settled = dict(self.options), settings
-        return self._settled[1]
+        options, (seen, settings) = self.options, self._settled
+        if self.recipe.all_schedules:
+            for name, expected in self.scheduled().items():
+                if options[name] != expected:
+                    self.check_owner(name, options[name], expected)
+        if seen == options:
+            return settings
+        base_lr, self._settled = self.recipe.optimizer.options["lr"], ({}, settings)
+        seen["lr"] = options["lr"]
+        if seen == options and settings:
+            for own, group in zip(settings, self.groups, strict=True):
+                if not own.take_rate(group.rate(options, base_lr)):
+                    break
+            else:
+                self._settled = seen, settings
+                return settings
+        earlier = settings or [
+            Settings(self.recipe.with_policies(group.policies), group.optimizer)
+            for group in self.groups
+        ]
+        settings = [
+            own.revised([*group.options(options, base_lr).values()])
+            for own, group in zip(earlier, self.groups, strict=True)
+        ]
+        self._settled = dict(options), settings
+        return settings
+
+    def flat_groups(self, params: list[Any], states: list[Any], grads: list[Any]) -> FlatGroups:
+        """The lists go by `order`."""
+        roster = self._roster
+        if not (
+            roster and all(map(is_, params, roster.params)) and all(map(is_, states, roster.states))
+        ):
+            roster = Roster(self.names_by_group().values(), params, states, self.layouts)
+            self._roster = roster
+        return FlatGroups(roster, self.settings(), grads)
 
     def infos(self) -> list[ParameterInfo]:
         return [self.all_infos[i] for i in sorted(i for own in self.groups.values() for i in own)]

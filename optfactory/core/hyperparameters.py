@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from statistics import mode
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from optfactory.core.bound_rule import BoundRule, bind_rule
 from optfactory.core.contract import outline
 from optfactory.errors import ArgumentError, StateError, at
+from optfactory.options import Number
 from optfactory.recipe.groups import Group
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.optimizer import OptimizerSpec
@@ -28,8 +30,20 @@ def checked_value(rule: Rule, name: str, value: Any) -> Any:
             raise
 
 
+@cache
+def _rates(bound: BoundRule) -> tuple[float, float, int, int]:
+    """Between which positive numbers a rate is valid, and its place among options and numbers."""
+    rule = bound.rule
+    option = cast(Number, rule.options["lr"])
+    return max(option.low, 0.0), option.high, [*rule.options].index("lr"), rule.numbers.index("lr")
+
+
 class Settings:
-    """One group's checked option values, by default its optimizer's, and the rule bound to them."""
+    """One group's checked option values, by default its optimizer's, and the rule bound to them.
+
+    Most steps have a new `rate`, which `take_rate` therefore writes in place. Any other change
+    makes new settings.
+    """
 
     def __init__(
         self,
@@ -43,12 +57,24 @@ class Settings:
         if bound is None:
             outline(bound := bind_rule(recipe, spec, self.options))
         self.bound: BoundRule = bound
-        self.rule = bound.rule
+        self.rule = rule = bound.rule
         self.values = list(self.options.values())
-        self.numbers = [self.options[name] for name in self.rule.numbers]
+        self.numbers = [*map(self.options.__getitem__, rule.numbers)]
         """The values of the bound rule's numbers."""
         if bound.clips_values:
             self.numbers.append(recipe.clip_value)
+        self.rate, self._rates = self.options["lr"], _rates(bound)
+
+    def take_rate(self, rate: Any) -> bool:
+        """Change the rate, unless that needs `revised`, to convert it, refuse it or bind again."""
+        least, most, as_value, as_number = self._rates
+        if type(rate) is not float or not (least < rate < most and self.rate):
+            return False
+        self.rate = self.options["lr"] = self.values[as_value] = self.numbers[as_number] = rate
+        return True
+
+    def copy(self) -> "Settings":
+        return Settings(self._recipe, self.spec, dict(self.options), self.bound)
 
     def named_numbers(self) -> dict[str, Any]:
         return dict(zip(self.bound.numbers, self.numbers, strict=True))

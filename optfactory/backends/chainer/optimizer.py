@@ -20,6 +20,8 @@ from optfactory.backends.saved_windows import check_window
 from optfactory.core.progress import initial_progress
 from optfactory.recipe.model import Recipe
 
+_TESTED = "7.8.1"
+
 
 class _MainHyperparameter(Hyperparameter):
     """`optimizer.hyperparam`: writing to it changes the optimizer's own values."""
@@ -92,17 +94,18 @@ class Optimizer(chainer.GradientMethod):  # type: ignore[misc]
             (self.target.cleargrads if clear else self.target.zerograds)()
             loss.backward(loss_scale=self._loss_scale)
             del loss
-        params = run.params
-        grads = _gradients(params)
-        hooks = self._hookable
+        params, hooks = run.params, self._hookable
         if not (
             self._loss_scaling_is_dynamic or hooks._pre_update_hooks or hooks._post_update_hooks
         ):
             run.calls += 1
-            self._apply(grads)
+            if chainer.__version__ == _TESTED and (groups := run.usual_groups()) is not None:
+                run.step(groups, 1 / float(params[0]._loss_scale or 1.0))
+            else:
+                self._apply(_gradients(params))
             return
         # Chainer's hooks and overflow check need zeros in place of missing gradients.
-        missing = [grad is None for grad in grads]
+        missing = [grad is None for grad in _gradients(params)]
         self.reallocate_cleared_grads()
         self.check_nan_in_grads()
         self.call_hooks("pre")
@@ -220,6 +223,6 @@ def _are_treated_alike(params: Sequence[Any], rules: Sequence[Any]) -> bool:
 
 def _gradients(params: Sequence[Any]) -> list[Any]:
     """The parameters' gradient arrays. The `grad` property costs more than a small update."""
-    if chainer.__version__ != "7.8.1":
+    if chainer.__version__ != _TESTED:
         return [p.grad for p in params]
     return [p._grad if (variable := p._grad_var) is None else variable._data[0] for p in params]

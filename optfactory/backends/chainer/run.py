@@ -21,6 +21,7 @@ from optfactory.core.progress import initial_progress
 from optfactory.core.step import step
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.planning import check_dtype
+from optfactory.engines.in_place.roster import FlatGroups
 from optfactory.errors import ArgumentError, TargetError
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo
@@ -31,10 +32,11 @@ class ChainerRun(GroupedRun):
 
     framework = "chainer"
     library = ARRAYS
-    transient = (*GroupedRun.transient, "_last_settings")
+    transient = (*GroupedRun.transient, "_last_settings", "_ordered")
     _last_settings: Sequence[Settings] = ()
     _lazy: Sequence[Any] = ()
     _shown: Sequence[dict[str, Any]] = ()
+    _shown_rate = None
     calls = 0
     """The optimizer's `t`, which counts micro-batches."""
 
@@ -110,8 +112,8 @@ class ChainerRun(GroupedRun):
             p for p, i in zip(self.params, self.all_infos, strict=True) if i.shape is None
         ]
         self._last_settings = ()
+        vars(self).pop("_ordered", None)
         self._shown = [dict(group.optimizer.options) for group in self.groups]
-        self._names = list(self.names_by_group().values())
         for (group, own), shown, settings in zip(
             self.groups.items(), self._shown, self.settings(), strict=True
         ):
@@ -127,6 +129,10 @@ class ChainerRun(GroupedRun):
             self._last_settings = settings
             for shown, own in zip(self._shown, settings, strict=True):
                 shown.update(own.options)
+        elif self._shown_rate is not self.options["lr"]:
+            for shown, own in zip(self._shown, settings, strict=False):
+                shown["lr"] = own.rate
+        self._shown_rate = self.options["lr"]
         return settings
 
     def set_option(self, spelling: str, value: Any) -> None:
@@ -153,22 +159,46 @@ class ChainerRun(GroupedRun):
         self.notice_new_arrays()
         return super().infos()
 
-    def group_tensors(self, grads: Sequence[Any] | None = None) -> list[GroupTensors]:
+    def usual_groups(self) -> FlatGroups | None:
+        """The groups with their gradients, if all parameters are treated alike.
+
+        Each then has its own enabled rule, with no hook or override, and all have one loss scale.
+        One loop reads it all, since each visit to a parameter costs as much as a small update.
+        """
+        if self._lazy:
+            self.notice_new_arrays()
+        arrays, states, grads, scale = [], [], [], self.params[0]._loss_scale
+        for param, rule in self._ordered:
+            hooks = rule._hookable
+            if param.update_rule is not rule or not rule.enabled or param._loss_scale != scale:
+                return None
+            if hooks._pre_update_hooks or hooks._post_update_hooks or rule.hyperparam.overrides:
+                return None
+            arrays.append(param._data[0])
+            states.append(rule._state)
+            grads.append(param._grad if (held := param._grad_var) is None else held._data[0])
+        if (trained := len(self.order)) < len(arrays):
+            del arrays[trained:], states[trained:], grads[trained:]
+        return self.flat_groups(arrays, states, grads)
+
+    @cached_property
+    def _ordered(self) -> list[tuple[Any, UpdateRule]]:
+        """Each parameter with its rule: by `order`, and then the frozen ones."""
+        return [(self.params[i], self.rules[i]) for i in (*self.order, *self.frozen)]
+
+    def group_tensors(self, grads: list[Any] | None = None) -> Sequence[GroupTensors]:
         """`grads` goes by the order of `params`."""
         self.notice_new_arrays()
-        arrays = [param._data[0] for param in self.params]
-        states = [rule._state for rule in self.rules]
-        columns: list[Any] = [arrays, grads or [None] * len(arrays), states]
-        overridden = any([rule.hyperparam.overrides for rule in self.rules])
-        groups: list[GroupTensors] = []
-        for settings, names, own in zip(
-            self.settings(), self._names, self.groups.values(), strict=True
-        ):
-            whole = len(own) == len(arrays)
-            arrays_, grads_, states_ = columns if whole else _picked(columns, own)
-            group = GroupTensors(settings, names, arrays_, grads_, states_, self.layouts)
-            groups += self._split(group, own) if overridden else [group]
-        return groups
+        params, rules, order = self.params, self.rules, self.order
+        groups = self.flat_groups(
+            [params[i]._data[0] for i in order],
+            [rules[i]._state for i in order],
+            [grads[i] for i in order] if grads else [None] * len(order),
+        )
+        if not any([rule.hyperparam.overrides for rule in self.rules]):
+            return groups
+        pairs = zip(groups, self.groups.values(), strict=True)
+        return [split for group, own in pairs for split in self._split(group, own)]
 
     def _split(self, group: GroupTensors, own: Sequence[int]) -> Iterator[GroupTensors]:
         """One group for each distinct set of per-parameter overrides."""

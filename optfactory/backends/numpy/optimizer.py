@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from optfactory.backends.extras import packed, unpacked
 from optfactory.backends.grouped import GroupedRun
 from optfactory.backends.numpy.arrays import ARRAYS, as_array, check_writeable
 from optfactory.engines.in_place.compensation import unpack_remainder
-from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.roster import FlatGroups
 from optfactory.errors import TargetError, shown, unknown
 from optfactory.recipe.model import Recipe
 from optfactory.recipe.parameters import ParameterInfo, merge_tied
@@ -74,9 +75,13 @@ class NumpyRun(GroupedRun):
 
     def assign(self, infos: Sequence[ParameterInfo]) -> None:
         super().assign(infos)
-        self.names = list(self.names_by_group().values())
+        vars(self).pop("_ordered", None)
         for info in self.infos():
             self.state.setdefault(info.name, {})
+
+    @cached_property
+    def _ordered(self) -> list[str]:
+        return [self.all_infos[position].name for position in self.order]
 
     def snapshot(self, state: Any) -> Snapshot:
         others = {key: value for key, value in self.state.items() if key not in self.known}
@@ -92,15 +97,10 @@ class NumpyRun(GroupedRun):
     def slots(self, state: Any) -> GroupedSlots:
         return _Slots(self)
 
-    def group_tensors(self, grads: Mapping[str, Any] | None = None) -> list[GroupTensors]:
+    def group_tensors(self, grads: Mapping[str, Any] | None = None) -> FlatGroups:
+        names = self._ordered
         params, grad, state = self.params.__getitem__, (grads or {}).get, self.state.__getitem__
-        layouts = self.layouts
-        return [
-            GroupTensors(
-                settings, own, [*map(params, own)], [*map(grad, own)], [*map(state, own)], layouts
-            )
-            for settings, own in zip(self.settings(), self.names, strict=True)
-        ]
+        return self.flat_groups([*map(params, names)], [*map(state, names)], [*map(grad, names)])
 
 
 class _Slots(GroupedSlots):
@@ -127,7 +127,7 @@ class Optimizer:
     def step(self, grads: Mapping[str, Any]) -> None:
         """Take one step. A parameter whose gradient is absent or None is left alone."""
         run = self.optfactory_run
-        if not isinstance(grads, Mapping):
+        if not isinstance(grads, (dict, Mapping)):
             raise TargetError(f"Expected a dict of names to gradients, got {shown(grads)}.")
         if not run.known.issuperset(grads):
             name = next(name for name in grads if name not in run.known)

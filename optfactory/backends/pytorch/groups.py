@@ -101,10 +101,18 @@ class GroupReader:
         self._implied = implied(self.rule)
         self._betas = [list(self.rule.options).index(name) for name in self.rule.betas]
         self._size = 0
+        rest = {key: at for at, key in enumerate(self.keys) if key != "lr"}
+        rest |= {"betas": len(self.keys)} if self._betas else {}
+        self._get_rest, self._pick_rest = itemgetter(*rest), itemgetter(*rest.values())
+        self._rest: object = None
+        """What `_get_rest` gives while the group has changed in nothing but its rate."""
         recipe = recipe.with_policies(self.metadata.get("policies", {}).items())
         self._settings = self._scaled = Settings(recipe, spec)
+        self._scaled_from: Settings | None = None
         self.is_scaled = self.is_keyed = False
-        self.drivers = {but_rate: drivers(self.metadata, but_rate) for but_rate in (False, True)}
+        self.drivers = [drivers(self.metadata, but_rate) for but_rate in (False, True)]
+        self.driven = [[(name, *own[name]) for name in own] for own in self.drivers]
+        """The same as rows, which are sooner to walk."""
 
     @property
     def settings(self) -> Settings:
@@ -115,10 +123,6 @@ class GroupReader:
     def compensation(self) -> str:
         return self._settings.bound.compensation
 
-    def is_for(self, group: Mapping[str, Any]) -> bool:
-        """Whether this reader was made for this group."""
-        return self.metadata is group.get(METADATA)
-
     def others(self, group: Mapping[Any, Any]) -> dict[Any, Any]:
         """The keys that users, schedulers and wrappers have put in the group."""
         known = {*self.keys, METADATA, "params", "param_names"}
@@ -128,9 +132,18 @@ class GroupReader:
 
     def read(self, group: Mapping[str, Any]) -> Settings:
         """Return the group's settings as they stand."""
+        settings = self._settings
+        known = {**self._implied, **group} if self._implied else group
+        try:
+            if len(group) == self._size and self._get_rest(known) == self._rest:
+                if (rate := group["lr"]) is settings.rate or settings.take_rate(rate):
+                    return settings
+        except (KeyError, ValueError, RuntimeError):  # A key is lost, or holds many values.
+            pass
+        self._rest = None
         if len(group) != self._size:
             self._check_keys(group)
-        values = list(self._get({**self._implied, **group} if self._implied else group))
+        values = list(self._get(known))
         if self._betas:
             betas = group["betas"]
             if not isinstance(betas, tuple | list) or len(betas) != len(self._betas):
@@ -140,19 +153,32 @@ class GroupReader:
             for position, beta in zip(self._betas, betas, strict=True):
                 values[position] = beta
         self._settings = self._settings.revised(values)
+        self._rest = self._expected()
         return self._settings
+
+    def _expected(self) -> object:
+        """The checked values, since those in the group may be tensors or lists that change."""
+        values: list[Any] = self._settings.values
+        if self._betas:
+            values = [*values, tuple(map(values.__getitem__, self._betas))]
+        return self._pick_rest(values)
 
     def at_rate(self, rate: float) -> Settings:
         """The settings that were last read, with another rate."""
-        self._scaled = self._scaled.revised([*(self._settings.options | {"lr": rate}).values()])
+        if self._scaled_from is not self._settings or not self._scaled.take_rate(rate):
+            self._scaled = self._settings.copy().with_options({"lr": rate})
+            self._scaled_from = self._settings
         return self._scaled
 
     def write_scheduled(
         self, group: dict[str, Any], scheduled: Mapping[str, float], but_rate: bool
     ) -> None:
         """Write the schedules' values into the group."""
-        for name, (key, factor) in self.drivers[but_rate].items():
-            write(self.rule, group, name, scheduled[key] * factor)
+        for name, key, factor in self.driven[but_rate]:
+            if name == "lr":
+                group[name] = scheduled[key] * factor
+            else:
+                write(self.rule, group, name, scheduled[key] * factor)
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         with at("param_groups"):

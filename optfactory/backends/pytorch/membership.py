@@ -291,12 +291,15 @@ class Membership(EagerRun):
     def readers(self) -> list[GroupReader]:
         """One reader per group."""
         readers, groups = self._readers, self.param_groups
-        if len(readers) != len(groups) or not all(map(GroupReader.is_for, readers, groups)):
-            known = {id(reader.metadata): reader for reader in readers}
-            readers = self._readers = [
-                known.get(id(group.get(METADATA))) or self._reader(group) for group in groups
-            ]
-        return readers
+        if len(readers) == len(groups):
+            for index, group in enumerate(groups):
+                if group.get(METADATA) is not readers[index].metadata:
+                    break
+            else:
+                return readers
+        known = {id(reader.metadata): reader for reader in readers}
+        self._readers = [known.get(id(x.get(METADATA))) or self._reader(x) for x in groups]
+        return self._readers
 
     def _reader(self, group: dict[str, Any]) -> GroupReader:
         if METADATA not in group and self.adopts_groups:
@@ -314,8 +317,9 @@ class Membership(EagerRun):
 
     def write_scheduled(self, scheduled: Mapping[str, float]) -> None:
         if scheduled:
-            for reader, group in zip(self.readers(), self.param_groups, strict=True):
-                reader.write_scheduled(group, scheduled, self.rate_yielded)
+            groups = self.param_groups
+            for index, reader in enumerate(self.readers()):
+                reader.write_scheduled(groups[index], scheduled, self.rate_yielded)
             if wrapper := self.wrapper and self.wrapper():  # It copies its values over these.
                 for reader, group in zip(self._readers, wrapper.param_groups, strict=False):
                     reader.write_scheduled(group, scheduled, self.rate_yielded)

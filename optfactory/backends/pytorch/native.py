@@ -1,7 +1,7 @@
-"""What the kernels take from LibTorch's stable C interface: tensors' layouts, and its threads.
+"""What the kernels take from LibTorch: tensors' layouts, and its threads.
 
-Uses private interfaces: where a tensor keeps its C handle and dispatch keys. Both are found by
-probing a tensor, and checked on first use.
+Uses private interfaces: where a tensor keeps its C handle, and that its layout and version. Each
+place is found by probing a tensor, and checked on first use.
 """
 
 import ctypes
@@ -18,26 +18,31 @@ from torch import Tensor
 from optfactory.engines.in_place.library import Watch
 from optfactory.engines.in_place.watch import works
 
-_QUERIES = "dtype device_index dim sizes strides storage_offset storage_size data_ptr".split()
-_ASK = {name: f"ask(given[{index}], tensor)" for index, name in enumerate(_QUERIES, 2)}
-
-# The dispatch keys come first. They tell of a sparse layout, another device or a pending
-# negation, and some of those would make the queries fail.
+# The dispatch keys come first. They tell of a sparse layout, another device or a pending negation,
+# and some of those have no memory to ask for. Asking ends a copy-on-write tensor's sharing.
 _READER = """\
-tensor = fields + given[0]
-same int64s(int64s(tensor)[0] + given[1])[0]
-same {dtype}
-same {device_index}
-ndim, sizes, strides, size = {dim}, int64s({sizes}), int64s({strides}), 1
+handle = fields + {handle}
+tensor = int64s(int64s(handle)[0])
+same tensor[{keys}]
+same tensor[{numel} + 1] & 0xFFFFFFFFFF  # dtype, device
+ndim, first, apart = tensor[{sizes} - 1], int64s(handle)[0] + 8 * {sizes}, {strides} - {sizes}
 same ndim
+if ndim > apart:
+    first, apart = tensor[{sizes}], ndim
 for axis in range(ndim):
-    same sizes[axis]
-    same strides[axis]
-    size *= sizes[axis]
-addresses[k] = {data_ptr}
-if size and (not addresses[k] or ({storage_offset} + size) * itemsizes[k] > {storage_size}):
+    same int64s(first)[axis]
+    same int64s(first)[apart + axis]
+addresses[k], end = ask(given[0], handle), (tensor[{offset}] + tensor[{numel}]) * itemsizes[k]
+if tensor[{numel}] and (not addresses[k] or end > int64s(tensor[{storage}])[{bytes}]):
     return k
-""".format(**_ASK)
+"""
+# An inference tensor has no version. The count's 32 bits are followed by padding.
+_WRITER = """\
+version = int64s(int64s(fields + {handle})[0])[{version}]
+if version:
+    take_ticket(version, 2)
+"""
+_ON_THE_CPU = b"\x00\xff\x01"
 
 _IMPORTER = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
@@ -49,8 +54,36 @@ def _function(name: str) -> Any:
     return getattr(ctypes.CDLL(str(path or torch._C.__file__)), name)
 
 
-def _offset(word: int, address: int, size: int) -> int:
-    return 8 * list((ctypes.c_uint64 * (size // 8)).from_address(address)).index(word)
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+@torch.inference_mode(False)
+def _places() -> dict[str, int]:
+    """Where a tensor's fields are, in words. It raises if one is not found."""
+    memory = torch.zeros(1009, dtype=torch.float32, device="cpu")
+    probe: Any = memory.as_strided((11, 13), (17, 19), 23).data
+    tensor, storage = probe._cdata, probe.untyped_storage()._cdata
+    known = {"sizes": 11, "strides": 17, "offset": 23, "numel": 11 * 13, "storage": storage}
+    known["keys"] = torch._C._dispatch_keys(probe).raw_repr()
+    words = _words(tensor, 24)
+    places = {name: words.index(word) for name, word in known.items()}
+    device = ctypes.string_at(tensor + 8 * places["numel"] + 10, 3)
+    if (device, words[places["sizes"] - 1]) != (_ON_THE_CPU, 2):
+        raise ValueError("The device or the number of axes is elsewhere.")
+    # Only the pointer to the version is shared with a detached tensor, and not with `data`.
+    twin, other = probe.detach(), probe.data
+    shared, apart = (_words(x._cdata, places["sizes"]) for x in (twin, other))
+    pointers = range(places["storage"], places["sizes"] - 1)
+    (version,) = (at for at in pointers if words[at] == shared[at] != apart[at])
+    probe.add_(0)
+    if _words(words[version], 3)[2] & 0xFFFFFFFF != 1:
+        raise ValueError("The version is elsewhere.")
+    return places | {
+        "handle": 8 * _words(id(probe) + object.__basicsize__, 2).index(tensor),
+        "bytes": _words(storage, 8).index(4 * 1009),
+        "version": version,
+    }
 
 
 @cache
@@ -58,12 +91,10 @@ def compiled_watch() -> Callable[[Sequence[Tensor]], Watch] | None:
     """A `Library.watch`. None if Numba cannot run, or PyTorch is too old or laid out otherwise."""
     try:
         watch = import_module("optfactory.engines.in_place.cpu.watching").CompiledWatch
-        probe: Any = torch.zeros(1, device="cpu")
-        handle = _offset(probe._cdata, id(probe) + object.__basicsize__, 16)
-        keys = _offset(torch._C._dispatch_keys(probe).raw_repr(), probe._cdata, 192)
-        queries = [_function(f"aoti_torch_get_{name}") for name in _QUERIES]
-        addresses = [ctypes.cast(query, ctypes.c_void_p).value for query in queries]
-        make = partial(watch, _READER, given=[handle, keys, *addresses])
+        data_ptr = ctypes.cast(_function("aoti_torch_get_data_ptr"), ctypes.c_void_p).value
+        places = _places()
+        writer = _WRITER.format(**places)
+        make = partial(watch, _READER.format(**places), given=[data_ptr], writer=writer)
         first, second = torch.zeros(2, 2, 2, dtype=torch.float32, device="cpu")
         freed = first.clone()
         freed.untyped_storage().resize_(0)

@@ -114,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any]) -> Any: ...
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step. A closure is run once, with gradients enabled, and its loss returned."""
-        if torch.compiler.is_compiling():  # The kernels write through addresses: nothing to trace.
+        if torch.compiler.is_dynamo_compiling():  # The kernels write through addresses.
             return torch.compiler.disable(_hooked_step)(self, *args, **kwargs)
         if _TESTED and (
             self._optimizer_step_pre_hooks
@@ -230,7 +230,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     try:
         per_group = run.group_tensors(stepping=True)
         if run.in_backward:
-            run.in_backward.close(optimizer, per_group)
+            run.in_backward.close(optimizer, list(per_group))
         found_inf = None if found_inf is None else bool(found_inf)
         run.step(per_group, scale, found_inf)
         if scale != 1:  # As GradScaler leaves them, for whoever logs them.

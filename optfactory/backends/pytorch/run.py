@@ -38,10 +38,11 @@ from optfactory.core.hyperparameters import Settings
 from optfactory.engines.in_place.device.executor import DeviceExecutor
 from optfactory.engines.in_place.device.vectors import is_capturing
 from optfactory.engines.in_place.part import GroupTensors
+from optfactory.engines.in_place.roster import FlatGroups, Roster
 from optfactory.errors import StateError
 from optfactory.recipe.model import Recipe
 
-_GRAD, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "is_scaled", "is_keyed"))
+_GRAD, _RATE, _IS_SCALED, _IS_KEYED = map(attrgetter, ("grad", "rate", "is_scaled", "is_keyed"))
 
 
 class TorchRun(RateHandover):
@@ -69,16 +70,18 @@ class TorchRun(RateHandover):
 
     def _start_engines(self) -> None:
         super()._start_engines()
-        self._looked_up: tuple[list[Any], list[list[dict[str, Any]]]] = [], []
+        self._looked_up: tuple[list[Any], Roster] = [], Roster([], [], [], {})
         self._plain_rates: list[float] = []
         self._key_scales: list[float] = []
         self._device: torch.device | None = None
         self._probe: torch.Tensor | None = None
         self._captured: States = {}
 
-    def group_tensors(self, stepping: bool = False) -> list[GroupTensors]:
-        per_group: list[GroupTensors] = []
-        states, groups = self._states(), self.param_groups
+    def group_tensors(self, stepping: bool = False) -> Sequence[GroupTensors]:
+        distributed, (seen, roster) = is_distributed(), self._looked_up
+        now = self._roster_objects(distributed)
+        if len(now) != len(seen) or not all(map(is_, now, seen)):
+            roster = self._new_roster(distributed)
         if self._probe is None or self._probe.device != self._probed:
             self._find_device()
         rates = self._device_rates() if self._device and stepping else None
@@ -88,15 +91,12 @@ class TorchRun(RateHandover):
                 param: dict(state) for param, state in self.state.items() if torch.is_tensor(param)
             }
         settings = self._settings(stepping, rates)
-        for index, own in enumerate(settings):
-            params = groups[index]["params"]
-            grads = [*map(_GRAD, params)]
-            per_group.append(
-                GroupTensors(own, self.names[index], params, grads, states[index], self.described)
-            )
-        if is_distributed():
-            self._check_sharding(per_group)
-        return self._on_device(per_group, rates or {}) if self._device else per_group
+        if self.in_backward:  # It holds them from its first gradient until the step.
+            settings = [own.copy() for own in settings]
+        groups = FlatGroups(roster, settings, [*map(_GRAD, roster.params)])
+        if distributed and self._checked is not roster.params:
+            self._check_sharding(groups)
+        return self._on_device(groups.listed(), rates or {}) if self._device else groups
 
     def step_in_backward(self, optimizer: Any) -> Any:
         hooks = import_module("optfactory.backends.pytorch.in_backward")
@@ -151,7 +151,7 @@ class TorchRun(RateHandover):
 
         The groups with the ids `unread` have their rates on the device, so any rate will do.
         """
-        readers, groups = self.readers(), self.param_groups
+        readers, groups = self._readers, self.param_groups
         if self.followers:
             self._follow_tensors(unread or ())
         if unread:
@@ -160,11 +160,12 @@ class TorchRun(RateHandover):
                 for x in groups
             ]
         settings = [*map(GroupReader.read, readers, groups)]
-        if scheduled := self.scheduled():
+        if self.recipe.all_schedules:
+            scheduled = self.scheduled()
             if "swa_lr" in groups[0]:
                 self._yield_to_swa()
             for index, own in enumerate(settings):
-                for name, (key, factor) in readers[index].drivers[self.rate_yielded].items():
+                for name, key, factor in readers[index].driven[self.rate_yielded]:
                     if own.options[name] != scheduled[key] * factor:
                         if name == "lr" and self._follow_rate_finder():
                             return self._settings(stepping, unread)
@@ -174,14 +175,20 @@ class TorchRun(RateHandover):
         if not any(map(_IS_SCALED, readers)):
             self.may_be_keyed &= not stepping
             return settings
-        base = self.recipe.optimizer.options["lr"]
+        return self._scaled(settings, groups, stepping)
+
+    def _scaled(
+        self, settings: list[Settings], groups: list[dict[str, Any]], stepping: bool
+    ) -> list[Settings]:
+        """The settings, with each group's scale applied exactly once."""
+        readers, base = self._readers, self.recipe.optimizer.options["lr"]
         # To release 0.1.0 the key was a label.
         keyed = self.may_be_keyed = not self.former and any(map(_IS_KEYED, readers))
-        rates = given = [own.options["lr"] for own in settings]
-        if not keyed and given == self._plain_rates:
-            return settings
         has_schedule = any(own.name == "lr" for own in self.recipe.all_schedules.values())
         has_schedule &= not self.rate_yielded
+        rates = given = [*map(_RATE, settings)]
+        if not keyed and (has_schedule or given == self._plain_rates):
+            return settings
         if not has_schedule:
             lost = lost_scales(groups, given, base, self.floor, self.stepped_groups)
             rates = [*map(mul, given, lost)]
@@ -206,36 +213,38 @@ class TorchRun(RateHandover):
             if not is_unread and (rule := rules.get(id(follower.group[METADATA]))):
                 follower.follow(rule)
 
-    def _states(self) -> list[list[dict[str, Any]]]:
-        """Each group's states. A tensor's hash is slow, so they are looked up only on a change."""
-        seen, states = self._looked_up
-        if not _same_objects(self._state_objects(), seen):
-            reset_shared_if_cleared(self)
-            groups = self.param_groups
-            if [[*map(self._names.get, group["params"])] for group in groups] != self.names:
-                self.follow_names()
-            states = [[self.state[p] for p in group["params"]] for group in groups]
-            inside = {id(state) for own in states for state in own}
-            self.executor.idle_states = [x for x in self.parameter_states() if id(x) not in inside]
-            self._looked_up, self._probe = (self._state_objects(), states), None
-        return states
+    def _roster_objects(self, distributed: bool) -> list[Any]:
+        """All that the roster depends on. A tensor's hash is slow, so no state is looked up."""
+        objects = [distributed, self._readers, self.names, self.described, *self.state.values()]
+        for group in self.param_groups:
+            objects += group, group.get(METADATA)
+            objects += group["params"]
+        return objects
+
+    def _new_roster(self, distributed: bool) -> Roster:
+        reset_shared_if_cleared(self)
+        groups = self.param_groups
+        if [[*map(self._names.get, group["params"])] for group in groups] != self.names:
+            self.follow_names()
+        self.readers()
+        params = params_of(groups)
+        states = [self.state[param] for param in params]
+        inside = set(map(id, states))
+        self.executor.idle_states = [x for x in self.parameter_states() if id(x) not in inside]
+        roster = Roster(self.names, params, states, self.described)
+        self._looked_up, self._probe = (self._roster_objects(distributed), roster), None
+        return roster
 
     def resume_at(self, progress: Mapping[str, Any], overflowed: bool) -> None:
         keep_in_place(self._captured, self.state)
         super().resume_at(progress, overflowed)
         self._plain_rates, self._swa_seen = [], False
 
-    def _state_objects(self) -> list[Any]:
-        objects = [*self.state.values()]
-        for group in self.param_groups:
-            objects.append(group)
-            objects += group["params"]
-        return objects
-
-    def _check_sharding(self, per_group: Sequence[GroupTensors]) -> None:
+    def _check_sharding(self, per_group: FlatGroups) -> None:
         """accelerate shards the model after the optimizer is built, and swaps the parameters."""
-        params = [param for tensors in per_group for param in tensors.params]
-        if _same_objects(params, self._checked):
+        params = per_group.roster.params
+        if len(params) == len(self._checked) and all(map(is_, params, self._checked)):
+            self._checked = params
             return
         fragments.check_model_is_whole(self.recipe, params, [x.settings.bound for x in per_group])
         for tensors in per_group:
@@ -312,10 +321,6 @@ class TorchRun(RateHandover):
     def flush(self, state: Any, params: Any) -> None:
         with torch.no_grad():
             super().flush(state, params)
-
-
-def _same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def _distance_from_base(group: Mapping[str, Any]) -> tuple[float, ...]:

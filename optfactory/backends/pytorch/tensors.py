@@ -187,6 +187,9 @@ class TorchTensors(Library):
         if isinstance(operand, Tensor) and len(arrays) > 1:
             self.assign_each(arrays, [operand] * len(arrays))
             return
+        if len(arrays) > 1 and type(operand) is float and not operand:
+            torch._foreach_zero_(list(arrays))
+            return
         for array in arrays:
             (array.copy_ if isinstance(operand, Tensor) else array.fill_)(operand)
 

@@ -5,14 +5,20 @@ from itertools import compress, count
 from operator import is_, is_not
 
 from optfactory.core.bound_rule import BoundRule
-from optfactory.engines.in_place.library import Library
+from optfactory.core.hyperparameters import Settings
+from optfactory.engines.in_place.library import Library, SparseGradient
 from optfactory.engines.in_place.part import GroupTensors
 from optfactory.engines.in_place.plan import Placed, Plan, any_given
 from optfactory.engines.in_place.planning import Engines
+from optfactory.engines.in_place.roster import FlatGroups, Roster
 from optfactory.engines.in_place.sparse import SparseRouter
 from optfactory.engines.in_place.two_reals import RealViews, is_complex
 from optfactory.errors import TargetError
 from optfactory.rules import Array
+
+
+def _bounds(settings: list[Settings]) -> list[BoundRule]:
+    return [own.bound for own in settings]
 
 
 class Dispatcher:
@@ -36,6 +42,9 @@ class Dispatcher:
         self._library, self._engines = library, engines
         self._bound, self._wide_grads = bound, wide_grads
         self.sparse = SparseRouter(library, engines, bound, wide_grads)
+        self._roster: Roster | None = None
+        self._settings: list[Settings] = []
+        self._bounds: list[BoundRule] = []
         self._forget()
 
     def _forget(self) -> None:
@@ -49,6 +58,30 @@ class Dispatcher:
     def report(self) -> dict[str, tuple[str, str]]:
         """By name, the engine of each parameter that has state, and why."""
         return self._plan.report
+
+    def bind(self, groups: Sequence[GroupTensors], in_graphs: bool) -> Sequence[GroupTensors]:
+        """As `SparseRouter.bind_grads`. Groups on the last roster go straight to their parts."""
+        if type(groups) is FlatGroups and groups.roster is self._roster:
+            plan, grads = self._plan, groups.grads
+            if groups.settings != self._settings and _bounds(groups.settings) == self._bounds:
+                self._settings = groups.settings
+            is_due = plan.steps_to_merge or (plan.dormant and plan.is_due(grads))
+            try:
+                if (
+                    groups.settings == self._settings
+                    and not is_due
+                    and self._hand_out(grads, False)
+                ):
+                    return groups
+            except SparseGradient:
+                self.release()
+        self._roster = None
+        seen = self.sparse.bind_grads(self, groups, in_graphs)
+        is_plain = not (self._views or self.is_sharded or self.sparse.expects_sparse)
+        if type(groups) is FlatGroups and is_plain:
+            self._roster, self._settings = groups.roster, groups.settings
+            self._bounds = _bounds(groups.settings)
+        return seen
 
     def bind_grads(self, groups: Sequence[GroupTensors]) -> None:
         """Check the parameters, state and gradients, and plan again what has changed."""
@@ -118,9 +151,9 @@ class Dispatcher:
         return True
 
     def release(self) -> None:
-        """Let go of the gradients."""
+        """Let go of the gradients, so that the framework can free them."""
         for part, _, _ in self.busy:
-            part.release()
+            part.held = ()
 
     def over_ranks(self, shares: Array, largest: bool = False) -> Array:
         """By position, the sum or the `largest` of every rank's share. Sharding overrides this."""

@@ -20,6 +20,7 @@ from optfactory.engines.in_place.library import Library
 from optfactory.engines.in_place.notices import no_kernel
 from optfactory.engines.in_place.part import GroupTensors, Part
 from optfactory.engines.in_place.planning import Engines
+from optfactory.engines.in_place.roster import FlatGroups, settings_of, states_of
 from optfactory.engines.in_place.rows import sum_over
 from optfactory.engines.in_place.sparse import warn_if_all_dense
 from optfactory.engines.in_place.sparse_window import WindowRows
@@ -68,9 +69,17 @@ class InPlaceExecutor:
         self.updates, self._window = self._new_dispatchers()
         self._sharing: list[Part] = []
 
-    def step(self, recipe: Recipe, progress: dict[str, Any], *arguments: Any) -> StepReport:
+    def step(
+        self,
+        recipe: Recipe,
+        progress: dict[str, Any],
+        scale: float,
+        flush: bool,
+        measure: bool,
+        loss_scaled: bool,
+    ) -> StepReport:
         """Run `core.step.step` on the `groups`."""
-        return step(recipe, self, progress, *arguments)
+        return step(recipe, self, progress, scale, flush, measure, loss_scaled)
 
     def step_early(
         self,
@@ -111,7 +120,7 @@ class InPlaceExecutor:
         if self._is_new:
             self._begin()
         try:
-            self._window.sparse.bind_grads(self._window, self.groups, self.in_graphs)
+            self._window.bind(self.groups, self.in_graphs)
             if must_be_finite and not math.isfinite(self._grad_powers(self._window, 2.0).sum()):
                 raise NonFiniteError(
                     f"{non_finite(self.groups, self.culprit())}. Nothing was changed."
@@ -120,14 +129,14 @@ class InPlaceExecutor:
                 self._window_rows = WindowRows(self._library)
             if self._window_rows:
                 self._window_rows.add(self.groups, self._window.busy)
-            settings = [group.settings for group in self.groups]
+            settings = settings_of(self.groups)
             for part, _, _ in self._window.busy:
                 part.update(settings, scale)
         finally:
             self._window.release()
 
     def close_window(self, when: bool) -> None:
-        states = chain(self.idle_states, *(group.states for group in self.groups))
+        states = chain(self.idle_states, states_of(self.groups))
         self._library.assign([x[MICRO_BATCHES] for x in states if MICRO_BATCHES in x], 0.0)
 
     def bind(self, progress: Progress) -> bool:
@@ -135,17 +144,21 @@ class InPlaceExecutor:
         if self._is_new:
             self._begin()
         groups = self.groups
+        self._settings = settings_of(groups)
         if self._accumulates:
-            groups = [group._replace(grads=self.window_sums(group.states)) for group in groups]
-            if self._window_rows:
-                groups = [*map(self._window_rows.narrowed, groups)]
-        self._settings = [group.settings for group in groups]
+            groups = self._with_window_sums(groups)
         self._bind(groups, progress)
         return True
 
+    def _with_window_sums(self, groups: Sequence[GroupTensors]) -> Sequence[GroupTensors]:
+        if type(groups) is FlatGroups and not self._window_rows:
+            return FlatGroups(groups.roster, groups.settings, self.window_sums(states_of(groups)))
+        summed = [group._replace(grads=self.window_sums(group.states)) for group in groups]
+        return [*map(self._window_rows.narrowed, summed)] if self._window_rows else summed
+
     def _bind(self, groups: Sequence[GroupTensors], progress: Progress) -> None:
-        groups = self.updates.sparse.bind_grads(self.updates, groups, self.in_graphs)
-        self._bound_groups, self._bound_progress = groups, progress
+        self._bound_groups = self.updates.bind(groups, self.in_graphs)
+        self._bound_progress = progress
         self.reading_passes, self._sharing = 0, []
         for part, _, _ in self.updates.busy:
             if part.outline.passes > self.reading_passes:
@@ -163,17 +176,19 @@ class InPlaceExecutor:
         return float(norm_from_powers(total, p)), norms
 
     def _grad_powers(self, dispatcher: Dispatcher, p: float) -> Array:
-        powers = self.zeros(len(dispatcher.params))
+        count, powers = len(dispatcher.params), None
         for part, positions, _ in dispatcher.busy:
             try:
                 own = part.grad_powers(p)
             except EngineError as error:  # A norm's kernel is compiled when it is first needed.
                 no_kernel(self.engines.name, str(error))
                 own = part.plain_powers(p)
-            if len(own) == len(powers):
+            if len(own) == count:
                 powers = self.vector(own)
             else:
+                powers = self.zeros(count) if powers is None else powers
                 powers[self.at(positions)] = self.vector(own)
+        powers = self.zeros(count) if powers is None else powers
         self._powers = dispatcher.over_ranks(powers, math.isinf(p))
         return self._powers
 

@@ -47,10 +47,17 @@ class Watch(ABC):
 
     addresses: NDArray[np.int64]
     """What was last read. Each call overwrites it."""
+    counts_writes = False
 
     @abstractmethod
     def __call__(self, now: Sequence[Array]) -> NDArray[np.int64] | None:
         """The addresses, or None unless every array is laid out as remembered."""
+
+    def with_items(
+        self, now: list[Array], holders: list[dict[str, Array]], keys: list[str]
+    ) -> NDArray[np.int64] | None:
+        """The same, for the arrays `now` and then each holder's item. Their count must be right."""
+        return self([*now, *map(dict.get, holders, keys)])
 
     @abstractmethod
     def next_changed(self, now: list[Array | None], first: int) -> int:
@@ -62,6 +69,10 @@ class Watch(ABC):
     @abstractmethod
     def remember(self, now: list[Array | None], index: int) -> None:
         """Accept one array's layout, and read its address. Its shape must be as before."""
+
+    def count_writes(self, now: list[Array]) -> None:
+        """If it `counts_writes`: `Library.written`, for the arrays whose address is not absent."""
+        raise NotImplementedError
 
     @abstractmethod
     def forget(self) -> None:

@@ -100,13 +100,9 @@ class Part(ABC):
 
     @abstractmethod
     def bind_grads(self, grads: Sequence[Array | None]) -> None:
-        """Check this step's gradients, and hold them in `held` until `release`."""
+        """Check this step's gradients, and hold them in `held` until the step ends."""
 
     held: Sequence[Array | None] = ()
-
-    def release(self) -> None:
-        """Let go of the gradients, so that the framework can free them."""
-        self.held = ()
 
     def grad_powers(self, p: float) -> NDArray[np.float64]:
         """Each gradient's sum of `|g|**p`, or its largest `|g|` when `p` is infinite."""

@@ -96,7 +96,7 @@ class FusedPart(Part):
         self.rows[:, PARAM], self.rows[:, FIRST_SLOT:] = columns[0], columns[1:].T
 
     def is_current(self) -> bool:
-        addresses = self._watch(self.arrays())
+        addresses = self._watch.with_items(self.params, self._holders, self._keys)
         return addresses is not None and addresses.tobytes() == self._addresses
 
     def bind_grads(self, grads: Sequence[Array | None]) -> None:
@@ -120,7 +120,9 @@ class FusedPart(Part):
 
     def mark_written(self) -> None:
         """Tell the framework which parameters the kernel changed."""
-        params = self.params
-        if not self._all_present:
-            params = list(compress(params, (self.grads != ABSENT).tolist()))
-        self.library.written(params)
+        if self._watch_grads.counts_writes:
+            self._watch_grads.count_writes(self.params)
+        elif self._all_present:
+            self.library.written(self.params)
+        else:
+            self.library.written([*compress(self.params, (self.grads != ABSENT).tolist())])

@@ -1,7 +1,6 @@
 """A schedule does not know the range of the option that it drives, so these hold it to that."""
 
 import math
-from typing import Any
 
 from optfactory.errors import ArgumentError, at
 from optfactory.options import Number
@@ -30,11 +29,7 @@ def check_range(option: Number, value: float, base: float = 0.0, when: str = "")
 def may_leave_range(option: Number, spec: ScheduleSpec) -> bool:
     """Built-in schedules keep a value finite and not negative, which is all that a rate needs."""
     bounded = option.low != 0 or option.above or math.isfinite(option.high)
-    module = spec.schedule.value.__module__
-    built_in = spec.name != FUNCTION and module.startswith(f"{__package__}.")
-    return (
-        bounded or not built_in or any(may_leave_range(option, p.schedule) for p in _phases(spec))
-    )
+    return bounded or not spec.is_built_in
 
 
 def check_schedule(name: str, option: Number, spec: ScheduleSpec, base: float) -> None:
@@ -47,12 +42,8 @@ def check_schedule(name: str, option: Number, spec: ScheduleSpec, base: float) -
                 check_range(option, spec.at(NUMBERS, t, base), base, f" at update {t}")
 
 
-def _phases(spec: ScheduleSpec) -> Any:
-    return spec.options["phases"] if spec.name == "sequence" else ()
-
-
 def _length(spec: ScheduleSpec) -> int:
     """In updates. With no stated length, none is sure to be taken."""
     o = spec.options
-    steps = o.get("total_steps") or sum(p.steps or _length(p.schedule) for p in _phases(spec))
+    steps = o.get("total_steps") or sum(p.steps or _length(p.schedule) for p in spec.phases)
     return int(max((steps - o["offset"]) // o["stride"] * o["step_length"], 0)) if steps else 0

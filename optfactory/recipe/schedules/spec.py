@@ -82,6 +82,19 @@ class ScheduleSpec:
     def _plain_options(self) -> dict[str, Any]:
         return dict(self.options)
 
+    @cached_property
+    def is_built_in(self) -> bool:
+        """Whether it and any phases are this package's own, and so depend on `t` and `o` alone."""
+        if self.name == FUNCTION or not self.schedule.value.__module__.startswith(
+            f"{__package__}."
+        ):
+            return False
+        return all(phase.schedule.is_built_in for phase in self.phases)
+
+    @property
+    def phases(self) -> tuple["Phase", ...]:
+        return self.options["phases"] if self.name == "sequence" else ()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ScheduleSpec, (self.name, self.options)
 
@@ -100,14 +113,17 @@ class ScheduleSpec:
     ) -> Array:
         """The value at 0-based update `t`."""
         try:
-            if not isinstance(value := self._at(xp, t, base, state), complex):
+            if not isinstance(value := self.curve(xp, t, base, state), complex):
                 return value
         except NEEDS_IEEE:
             pass
         state = {key: ieee(x) for key, x in (state or self.schedule.state).items()}
-        return plain(self._at(xp.working_in(ieee_floats=True), ieee(t), ieee(base), state))
+        return plain(self.curve(xp.working_in(ieee_floats=True), ieee(t), ieee(base), state))
 
-    def _at(self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None) -> Array:
+    def curve(
+        self, xp: Namespace, t: Array, base: Array, state: Mapping[str, Array] | None
+    ) -> Array:
+        """As `at`, but Python's numbers may raise where arrays give infinity or NaN."""
         o, t = self.values(state), self.step_at(xp, t)
         if o.offset < 0:
             return xp.where(t < 0, base, self.schedule.value(xp, xp.maximum(t, 0.0), base, o))

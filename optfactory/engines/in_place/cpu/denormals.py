@@ -25,10 +25,10 @@ _DIVISOR_AT = {"div": 1, "log": 0, "pow": 0, "sign": 0}
 
 
 @cache
-def flush_test(bound: BoundRule, dtype: str) -> Callable[[Sequence[float]], bool]:
-    """A function of the bound rule's numbers that says whether denormals may be flushed."""
+def flush_test(bound: BoundRule, dtype: str) -> tuple[Callable[[Sequence[float]], bool], bool]:
+    """A function of the numbers that says if denormals may be flushed, and if it reads `lr`."""
     if not bound.present:  # Nothing decays.
-        return lambda numbers: False
+        return lambda numbers: False, False
     dtype = working_dtype(dtype)
     program = trace(replace(bound, state_dtype="float32"), dtype)
     dividing = [s for s in program.symbols if s.op in _DIVISOR_AT and not s.scalar]
@@ -48,4 +48,4 @@ def flush_test(bound: BoundRule, dtype: str) -> Callable[[Sequence[float]], bool
 
     # Each twice, since a getter of one item gives no tuple.
     pick = itemgetter(*used, *used) if used else lambda numbers: ()
-    return lambda numbers: is_safe(pick(numbers))
+    return lambda numbers: is_safe(pick(numbers)), bound.numbers.index("lr") in used

@@ -8,7 +8,7 @@ from numba import int64
 from numpy.typing import NDArray
 
 from optfactory.engines.in_place.cpu import pool
-from optfactory.engines.in_place.cpu.compiling import c_address
+from optfactory.engines.in_place.cpu.compiling import c_address, compiled
 from optfactory.engines.in_place.cpu.source import FRAME
 from optfactory.engines.in_place.table import FusedPart
 
@@ -25,12 +25,18 @@ VALUES_PER_SLEEPER = 2**17
 """The same for a thread of our own pool, which must be woken."""
 
 _SHARE_COUNT = list(FRAME).index("share_count")
+_ARGUMENTS = int64, int64, int64
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 def native(source: str) -> Any:
-    """Compile a kernel to a C function, which threads without an interpreter can call."""
-    return _Kernel(c_address(source, (int64, int64, int64)))
+    """Compile a kernel to a C function, which threads without an interpreter can call.
+
+    Python calls it sooner through `direct`.
+    """
+    kernel: Any = _Kernel(c_address(source, _ARGUMENTS))
+    kernel.direct = compiled(source, _ARGUMENTS).entry_point
+    return kernel
 
 
 class KernelTables(FusedPart):
@@ -103,7 +109,7 @@ class Launch:
         if self._reads:
             self.partials.fill(0.0)
         if self._cost < 2 * VALUES_PER_THREAD:
-            self._kernel(0, 1, self._address)
+            self._kernel.direct(0, 1, self._address)
         elif parallel_for := self._library.parallel_for():
             parallel_for(0, self._cost, VALUES_PER_THREAD, self._kernel, self._address)
         else:

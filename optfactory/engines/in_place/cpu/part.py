@@ -46,11 +46,11 @@ class CpuPart(KernelTables):
         super().__init__(*arguments)
         self._units = Units(self) if self.bound.clips_units else None
         self._groups = sorted({member.group for member in self.members})
-        self._settings: list[Settings | None] = [None] * len(self.numbers)
-        self._may_flush, self._flushes = (
-            flush_test(self.bound, self.dtype),
-            [False] * len(self.numbers),
-        )
+        self._settings: Sequence[Settings | None] = [None] * len(self.numbers)
+        self._may_flush, self._rate_decides = flush_test(self.bound, self.dtype)
+        self._flushes = [False] * len(self.numbers)
+        names = self.bound.numbers
+        self._rates = self.numbers[:, names.index("lr")].data if "lr" in names else None
         self._update = Launch(_kernel(self.bound, self.dtype, self.grad_dtype, None), self)
         self._scale: Scale | None = None
         self._norms: dict[float, Launch] = {}
@@ -107,12 +107,20 @@ class CpuPart(KernelTables):
     def _set_scalars(self, settings: Sequence[Settings], scale: Scale) -> None:
         if scale is not self._scale:  # Most steps have the same 1.0.
             self.scales[:] = self._scale = scale
+        if (rates := self._rates) is None:
+            return
+        if settings != self._settings or self._rate_decides:
+            self._set_numbers(settings)
+        for group in self._groups:
+            rates[group] = settings[group].rate
+
+    def _set_numbers(self, settings: Sequence[Settings]) -> None:
         changed_mode = False
-        for group in self._groups if self.numbers.size else ():
-            if self._settings[group] is not settings[group]:
+        for group in self._groups:
+            if self._settings[group] is not settings[group] or self._rate_decides:
                 self.numbers[group] = numbers = settings[group].numbers
-                self._settings[group] = settings[group]
                 if self._may_flush(numbers) != self._flushes[group]:
                     self._flushes[group], changed_mode = not self._flushes[group], True
+        self._settings = list(settings)
         if changed_mode:
             self.modes[:] = np.take(self._flushes, self.rows[:, GROUP]) * FLUSH_DENORMALS

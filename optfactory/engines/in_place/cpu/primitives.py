@@ -165,6 +165,11 @@ ask = intrinsic(_ask)
 list_item = types.ExternalFunction("PyList_GetItem", types.int64(types.int64, types.int64))
 """The address of an item of the Python list at this address. The caller must hold the GIL."""
 
+list_size = types.ExternalFunction("PyList_Size", types.int64(types.int64))
+
+dict_item = types.ExternalFunction("PyDict_GetItemWithError", types.int64(types.int64, types.int64))
+"""The address of a Python dict's value for a key, or 0. The caller must hold the GIL."""
+
 prefetch = intrinsic(_prefetch)
 """Start to fetch some 64-byte lines from an address on. Any that cannot be read are ignored."""
 

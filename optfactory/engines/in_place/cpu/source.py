@@ -38,6 +38,8 @@ _OPERATIONS = {
     "from_bits": "from_bits({0})",
 }
 
+_SLOW = {"pow", "cos", "exp", "expm1", "log", "tanh"}
+
 _RUN, _LONG_CHUNK, _BYTES_AHEAD = BLOCK, 2**14, 4096
 
 _IS_ZEN = binding.get_host_cpu_name().startswith("znver")
@@ -85,6 +87,7 @@ def kernel(_begin, _end, frame):
     words = int64s(frame)
     {_UNPACK}
     callers_mode, mode = swap_float_mode(-1, 0), -1
+    {{remembered}}
     while True:
         share = take_ticket(tickets, 0)
         if share >= share_count:
@@ -97,7 +100,8 @@ def kernel(_begin, _end, frame):
             grad = grads[row]
             if grad == {ABSENT}:
                 continue
-            if modes[row] != mode:
+            is_first = modes[row] != mode
+            if is_first:
                 mode = modes[row]
                 swap_float_mode(~FLUSH_DENORMALS, mode)
 {{body}}
@@ -140,12 +144,23 @@ class Printer:
         return [
             f"param = own[{PARAM}]",
             *(f"slot{index} = own[{FIRST_SLOT + index}]" for index in range(len(self.slots))),
-            *(self.assign(symbol) for symbol in program.symbols if symbol.scalar),
+            *(line for symbol in program.symbols if symbol.scalar for line in self._scalar(symbol)),
             *(self.reading() if self.reads else [*self.updating(), *self._counting()]),
         ]
 
+    def _scalar(self, symbol: Symbol) -> list[str]:
+        """Tensors mostly have one count of updates, and so share what is slow to compute."""
+        if symbol.op not in _SLOW:
+            return [self.assign(symbol)]
+        seen = {f"{symbol.name}_{i}": f"float64({x.name})" for i, x in enumerate(symbol.args)}
+        tests = " or ".join(f"{old} != {new}.view(int64)" for old, new in seen.items())
+        keep = [f"{old} = {new}.view(int64)" for old, new in seen.items()]
+        return nested(f"if is_first or {tests}:", [self.assign(symbol), *keep])
+
     def source(self) -> str:
+        slow = [x.name for x in self.program.symbols if x.scalar and x.op in _SLOW]
         return self.header + _KERNEL.format(
+            remembered="; ".join(f"{name}, {name}_0, {name}_1 = 0.0, 0, 0" for name in slow),
             body="\n".join(" " * 12 + line for line in self.body()),
             work=working_dtype(self.dtype),
             dtype=self.dtype,

@@ -12,7 +12,7 @@ from textwrap import indent
 from typing import Any
 
 import numpy as np
-from numba import boolean, int64
+from numba import int64
 
 from optfactory.engines.in_place.cpu.compiling import compiled
 from optfactory.engines.in_place.cpu.source import HEADER
@@ -20,20 +20,33 @@ from optfactory.engines.in_place.library import Watch
 from optfactory.engines.in_place.table import ABSENT
 from optfactory.errors import EngineError
 
+_CHECK, _SKIP_NONE, _RECORD, _COUNT_WRITES = range(4)
+
 _SOURCE = f"""\
 {HEADER}
 @njit(no_cfunc_wrapper=True)
-def kernel(objects, first, stop, frame, skipped, record):
+def kernel(frame, objects, first, stop, mode, holders, keys):
     words = int64s(frame)
-    count = words[0]
-    addresses, itemsizes = int64s(frame + 8), int64s(frame + 8 + 8 * count)
-    starts, given = int64s(frame + 8 + 16 * count), int64s(frame + 8 + 24 * count)
+    count, none, record = words[0], words[1], mode == {_RECORD}
+    addresses, itemsizes = int64s(frame + 16), int64s(frame + 16 + 8 * count)
+    starts, given = int64s(frame + 16 + 16 * count), int64s(frame + 16 + 24 * count)
+    listed = count - list_size(holders) if holders else count
     for k in range(first, stop):
-        item, used = list_item(objects, k), starts[k]
-        if item == skipped:
+        if k < listed:
+            item = list_item(objects, k)
+        else:
+            item = dict_item(list_item(holders, k - listed), list_item(keys, k - listed))
+            if not item:
+                return k
+        used = starts[k]
+        if item == none and mode == {_SKIP_NONE}:
             addresses[k] = {ABSENT}
             continue
         fields = item + {object.__basicsize__}
+        if mode == {_COUNT_WRITES}:
+            if addresses[k] != {ABSENT}:
+{{writer}}
+            continue
 {{body}}
     return stop
 """
@@ -54,10 +67,11 @@ used += 1"""
 
 
 @cache
-def _kernel(reader: str) -> Any:
+def _kernel(reader: str, writer: str) -> Any:
     lines = ["same int64s(fields)[-1]", *reader.splitlines()]  # The object's class comes first.
-    source = _SOURCE.format(body=indent("\n".join(map(_checked, lines)), " " * 8))
-    return compiled(source, (*[int64] * 5, boolean)).entry_point
+    body = indent("\n".join(map(_checked, lines)), " " * 8)
+    source = _SOURCE.format(body=body, writer=indent(writer or "pass", " " * 16))
+    return compiled(source, (int64,) * 7).entry_point
 
 
 class CompiledWatch(Watch):
@@ -65,39 +79,50 @@ class CompiledWatch(Watch):
 
     They find its object's fields at the address `fields`, numbers in `given`, and `itemsizes[k]`.
     A line `same X` gives up unless X is as it was. There may be two of those for each axis, and six
-    more.
+    more. The `writer` is statements that tell the framework of a change to the array's values.
     """
 
-    def __init__(self, reader: str, arrays: Sequence[Any], given: Sequence[int] = ()) -> None:
+    def __init__(
+        self, reader: str, arrays: Sequence[Any], given: Sequence[int] = (), writer: str = ""
+    ) -> None:
         count = self._count = len(arrays)
-        self._kernel = _kernel(reader)
-        # The kernel's words: the count; addresses, item sizes and where layouts start; `given`; and
-        # the layouts.
-        head = 1 + 3 * count + len(given)
+        self._kernel, self.counts_writes = _kernel(reader, writer), bool(writer)
+        # The kernel's words: the count and None; addresses, item sizes and where layouts start;
+        # `given`; and the layouts.
+        head = 2 + 3 * count + len(given)
         *starts, end = accumulate([7 + 2 * array.ndim for array in arrays], initial=head)
         words = np.zeros(end, np.int64)
-        words[0], words[1 + count : head] = count, [*[x.itemsize for x in arrays], *starts, *given]
-        self.addresses, self._itemsizes = words[1 : 1 + count], words[1 + count : 1 + 2 * count]
+        words[:2] = count, id(None)
+        words[2 + count : head] = [*[x.itemsize for x in arrays], *starts, *given]
+        self.addresses, self._itemsizes = words[2 : 2 + count], words[2 + count : 2 + 2 * count]
         self._layouts, self._frame = words[head:], words.ctypes.data
         self._record(list(arrays), 0, self._count)
 
     def __call__(self, now: Sequence[Any]) -> Any:
         now, count = now if type(now) is list else list(now), self._count
-        if len(now) == count and self._kernel(id(now), 0, count, self._frame, 0, False) == count:
+        if len(now) == count == self._kernel(self._frame, id(now), 0, count, _CHECK, 0, 0):
             return self.addresses
         return None
 
+    def with_items(self, now: list[Any], holders: list[dict[str, Any]], keys: list[str]) -> Any:
+        count = self._count
+        read = self._kernel(self._frame, id(now), 0, count, _CHECK, id(holders), id(keys))
+        return self.addresses if read == count else None
+
     def next_changed(self, now: list[Any], first: int) -> int:
-        return int(self._kernel(id(now), first, self._count, self._frame, id(None), False))
+        return int(self._kernel(self._frame, id(now), first, self._count, _SKIP_NONE, 0, 0))
 
     def remember(self, now: list[Any], index: int) -> None:
         self._itemsizes[index] = now[index].itemsize
         self._record(now, index, index + 1)
 
+    def count_writes(self, now: list[Any]) -> None:
+        self._kernel(self._frame, id(now), 0, self._count, _COUNT_WRITES, 0, 0)
+
     def forget(self) -> None:
         self._layouts.fill(0)
 
     def _record(self, now: list[Any], first: int, stop: int) -> None:
-        if self._kernel(id(now), first, stop, self._frame, 0, True) != stop:
+        if self._kernel(self._frame, id(now), first, stop, _RECORD, 0, 0) != stop:
             self.forget()
             raise EngineError("an array's address cannot be read")
