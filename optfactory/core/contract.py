@@ -19,12 +19,13 @@ class Outline:
 
     `reductions` are in the order of the rule's calls. A matrix rule has only its totals
     there. A rule that is `local` can run on any piece of a tensor, if it is given their results.
-    `branches` is as in `Tracer`.
+    `branches` and `calls_cond` are as in `Tracer`.
     """
 
     reductions: tuple[Reduction, ...]
     local: bool
     branches: bool = False
+    calls_cond: bool = False
 
     @cached_property
     def totals(self) -> tuple[Reduction, ...]:
@@ -109,7 +110,7 @@ def _on_whole_tensors(bound: BoundRule) -> Outline:
     """Shapes may steer such a rule, so each total gets a pass of its own."""
     totals: list[Reduction] = []
     counts: set[int] = set()
-    branches = False
+    branches = calls_cond = False
     for shape in _SHAPES:
         tracer, finished = Tracer(bound, "float32", shape), True
         try:
@@ -121,7 +122,8 @@ def _on_whole_tensors(bound: BoundRule) -> Outline:
         own = [reduction for reduction in tracer.reductions if reduction.total]
         counts |= {len(own)} if finished and own else set()
         totals, branches = max(totals, own, key=len), branches | tracer.branches
+        calls_cond |= tracer.calls_cond
     if len(counts) > 1:
         raise ContractError("The rule calls xp.total more often for some shapes than for others.")
     in_turn = (r._replace(level=k, column=first_sum(bound) + k) for k, r in enumerate(totals))
-    return Outline(tuple(in_turn), bound.rule.elementwise, branches)
+    return Outline(tuple(in_turn), bound.rule.elementwise, branches, calls_cond)

@@ -87,6 +87,7 @@ class Tracer:
         self.bound, self.dtype, self.shape = bound, dtype, shape
         self.tape = tape = Tape(self._on_whole)
         self.reductions: list[Reduction] = []
+        self.calls_cond = False
         self.branches = False
         """Whether `xp.cond` may choose differently for two tensors at one update count."""
         self.xp = Namespace(
@@ -126,6 +127,7 @@ class Tracer:
         return self.tape.source("sum", scope, column, operand.level + 1)
 
     def _cond(self, condition: Symbol, *sides: Callable[[], Any]) -> Any:
+        self.calls_cond = True
         self.branches |= condition.scope > Scope.MODEL
         before = sum(reduction.total for reduction in self.reductions)
         results = [side() for side in sides]

@@ -75,9 +75,12 @@ def range_names(name: str) -> tuple[str, str]:
     return f"{name}:top", f"{name}:bottom"
 
 
+_RANGE_ENDINGS = range_names("")
+
+
 def is_range(name: Any) -> bool:
     """Whether this is one of the `range_names`."""
-    return isinstance(name, str) and name.endswith(range_names(""))
+    return isinstance(name, str) and name.endswith(_RANGE_ENDINGS)
 
 
 def started_name(name: str) -> str:

@@ -39,7 +39,7 @@ def guard_groups(saved: Mapping[str, Any]) -> None:
 
 def _is_coded(saved: Mapping[str, Any], group: Mapping[str, Any]) -> bool:
     states = [saved["state"].get(key, {}) for key in group["params"]]
-    if any(is_range(key) for state in states for key in state):
+    if any(map(is_range, set().union(*states))):
         return True
     squares = [state["square_avg"] for state in states if "square_avg" in state]
     return bool(group.get("centered")) and any(x.dtype == torch.bfloat16 for x in squares)
