@@ -1,5 +1,6 @@
 """Examine every installed plugin."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
@@ -42,8 +43,14 @@ class Finding(NamedTuple):
         return self.problem is not None and self.status != "unavailable"
 
 
-def inventory(load: bool = True, track: Callable[[Any], Iterable[Any]] = iter) -> list[Finding]:
-    """Return a finding for each plugin. Without `load`, nothing is imported."""
+def inventory(
+    load: bool | None = True, track: Callable[[Any], Iterable[Any]] = iter
+) -> list[Finding]:
+    """Return a finding for each plugin.
+
+    If `load` is false, nothing is imported. If it is None, every plugin of another distribution
+    is, but a built-in's framework and a catalog's library are only looked for.
+    """
     entries = sorted(registry.entries(), key=lambda entry: (entry.distribution, entry))
     versions = {name: _version(name) for name in {entry.distribution for entry in entries}}
     return [
@@ -59,7 +66,7 @@ def _version(distribution: str) -> str:
         return ""
 
 
-def _examine(entry: registry.Entry, load: bool) -> tuple[str, str | None]:
+def _examine(entry: registry.Entry, load: bool | None) -> tuple[str, str | None]:
     if entry.kind == registry.UNREADABLE:
         return "broken", f"The metadata of {entry.distribution} is damaged: {entry.reference}"
     if entry.kind not in _KINDS and not entry.kind.startswith("builders."):
@@ -78,19 +85,38 @@ def _examine(entry: registry.Entry, load: bool) -> tuple[str, str | None]:
             f"{entry.distribution} lists {entry.name!r} under optfactory.{entry.kind}, and no "
             f"backend {backend!r} is installed."
         )
-    if load and (fault := _load_fault(entry)):
+    imports = not _has_framework(entry) if load is None else load
+    if imports and (fault := _load_fault(entry, bool(load))):
         return fault
     try:
         registry.only(registry.rivals(entry))
     except PluginError as error:
         return "conflict", str(error)
-    return "ok" if load else "not loaded", None
+    return "not loaded" if load is False else "ok", None
 
 
-def _load_fault(entry: registry.Entry) -> tuple[str, str] | None:
+def _has_framework(entry: registry.Entry) -> bool:
+    """Whether this is a built-in for a framework, and all the packages that it needs are there."""
+    if entry.distribution != "optfactory" or entry.kind not in ("backends", "catalogs", "twins"):
+        return False
+    packages = {
+        "pytorch": ["torch"],
+        "jax": ["jax", "optax", "flax"] if entry.kind == "twins" else ["jax", "optax"],
+        "keras": ["keras", os.environ.get("KERAS_BACKEND") or "tensorflow"],
+    }
+    name = registry.BACKEND_ALIASES.get(entry.name, entry.name)
+    return all(map(find_spec, packages.get(name, [name])))
+
+
+def _has_library(catalog: registry.Entry) -> bool:
+    """Whether a package is installed that the catalog is named after, other than its own."""
+    return not catalog.reference.startswith(catalog.name) and bool(find_spec(catalog.name))
+
+
+def _load_fault(entry: registry.Entry, in_full: bool) -> tuple[str, str] | None:
     try:
         plugin = registry.load(entry)
-        if isinstance(plugin, Catalog):
+        if isinstance(plugin, Catalog) and (in_full or not _has_library(entry)):
             plugin.names()
     except registry.InterfaceError as error:
         return "other interface", str(error)

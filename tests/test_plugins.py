@@ -147,8 +147,9 @@ def test_asking_for_one_of_200_plugins_imports_one(tmp_path):
     assert sum(name.startswith("many_") for name in answers["listed"]) == 200
 
 
-def test_the_plugins_command_reports_every_fault(sites):
-    done = python(sites, "-m", "optfactory", "plugins", "--json")
+@pytest.mark.parametrize("flags", [[], ["--load"]])
+def test_the_plugins_command_reports_every_fault(sites, flags):
+    done = python(sites, "-m", "optfactory", "plugins", "--json", *flags)
     status = {(p["distribution"], p["name"]): p["status"] for p in json.loads(done.stdout)}
     expected = {
         ("good", "good"): "ok",
@@ -156,7 +157,7 @@ def test_the_plugins_command_reports_every_fault(sites):
         ("optfactory", "sgd"): "ok",
         ("future", "future"): "other interface",
         ("damaged", "entry_points.txt"): "broken",
-        ("optfactory", "jax"): "broken",
+        ("optfactory", "jax"): "broken" if flags else "ok",
         ("spelled", "my_opt"): "ok",
         ("spelled", "my.dotted"): "broken",
         ("homeless", "homeless"): "unavailable",
@@ -168,6 +169,16 @@ def test_the_plugins_command_reports_every_fault(sites):
     assert {key: status[key] for key in expected} == expected and done.returncode == 1
     table = python(sites, "-m", "optfactory", "plugins", "--no-load").stdout
     assert "twice (conflict)" in table and "good 1.0" in table and "hello" not in table
+
+
+def test_the_plugins_command_looks_for_frameworks_without_importing_them():
+    code = "import sys; sys.modules['chainer'] = None; from optfactory.cli import app; "
+    code += "app(['plugins', '--json'], standalone_mode=False); "
+    code += "print(*sys.modules, file=sys.stderr)"
+    done = python([ROOT], "-c", code)
+    status = {p["name"]: p["status"] for p in json.loads(done.stdout) if p["kind"] == "backends"}
+    assert (status["pytorch"], status["keras"], status["chainer"]) == ("ok", "ok", "unavailable")
+    assert not {"torch", "jax", "keras"} & set(done.stderr.split())
 
 
 def test_the_plugins_command_lists_a_catalog():

@@ -12,13 +12,17 @@ from optfactory.cli.arguments import AsJson
 from optfactory.cli.compare import choose_keras_backend
 from optfactory.cli.output import print_json, print_table, progress, say
 
-_IMPORTING = "Importing the plugins and their frameworks (--no-load skips this)"
+_IMPORTING = "Importing the plugins (--no-load skips this)"
 
 
 def plugins(
     load: Annotated[
-        bool, typer.Option(help="Import each plugin, and its framework, to see that it works.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Import every plugin and framework, or none. By default, plugins are imported, "
+            "and frameworks are only looked for."
+        ),
+    ] = None,
     catalog: Annotated[str | None, typer.Option(help="List this catalog's entries.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -30,7 +34,7 @@ def plugins(
 
     # What a plugin prints on import is no part of the result.
     with redirect_stdout(sys.stderr):
-        found = inventory(load, partial(progress, label=_IMPORTING) if load else iter)
+        found = inventory(load, iter if load is False else partial(progress, label=_IMPORTING))
     if as_json:
         print_json([item._asdict() for item in found])
     else:
