@@ -10,6 +10,7 @@ import numpy as np
 
 from optfactory.backends.traced import ArrayFunctions
 from optfactory.core.slots import SIXTEEN_BIT
+from optfactory.engines.functional.layout import SMALL
 
 
 def _astype(x: jax.Array, dtype: str) -> jax.Array:
@@ -62,6 +63,10 @@ def _is_accelerated() -> bool:
     return bool(getattr(device, "platform", device) != "cpu")
 
 
+def _is_on_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
 def has_sharded_type(x: Any) -> bool:
     """Whether an explicit mesh shards the array. Unlike other sharding, that shows when traced."""
     return any(jax.typeof(x).sharding.spec)
@@ -82,6 +87,16 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return (jnp.reshape if -1 in shape else jax.lax.reshape)(_whole(x), shape)
 
 
+def _sum(x: jax.Array, **keywords: Any) -> jax.Array:
+    """On a CPU, XLA stores all of a sum's terms first, unless they are plain products.
+
+    It does compute them inside a short reduction that it does not recognize as a sum.
+    """
+    if not keywords and x.size > SMALL and x.size % 8 == 0 and _is_on_one_cpu():
+        x = jax.lax.reduce(x.reshape(-1, 8), x.dtype.type(0), lambda a, b: a - (-b), [1])
+    return jnp.sum(x, **keywords)
+
+
 def _cond(condition: jax.Array, *sides: Callable[[], Any]) -> Any:
     """An explicit mesh needs both sides sharded alike. Where they are not, both are gathered."""
     if not isinstance(condition, jax.core.Tracer):  # Outside jit, each call would compile anew.
@@ -96,6 +111,7 @@ FUNCTIONS = ArrayFunctions(
     jnp,
     astype=_astype,
     sign=jnp.sign,
+    sum=_sum,
     as_complex=lambda x: jax.lax.complex(x[..., 0], x[..., 1]),
     is_accelerated=_is_accelerated,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),
@@ -105,6 +121,8 @@ FUNCTIONS = ArrayFunctions(
     matmul=lambda a, b: _whole(a) @ _whole(b),
     reshape=_reshape,
     computed_once=_computed_once,
+    prefers_loops=_is_on_one_cpu,
+    map=jax.lax.map,
     offsets=_offsets,
     variables=_variables,
     rows=lambda x, offset, count: jax.lax.dynamic_slice(x, [offset], [count]),

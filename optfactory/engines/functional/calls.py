@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optfactory.core.bound_rule import CLIP_VALUE, Named
-from optfactory.core.slots import SIXTEEN_BIT, started_name, working_dtype
+from optfactory.core.slots import COMPENSATION, SIXTEEN_BIT, started_name, working_dtype
 from optfactory.engines.functional.arrays import StateArrays
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.layout import Bucket, Pack, own_rates
@@ -125,14 +125,20 @@ class PackCall:
         grid = asarray(firsts[:, None], "int32") + asarray(np.arange(width), "int32")
         return self._arrays.operand(pack, grid)
 
+    @property
+    def uncoded(self) -> dict[str, Array]:
+        """The rule's own slots that are stored as it gives them."""
+        slots = self._bucket.slots
+        return {k: x for k, x in self.state.items() if not slots[k].coded and k != COMPENSATION}
+
     def stored(self, changed: Named) -> dict[str, Array]:
-        """By key, the new arrays of the slots that are not scalar."""
+        """The new arrays of the slots that are not scalar."""
         names = [name for name in self._keys if name in changed]
         new = {k: self._arrays.spread(self._pack, changed[k], self.state[k]) for k in names}
         new = {k: self._turned(x, self._info.to_stored, k) for k, x in new.items()}
         if self._pack.compact:
             new |= self._coder.encoded(new, self._stored, changed[self._bucket.bound.counter])
-        return {key: new[k] for k, key in self._keys.items() if k in new}
+        return {name: new[name] for name in self._keys if name in new}
 
     def eval_weights(self, xp: Namespace) -> Array:
         bucket, state = self._bucket, self.state | self._scalars.slots

@@ -2,7 +2,9 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 
 import numpy as np
@@ -24,13 +26,15 @@ from optfactory.core.step import Scale, both
 from optfactory.core.units import UnitClip
 from optfactory.engines.functional.arrays import StateArrays, is_tensor
 from optfactory.engines.functional.calls import BucketScalars, PackCall
+from optfactory.engines.functional.chunks import in_chunks, may_chunk
 from optfactory.engines.functional.compensation import recoded
+from optfactory.engines.functional.gating import gated
 from optfactory.engines.functional.layout import Bucket, Pack, StateLayout
 from optfactory.engines.functional.norms import clipped_by_unit, gradient_norms
 from optfactory.engines.functional.operands import Operand
 from optfactory.errors import TargetError
 from optfactory.recipe.schedules.ranges import in_range
-from optfactory.rules import Array
+from optfactory.rules import Array, Namespace, Update
 from optfactory.rules.ieee import ieee
 
 
@@ -78,7 +82,7 @@ class FunctionalExecutor(StateArrays):
             counter, mask = f"{bucket.key}:{MICRO_BATCHES}", self._has_grad[bucket.key]
             before = self.trace.number(self.state[counter])
             self.store({counter: before + 1}, mask)
-            for pack in (pack for pack in bucket.packs if pack.key in self._grads):
+            for pack in self._with_gradients(bucket):
                 key, grad = f"{pack.key}:{GRAD_SUM}", self._grads[pack.key]
                 window = {MICRO_BATCHES: before, GRAD_SUM: self.read(pack, key)}
                 _, changed = ACCUMULATION.apply(
@@ -176,16 +180,17 @@ class FunctionalExecutor(StateArrays):
                 grad = self._grads[pack.key]
                 self._grads[pack.key] = clipped_by_unit(self, pack, grad, self._params, clip)
 
-    def _calls(
-        self, bucket: Bucket, scalars: BucketScalars, scale: Scale
-    ) -> Iterator[tuple[Pack, PackCall, partial[tuple[Array, dict[str, Array]]]]]:
-        """Each pack that has a gradient, with the function of `xp` that applies the rule to it."""
-        for pack in (pack for pack in bucket.packs if pack.key in self._grads):
-            own = scale
-            if isinstance(scale, list):
-                own = scale[self._measured[pack.key]] if pack.key in self._measured else 1.0
-            call = PackCall(self, bucket, scalars, pack, self._params)
-            yield pack, call, partial(call.apply, grad=self._grads[pack.key], scale=own)
+    def _with_gradients(self, bucket: Bucket) -> list[Pack]:
+        return [pack for pack in bucket.packs if pack.key in self._grads]
+
+    def _call(
+        self, bucket: Bucket, scalars: BucketScalars, pack: Pack, scale: Scale
+    ) -> tuple[PackCall, Callable[[Namespace], Update]]:
+        """A pack's operands, and the function of `xp` that applies the rule to them."""
+        if isinstance(scale, list):
+            scale = scale[self._measured[pack.key]] if pack.key in self._measured else 1.0
+        call = PackCall(self, bucket, scalars, pack, self._params)
+        return call, partial(call.apply, grad=self._grads[pack.key], scale=scale)
 
     def _pass(self, bucket: Bucket, level: int | None = None) -> Pass:
         totals, family = outline(bucket.bound).totals, bucket.bound.family
@@ -198,7 +203,9 @@ class FunctionalExecutor(StateArrays):
             if all(total.level != level for total in totals):
                 continue
             indices = {total.column: index for index, total in enumerate(totals)}
-            for pack, _, run in self._calls(bucket, BucketScalars(self, bucket, self.main), scale):
+            scalars = BucketScalars(self, bucket, self.main)
+            for pack in self._with_gradients(bucket):
+                _, run = self._call(bucket, scalars, pack, scale)
                 for column, x in self._pass(bucket, level).read(run).items():
                     key = bucket.bound.family, indices[column]
                     share = self.summed(pack, x, self._has_grad[bucket.key])
@@ -208,20 +215,58 @@ class FunctionalExecutor(StateArrays):
         for bucket in self.layout.buckets:
             scalars, changes = BucketScalars(self, bucket, self.main), {}
             moves = both(when, self._has_grad[bucket.key])
-            weights_move = scalars.numbers["_moves"] = both(moves, in_range)
-            for pack, call, run in self._calls(bucket, scalars, scale):
-                increment, changes[pack.key] = run(self._pass(bucket).xp)
-                new = call.stored(changes[pack.key])
-                if (key := f"{pack.key}:{COMPENSATION}") in new:  # It is part of the weight.
-                    self.store({key: new.pop(key)}, weights_move, pack)
-                self.store(new, moves, pack)
-                # Adding -0.0 changes no bit of any weight.
-                increment = self.xp.where(weights_move, increment, -0.0)
-                increment = self.trace.array(increment, working_dtype(bucket.dtype))
+            scalars.numbers["_moves"] = both(moves, in_range)
+            for pack in self._with_gradients(bucket):
+                is_chunked = self.functions.prefers_loops() and may_chunk(bucket, pack)
+                update = self._update_in_chunks if is_chunked else self._update_pack
+                increment, changes[pack.key] = update(bucket, scalars, pack, scale, moves)
                 parts = pack.split(self.functions, increment, self.offset)
                 for position, part in zip(pack.positions, parts, strict=True):
                     self.increments[position] = part
             self._update_scalars(bucket, scalars, changes, moves)
+
+    def _update_pack(
+        self, bucket: Bucket, scalars: BucketScalars, pack: Pack, scale: Scale, moves: Array
+    ) -> Update:
+        """Store a pack's arrays. Return its increment's array, and the slots as the rule gave."""
+        call, run = self._call(bucket, scalars, pack, scale)
+        increment, changed = run(self._pass(bucket).xp)
+        weights_move = scalars.numbers["_moves"]
+        whens = {COMPENSATION: weights_move}  # It is part of the weight.
+        if moves is not True and bucket.bound.rule.fusable:
+            increment, changed, names = gated(moves, increment, changed, call.uncoded)
+            whens |= dict.fromkeys(names, True)
+        for name, x in call.stored(changed).items():
+            self.store({f"{pack.key}:{name}": x}, whens.get(name, moves), pack)
+        # Adding -0.0 changes no bit of any weight.
+        increment = self.xp.where(weights_move, increment, -0.0)
+        return self.trace.array(increment, working_dtype(bucket.dtype)), changed
+
+    def _update_in_chunks(
+        self, bucket: Bucket, scalars: BucketScalars, pack: Pack, scale: Scale, moves: Array
+    ) -> Update:
+        """As `_update_pack`. The loop gives the increment in place of the gradient."""
+        # Only the scalars of this call are compiled.
+        _, changed = self._call(bucket, scalars, pack, scale)[1](self._pass(bucket).xp)
+        keys = [f"{pack.key}:{name}" for name, slot in bucket.slots.items() if not slot.scalar]
+        arrays = {key: self.state[key] for key in keys} | {"grad": self._grads[pack.key].array}
+        arrays |= {"param": self._params[pack.positions[0]]} if self._params else {}
+
+        def update(shape: tuple[int, ...], chunk: dict[str, Array]) -> dict[str, Array]:
+            own, part = copy(self), replace(pack, shapes=(shape,))
+            own.state = self.state | chunk
+            own._grads = self._grads | {pack.key: self.operand(part, chunk["grad"])}
+            own._params = self._params and [chunk["param"]] * len(self._params)
+            increment, _ = self.trace.apart(
+                lambda: own._update_pack(bucket, scalars, part, scale, moves)
+            )
+            new = {key: own.state[key] for key in keys if own.state[key] is not chunk[key]}
+            return new | {"grad": increment}
+
+        new = in_chunks(self.functions, math.prod(pack.shape), arrays, update)
+        increment = new.pop("grad")
+        self.state.update(new)
+        return increment, changed
 
     def _update_scalars(
         self, bucket: Bucket, scalars: BucketScalars, changes: Mapping[str, Progress], moves: Array

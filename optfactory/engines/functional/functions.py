@@ -58,6 +58,10 @@ class ArrayFunctions:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
         return False
 
+    def prefers_loops(self) -> bool:
+        """Whether `chunks.py` pays. It needs a function `map`, like `jax.lax.map`."""
+        return False
+
     def offsets(self, values: Sequence[int], counter: Array) -> Offset:
         """What turns these integers into offsets for `rows`. `counter` is never negative."""
         return int

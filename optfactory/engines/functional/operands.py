@@ -37,15 +37,22 @@ class Operand:
 
     With `axes`, it stands for its array transposed. Compilers do not cancel the transposes around
     a formula, so they are put off until a reshape or a matrix product needs them.
+    A tensor that is elementwise in others, or a sum, is `made_by` a method and its arguments.
     """
 
-    __slots__ = ("array", "axes", "dtype", "pick", "trace")
+    __slots__ = ("array", "axes", "dtype", "made_by", "pick", "trace")
 
     def __init__(
-        self, trace: "Trace", array: Array, pick: Pick | None = None, axes: Axes = None
+        self,
+        trace: "Trace",
+        array: Array,
+        pick: Pick | None = None,
+        axes: Axes = None,
+        made_by: tuple[Any, ...] = (),
     ) -> None:
         self.trace, self.array, self.pick, self.axes = trace, array, pick, axes
         self.dtype = bare_name(array.dtype)
+        self.made_by = made_by
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,7 +139,9 @@ class Trace:
         return self.call("sqrt", x)
 
     def sum(self, x: Operand) -> Operand:
-        return Operand(self, self.functions.sum(x.array), x.pick) if x.pick else x
+        if not x.pick:
+            return x
+        return Operand(self, self.functions.sum(x.array), x.pick, made_by=(self.sum, x))
 
     def norm(self, x: Operand) -> Array:
         return self.xp.sqrt(self.sum(x * x))
@@ -244,7 +253,8 @@ class Trace:
             if any(x.axes for x in tensors):
                 largest = max(tensors, key=lambda x: math.prod(x.shape))
                 axes = largest.axes if all(x.ndim in (0, largest.ndim) for x in tensors) else None
-            return Operand(self, self._evaluate(function, operands, pick, axes), pick, axes)
+            array = self._evaluate(function, operands, pick, axes)
+            return Operand(self, array, pick, axes, (self.call, function, *operands))
         if any(isinstance(x, float) for x in operands):  # Not every framework promotes a counter.
             operands = tuple(
                 self.number(x.array, self.wide)

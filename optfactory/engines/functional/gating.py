@@ -1,0 +1,41 @@
+"""Let an update that may be skipped write its slots in place.
+
+A slot is then stored as `where(moves, new, old)`. If the increment reads `new`, XLA computes that
+again from `old`, and so copies every slot before it overwrites it. The increment counts only where
+`moves` holds, so it may as well read what is stored.
+"""
+
+from collections.abc import Mapping
+from operator import is_
+
+from optfactory.engines.functional.operands import Operand
+from optfactory.rules import Array
+
+
+def gated(
+    moves: Operand, increment: Array, new: Mapping[str, Array], old: Mapping[str, Operand]
+) -> tuple[Array, dict[str, Array], set[str]]:
+    """A rule's results, traced again from the stored values of the slots that are in `old`.
+
+    The last item names the slots whose new values have the `where` in them.
+    """
+    names = {id(new[k]): k for k in old if k in new and _is_computed_like(new[k], old[k])}
+    done: dict[int, Array] = {}
+
+    def again(x: Array) -> Array:
+        if not (isinstance(x, Operand) and x.made_by):
+            return x
+        if id(x) not in done:
+            method, *before = x.made_by
+            after = [again(argument) for argument in before]
+            done[id(x)] = x if all(map(is_, after, before)) else method(*after)
+            if id(x) in names:
+                done[id(x)] = x.trace.call("where", moves, done[id(x)], old[names[id(x)]])
+        return done[id(x)]
+
+    return again(increment), {name: again(x) for name, x in new.items()}, {*names.values()}
+
+
+def _is_computed_like(new: Array, old: Operand) -> bool:
+    is_computed = isinstance(new, Operand) and bool(new.made_by)
+    return is_computed and (new.shape, new.dtype) == (old.shape, old.dtype)
