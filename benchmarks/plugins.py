@@ -10,18 +10,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import harness
 from harness import print_head, print_row, race
+from traced import BLOCK, MODELS, table
 
 import optfactory as of
-
-BLOCK = [(768, 256), (768,), (256, 256), (256,), (1024, 256), (1024,), (256, 1024), (256,)]
-MODELS = {
-    "tiny MLP": harness.MODELS["tiny MLP"],
-    "600 small": harness.MODELS["600 small"],
-    "transformer, 5M": BLOCK * 6,
-    "4 large, 16M": [(2048, 2048)] * 4,
-}
 
 
 def rules():
@@ -34,25 +26,21 @@ def rules():
             param.grad = torch.randn_like(param)
         return make(params).step
 
-    print_head("Rule", "Model", "optfactory, ms", "pytorch-optimizer, ms", "Speed-up")
+    print_head("Times faster than pytorch-optimizer", *MODELS)
     for name in ("AdEMAMix", "Adan", "ADOPT"):
-        peer = getattr(pytorch_optimizer, name)
-        makers = {
-            "ours": partial(of.build, name),
-            "loop": partial(peer, foreach=False),
-            "foreach": partial(peer, foreach=True),
-        }
-        for model, shapes in MODELS.items():
-            times = race({key: stepper(make, shapes) for key, make in makers.items()})
-            ours, best = times["ours"], min(times["loop"], times["foreach"])
-            print_row(name, model, f"{ours * 1e3:.2f}", f"{best * 1e3:.2f}", f"{best / ours:.1f}x")
+        peer, cells = getattr(pytorch_optimizer, name), []
+        makers = partial(of.build, name), partial(peer, foreach=False), partial(peer, foreach=True)
+        for shapes in MODELS.values():
+            ours, *theirs = race({make: stepper(make, shapes) for make in makers}).values()
+            cells.append(f"{min(theirs) / ours:.1f}x ({ours * 1e3:.2g} ms)")
+        print_row(name, *cells)
 
 
 def mlx():
     import mlx.core as mx
     from mlx import optimizers
 
-    def stepper(make, shapes, compiled):
+    def stepper(compiled, shapes, make):
         params, grads = ({f"p{i}": mx.random.normal(s) for i, s in enumerate(shapes)} for _ in "pg")
         opt = make(params)
         opt.init(params)
@@ -62,22 +50,20 @@ def mlx():
         update = mx.compile(update, state, state) if compiled else update
         return lambda: (update(grads), mx.eval(state))
 
-    pairs = {
-        "AdamW": (
-            partial(of.build, "adamw"),
-            lambda _: optimizers.AdamW(1e-3, bias_correction=True),
-        ),
-        "SGD": (partial(of.build, "sgd", momentum=0.9), lambda _: optimizers.SGD(1.0, 0.9)),
+    class Clipped(optimizers.AdamW):
+        def update(self, model, gradients):
+            super().update(model, optimizers.clip_grad_norm(gradients, 1.0)[0])
+
+    peers = {
+        "AdamW": lambda _: optimizers.AdamW(1e-3, bias_correction=True),
+        "clip by norm": lambda _: Clipped(1e-3, bias_correction=True),
+        "Adafactor": lambda _: optimizers.Adafactor(),
+        "Muon": lambda _: optimizers.Muon(1e-3),
     }
-    print_head("Optimizer", "Model", "Step", "optfactory, ms", "MLX, ms", "Ratio")
-    for name, makers in pairs.items():
-        for model, shapes in MODELS.items():
-            for mode, compiled in (("eager", False), ("mx.compile", True)):
-                steps = {i: stepper(make, shapes, compiled) for i, make in enumerate(makers)}
-                # Compiled steps are close, so telling them apart takes more rounds.
-                times = race(steps, seconds=1.5 if compiled else 0.3)
-                ours, own = times[0] * 1e3, times[1] * 1e3
-                print_row(name, model, mode, f"{ours:.2f}", f"{own:.2f}", f"{ours / own:.2f}")
+    models = {"60 small tensors": [(32, 32), (32,)] * 30, "one block, 0.8M": BLOCK}
+    others = ["EMA", "Schedule-Free", "Prodigy", "GaLore", "SOAP"]
+    table("MLX, under mx.compile", models, partial(stepper, True), peers, others)
+    table("MLX, not compiled", models, partial(stepper, False), {"AdamW": peers["AdamW"]}, [])
 
 
 ASK = """
@@ -100,7 +86,8 @@ def discovery():
                 (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
                 points = f"[optfactory.optimizers]\n{name} = {name}:lion\n"
                 (info / "entry_points.txt").write_text(points)
-            ask = partial(subprocess.check_output, env={**os.environ, "PYTHONPATH": site})
+            path = os.pathsep.join([site, *sys.path])
+            ask = partial(subprocess.check_output, env={**os.environ, "PYTHONPATH": path})
             runs = [ask([sys.executable, "-c", ASK]).split() for _ in range(5)]
         seconds, imported = min((float(seconds), int(imported)) for seconds, imported in runs)
         print_row(count, f"{seconds * 1e3:.0f}", imported)

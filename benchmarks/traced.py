@@ -1,133 +1,190 @@
-"""Step and compile time of the JAX and Keras backends, against Optax's and Keras's own.
+"""Each feature on JAX and Keras, beside Optax's and Keras's own optimizers.
 
-Run: python benchmarks/traced.py jax|keras [TEXT], for the cases whose names hold the text.
+python benchmarks/traced.py [jax groups keras] [--only TEXT]
+
+A ratio is our time over the peer's. Where a framework lacks the feature, the peer is its AdamW.
 """
 
+import argparse
 import os
+import resource
+import subprocess
 import sys
 import time
 from functools import partial
 
-import harness
-import jax
 import numpy as np
+from harness import print_head, print_row, race
 
 import optfactory as of
 
-RECIPE = {
-    "optimizer": {"name": "adamw", "lr": 1e-3},
-    "schedule": {"name": "cosine", "warmup_steps": 10, "total_steps": 1000},
-    "groups": [{"max_ndim": 1, "weight_decay": 0}],
-    "clip": {"norm": 1.0},
-}
 BLOCK = [(256, 768), (768,), (256, 256), (256,), (256, 1024), (1024,), (1024, 256), (256,)]
-MODELS = {
-    "600 small": harness.MODELS["600 small"],
-    "tiny MLP": harness.MODELS["tiny MLP"],
-    "transformer, 5M": BLOCK * 6,
-    "4 large, 16M": [(2048, 2048)] * 4,
-    "8 matrices, 1.6M": BLOCK[::2] * 2,
+MODELS = {"60 small tensors": [(32, 32), (32,)] * 30, "transformer, 3M": BLOCK * 4}
+ADAMW = {"optimizer": "adamw"}
+RECIPES = {
+    "AdamW": ADAMW,
+    "clip by norm": ADAMW | {"clip": 1.0},
+    "adaptive clipping": ADAMW | {"clip": {"adaptive": 0.01}},
+    "accumulate": ADAMW | {"accumulate": 2},
+    "EMA": ADAMW | {"wrap": ["ema"]},
+    "Lookahead": ADAMW | {"wrap": ["lookahead"]},
+    "cautious": ADAMW | {"wrap": ["cautious"]},
+    "bfloat16 state": ADAMW | {"state_dtype": "bfloat16"},
+    "int8 state": ADAMW | {"state_dtype": "int8"},
+    "Schedule-Free": "schedule_free_adamw",
+    **{name: name.lower() for name in "Prodigy LAMB Adafactor Muon GaLore SOAP".split()},
 }
 
 
-def report(case, makers):
-    """Each maker returns a function that takes one step, and compiles on its first call."""
-    steps, first = {}, dict.fromkeys(makers, float("inf"))
-    for _ in range(1 if "600" in case else 2):
-        for name, make in makers.items():
-            jax.clear_caches()  # Or the second would use what the first traced.
-            steps[name] = make()
-            start = time.perf_counter()
-            steps[name]()
-            first[name] = min(first[name], time.perf_counter() - start)
-    ours, peer = (1e3 * seconds for seconds in harness.race(steps, seconds=2).values())
-    figures = ours, peer, ours / peer, first["ours"], first["peer"], first["ours"] / first["peer"]
-    harness.print_row(case, *(f"{figure:.2f}" for figure in figures))
+def table(title, models, stepper, peers, unmatched, only=""):
+    """Print a row for each recipe in `peers` and `unmatched`, whose peer is AdamW's.
+
+    `stepper(model, make)` returns a function that takes a step, and compiles on its first call.
+    """
+
+    def started(model, make):
+        start = time.perf_counter()
+        (step := stepper(model, make))()
+        return step, time.perf_counter() - start
+
+    def ours(name):
+        return partial(of.build, RECIPES[name])
+
+    for make in (ours("AdamW"), peers["AdamW"]):  # The framework's start-up counts for neither.
+        started(next(iter(models.values()))[:2], make)
+    columns = [cell for model in models for cell in (f"{model}, ms", "Ratio")]
+    print_head(title, "Peer", *columns, "First step, s", "Ratio")
+    theirs = {}
+    for name in (x for x in RECIPES if x in {*peers, *unmatched} and only in x):
+        peer, cells = name if name in peers else "AdamW", []
+        try:
+            for label, model in models.items():
+                own, first = started(model, ours(name))
+                if (peer, label) not in theirs:
+                    theirs[peer, label] = started(model, peers[peer])
+                other, other_first = theirs[peer, label]
+                mine, native = race(
+                    {0: lambda f=own: (f(), f()), 1: lambda f=other: (f(), f())}, 0.4
+                ).values()
+                cells += [f"{mine / 2 * 1e3:.3g}", f"{mine / native:.2f}"]
+        except of.OptFactoryError:  # So that an earlier release can be timed.
+            continue
+        firsts = f"{first:.1f}", f"{first / other_first:.1f}"
+        print_row(name, "its own" if peer == name else peer, *cells, *firsts)
 
 
-def jax_cases():
+def jax_stepper(shapes, make):
+    import jax
     import optax
 
-    def stepper(shapes, make):
-        rng = np.random.default_rng(0)
-        params, grads = (
-            jax.device_put(
-                {f"l{i}": {"kernel": rng.standard_normal(s, "f4")} for i, s in enumerate(shapes)}
-            )
-            for _ in range(2)
-        )
-        tx = make(params)
-        carry = [params, tx.init(params)]
+    def tree(rng):
+        return {f"l{i}": {"kernel": rng.standard_normal(s, "f4")} for i, s in enumerate(shapes)}
 
-        def step(params, state, grads):
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
+    params, grads = (jax.device_put(tree(np.random.default_rng(seed))) for seed in (0, 1))
+    tx = make(params)
+    # Some of Optax's states hold the parameters themselves, which cannot be donated twice.
+    carry = [jax.device_put(tree(np.random.default_rng(0))), tx.init(params)]
 
-        compiled = jax.jit(step, donate_argnums=(0, 1))
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
-        def run():
-            carry[:] = jax.block_until_ready(compiled(*carry, grads))
+    def run():
+        carry[:] = jax.block_until_ready(step(*carry, grads))
 
-        return run
+    return run
 
-    def optax_recipe(params):
-        rate = optax.warmup_cosine_decay_schedule(1e-4, 1e-3, 10, 1000)
-        mask = jax.tree.map(lambda x: x.ndim > 1, params)
-        chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, mask=mask))
-        return optax.apply_if_finite(chain, 100)
 
+def on_jax(only):
+    import optax
+    from optax import contrib
+
+    adamw = optax.adamw(1e-3)
     peers = {
-        "adamw": lambda _: optax.adamw(1e-3),
-        "recipe": optax_recipe,
-        "lamb": lambda _: optax.lamb(1e-3),
-        "lars": lambda _: optax.lars(1.0),
-        "adafactor": lambda _: optax.adafactor(1e-2),
-        "muon": lambda _: optax.contrib.muon(1e-3, weight_decay=0.1),
+        "AdamW": adamw,
+        "clip by norm": optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        "adaptive clipping": optax.chain(optax.adaptive_grad_clip(0.01), adamw),
+        "accumulate": optax.MultiSteps(adamw, 2),
+        "EMA": optax.chain(adamw, optax.ema(0.999)),
+        "Schedule-Free": contrib.schedule_free_adamw(1e-3),
+        "Prodigy": contrib.prodigy(),
+        "LAMB": optax.lamb(1e-3),
+        "Adafactor": optax.adafactor(1e-2),
+        "Muon": contrib.muon(1e-3, weight_decay=0.1),
+        "GaLore": contrib.galore(1e-3),
     }
-    cases = [("adamw", model) for model in list(MODELS)[:4]] + [("recipe", "transformer, 5M")]
-    cases += [(name, "8 matrices, 1.6M") for name in list(peers)[2:]]
-    # JAX's start-up is charged to neither side.
-    stepper([(3, 3)], peers["adamw"])()
-    stepper([(3, 3)], lambda params: of.build("adamw", params))()
-    for name, model in cases:
-        makes = {
-            "ours": partial(of.build, RECIPE if name == "recipe" else name),
-            "peer": peers[name],
-        }
-        yield f"{name}, {model}", {k: partial(stepper, MODELS[model], m) for k, m in makes.items()}
+    makers = {name: lambda _, tx=tx: tx for name, tx in peers.items()}
+    table("JAX, under jit", MODELS, jax_stepper, makers, RECIPES, only)
 
 
-def keras_cases():
+def start_with_groups(side):
+    import optax
+
+    count, shapes = 200, [(128, 256), (256,)] * 200
+    layers = [{f"l{2 * i}", f"l{2 * i + 1}"} for i in range(count)]
+    groups = [
+        {"match": [f"{name}.*" for name in x], "lr_scale": 0.99**i} for i, x in enumerate(layers)
+    ]
+    rates = {i: optax.adamw(1e-3 * 0.99**i) for i in range(count)}
+    makers = {
+        "optfactory, one group": partial(of.build, ADAMW),
+        "optfactory, 200 groups": partial(of.build, ADAMW | {"groups": groups}),
+        "Optax, one group": lambda _: rates[0],
+        "Optax, 200 groups": lambda params: optax.multi_transform(
+            rates, {name: int(name[1:]) // 2 for name in params}
+        ),
+    }
+    jax_stepper(shapes[:1], makers["optfactory, one group"])()
+    start = time.perf_counter()
+    (step := jax_stepper(shapes, makers[side]))()
+    first, seconds = time.perf_counter() - start, race({0: step})[0]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print_row(side, f"{first:.1f}", f"{peak:.0f}", f"{seconds * 1e3:.3g}")
+
+
+def with_groups(_):
+    print_head("AdamW on 400 tensors, 7M", "First step, s", "Process's peak, MB", "Step, ms")
+    for library in ("optfactory", "Optax"):
+        for groups in ("one group", "200 groups"):
+            subprocess.run([sys.executable, __file__, "--side", f"{library}, {groups}"], check=True)
+
+
+def on_keras(only):
     os.environ.setdefault("KERAS_BACKEND", "jax")
     import keras
+    from keras import optimizers
 
-    def fitter(depth, width, make):
-        layers = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
-        model = keras.Sequential([keras.Input((width,)), *layers])
+    def stepper(widths, make):
+        layers = [keras.layers.Dense(width, "tanh") for width in widths]
+        model = keras.Sequential([keras.Input(widths[:1]), *layers])
         model.compile(make(model), "mse")
-        x = np.random.default_rng(0).standard_normal((8 * 20, width), "f4")
-        return lambda: model.fit(x, x, batch_size=8, shuffle=False, verbose=0)
+        x = np.random.default_rng(0).standard_normal((8 * 10, widths[0]), "f4")
+        return partial(model.fit, x, x, batch_size=8, shuffle=False, verbose=0)
 
     peers = {
-        "adamw": keras.optimizers.AdamW,
-        "lamb": keras.optimizers.Lamb,
-        "adafactor": keras.optimizers.Adafactor,
-        "muon": keras.optimizers.Muon,
+        "AdamW": optimizers.AdamW,
+        "clip by norm": partial(optimizers.AdamW, global_clipnorm=1.0),
+        "accumulate": partial(optimizers.AdamW, gradient_accumulation_steps=2),
+        "EMA": partial(optimizers.AdamW, use_ema=True),
+        "Schedule-Free": optimizers.ScheduleFreeAdamW,
+        "LAMB": optimizers.Lamb,
+        "Muon": optimizers.Muon,
     }
-    fitter(1, 2, lambda _: peers["adamw"]())()
-    fitter(1, 2, lambda model: of.build("adamw", model))()
-    cases = [("adamw", 60, 32), ("adamw", 4, 768)] + [(name, 4, 192) for name in list(peers)[1:]]
-    for name, depth, width in cases:
-        makes = {"ours": partial(of.build, name), "peer": lambda _, name=name: peers[name]()}
-        makers = {side: partial(fitter, depth, width, make) for side, make in makes.items()}
-        yield f"{name}, 20 steps of {depth} layers of {width}", makers
+    makers = {name: lambda _, make=make: make() for name, make in peers.items()}
+    models = {"16 layers of 32": [32] * 16, "4 layers of 384": [384] * 4}
+    table("Keras, fit on 10 batches", models, stepper, makers, ["Prodigy", "int8 state"], only)
 
 
 if __name__ == "__main__":
-    framework, wanted = (*sys.argv[1:], "jax")[0], "".join(sys.argv[2:])
-    harness.print_head(
-        "Case", "Ours, ms", "Peer, ms", "Ratio", "Our first call, s", "Peer's, s", "Ratio"
-    )
-    for case, makers in {"jax": jax_cases, "keras": keras_cases}[framework]():
-        if wanted in case:
-            report(case, makers)
+    parts = {"groups": with_groups, "jax": on_jax, "keras": on_keras}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--only", default="", help="the rows whose names hold this text")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        start_with_groups(args.side)
+    else:
+        for part in args.parts:
+            parts[part](args.only)
