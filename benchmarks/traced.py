@@ -166,14 +166,13 @@ def on_keras(only):
         "AdamW": optimizers.AdamW,
         "clip by norm": partial(optimizers.AdamW, global_clipnorm=1.0),
         "accumulate": partial(optimizers.AdamW, gradient_accumulation_steps=2),
-        "EMA": partial(optimizers.AdamW, use_ema=True),
         "Schedule-Free": optimizers.ScheduleFreeAdamW,
         "LAMB": optimizers.Lamb,
         "Muon": optimizers.Muon,
     }
     makers = {name: lambda _, make=make: make() for name, make in peers.items()}
     models = {"16 layers of 32": [32] * 16, "4 layers of 384": [384] * 4}
-    table("Keras, fit on 10 batches", models, stepper, makers, ["Prodigy", "int8 state"], only)
+    table("Keras, fit on 10 batches", models, stepper, makers, ["EMA", "Prodigy", "int8 state"], only)
 
 
 if __name__ == "__main__":
