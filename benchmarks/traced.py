@@ -172,7 +172,9 @@ def on_keras(only):
     }
     makers = {name: lambda _, make=make: make() for name, make in peers.items()}
     models = {"16 layers of 32": [32] * 16, "4 layers of 384": [384] * 4}
-    table("Keras, fit on 10 batches", models, stepper, makers, ["EMA", "Prodigy", "int8 state"], only)
+    table(
+        "Keras, fit on 10 batches", models, stepper, makers, ["EMA", "Prodigy", "int8 state"], only
+    )
 
 
 if __name__ == "__main__":
