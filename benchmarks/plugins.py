@@ -58,12 +58,13 @@ def mlx():
         "AdamW": lambda _: optimizers.AdamW(1e-3, bias_correction=True),
         "clip by norm": lambda _: Clipped(1e-3, bias_correction=True),
         "Adafactor": lambda _: optimizers.Adafactor(),
-        "Muon": lambda _: optimizers.Muon(1e-3),
     }
     models = {"60 small tensors": [(32, 32), (32,)] * 30, "one block, 0.8M": BLOCK}
-    others = ["EMA", "Schedule-Free", "Prodigy", "GaLore", "SOAP"]
+    others = ["EMA", "Schedule-Free", "Prodigy"]
     table("MLX, under mx.compile", models, partial(stepper, True), peers, others)
-    table("MLX, not compiled", models, partial(stepper, False), {"AdamW": peers["AdamW"]}, [])
+    table(
+        "MLX, not compiled", models, partial(stepper, False), {"AdamW": peers["AdamW"]}, ["GaLore"]
+    )
 
 
 ASK = """

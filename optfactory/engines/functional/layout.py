@@ -226,6 +226,11 @@ class StateLayout:
         found = {x for group in groups for x in (group.lr_scale, *own_rates(group).values())}
         return sorted(found - {0.0}) if len(found) >= MANY_RATES else []
 
+    @property
+    def calls_cond(self) -> bool:
+        """Whether a rule calls `xp.cond`."""
+        return any(outline(bucket.bound).calls_cond for bucket in self.buckets)
+
     def as_real(self, position: int, array: Array) -> Array:
         """A parameter or its gradient, as the executor takes it."""
         if array is None or position not in self.complex_dtypes:

@@ -1,6 +1,7 @@
 """The traced engine over MLX arrays."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -31,7 +32,7 @@ LACKS = {
 
 Described = tuple[list[ParameterInfo], list[str]]
 
-_LARGE = 2**17
+_TINY, _LARGE = 2**12, 2**17
 _CPU = mx.Device(mx.cpu)
 
 
@@ -40,8 +41,22 @@ def _svd(x: mx.array, full_matrices: bool) -> tuple[mx.array, ...]:
     return u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :]
 
 
+def _sqrt(x: mx.array) -> mx.array:
+    """Fused, the root of a row or column would be taken again for each value that it scales."""
+    return mx.contiguous(mx.sqrt(x)) if 1 in x.shape[-2:] and x.size > 128 else mx.sqrt(x)
+
+
+def _cond(condition: mx.array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Under `mx.compile` the condition is unknown, so both sides are computed."""
+    if evaluate(condition):
+        return if_true() if condition else if_false()
+    return [mx.where(condition, *pair) for pair in zip(if_true(), if_false(), strict=True)]
+
+
 _FUNCTIONS = ArrayFunctions(
     mx,
+    sqrt=_sqrt,
+    cond=_cond,
     asarray=lambda values, dtype: mx.array(values, dtype_named(dtype)),
     astype=lambda x, dtype: x.astype(dtype_named(dtype)),
     view=lambda x, dtype: x.view(dtype_named(dtype)),
@@ -55,7 +70,7 @@ _FUNCTIONS = ArrayFunctions(
 
 
 class MlxRun(TracedRun):
-    """Runs the update on trees of parameters, compiled unless the engine is `array`.
+    """Runs the update on trees of parameters, compiled unless it branches or the engine is `array`.
 
     `described` holds the parameters' descriptions and dtypes. A copy gets those of its original,
     whose layers may have been frozen since.
@@ -125,7 +140,10 @@ class MlxRun(TracedRun):
     def _compile(self) -> None:
         # MLX keeps a function's traces by its identity, so this must be a new one.
         step = partial(MlxRun._pure_step, self)
-        self._step = step if self.engine == "array" else mx.compile(step)
+        # Branching spares most steps their decompositions, which outweighs fusion unless tiny.
+        is_tiny = all(math.prod(shape or ()) < _TINY for _, shape in self._forms.values())
+        is_eager = self.engine == "array" or (self.update.calls_cond and not is_tiny)
+        self._step = step if is_eager else mx.compile(step)
 
     def regroup(self, former: bool, state: Any) -> None:
         update = self._former if former and self._former else self._current

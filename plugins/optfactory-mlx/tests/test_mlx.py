@@ -389,3 +389,22 @@ def test_describes_layers():
 def test_a_wrong_target_is_refused(target):
     with pytest.raises(of.OptFactoryError):
         of.build("adam", target, backend="mlx")
+
+
+def test_galore_decomposes_only_when_it_is_due(monkeypatch):
+    """Where it cannot branch, as under the caller's `mx.compile`, it ends on the same weights."""
+    mx.random.seed(0)
+    grads, calls, svd = [{"w": mx.random.normal((64, 64))} for _ in range(4)], [], mx.linalg.svd
+    monkeypatch.setattr(mx.linalg, "svd", lambda *a, **k: calls.append(1) or svd(*a, **k))
+
+    def trained():
+        params = {"w": mx.zeros((64, 64))}
+        opt = of.build("galore", params, rank=4, update_proj_gap=3)
+        for each in grads:
+            opt.update(params, each)
+        return flat(params)
+
+    branched = trained()
+    assert len(calls) == 2
+    monkeypatch.setattr("optfactory_mlx.run.evaluate", lambda _: False)
+    np.testing.assert_allclose(trained(), branched, atol=1e-7)
