@@ -119,6 +119,27 @@ def test_bytes_per_parameter(state_dtype, size):
     assert sum(x.size * x.dtype.itemsize for x in arrays if x.size > 1) == size * 256**2
 
 
+@pytest.mark.parametrize(
+    ("recipe", "bytes_per_value"),
+    [
+        ({"optimizer": "adamw", "state_dtype": "int8"}, 8),
+        ({"optimizer": "adamw", "clip": 1.0}, 1),
+        ({"optimizer": "prodigy"}, 2),
+    ],
+)
+def test_a_step_on_the_cpu_needs_few_temporaries(recipe, bytes_per_value):
+    params = {"w": jax.ShapeDtypeStruct((2048, 2048), "float32")}
+    tx = of.build(recipe, params, backend="jax")
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.eval_shape(tx.init, params)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < bytes_per_value * 2048**2
+
+
 def test_blocks_of_equal_or_cancelling_values_stay_close():
     """A compiler can round a value in two ways, which must not put it outside its block's range."""
     rng, recipe = np.random.default_rng(0), {"optimizer": "adam", "state_dtype": "int8"}

@@ -129,4 +129,4 @@ FUNCTIONS = ArrayFunctions(
     take=lambda x, indices, axis=0: jnp.take(_whole(x), indices, axis, mode="clip"),
     take_along_axis=lambda x, at, axis: jnp.take_along_axis(_whole(x), _whole(at), axis, "clip"),
 )
-FUNCTIONS.flushes_denormals = True
+FUNCTIONS.flushes_denormals = FUNCTIONS.gates_slots = True

@@ -37,7 +37,7 @@ from optfactory.backends.pytorch.takeover import (
 from optfactory.backends.saved_windows import sums_hold_nan
 from optfactory.core.contract import outline
 from optfactory.core.hyperparameters import Settings
-from optfactory.core.slots import COMPENSATION, COUNTS, STEP, needed_names, slot_names
+from optfactory.core.slots import COMPENSATION, COUNTS, STEP, is_range, needed_names, slot_names
 from optfactory.errors import OptFactoryWarning, StateError, shown
 from optfactory.recipe.differences import differences, summary
 from optfactory.rules.declaration import EXECUTION_HINTS, RESERVED_SLOTS, Rule
@@ -108,12 +108,11 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
         settings, run.param_groups, run.names, matches, strict=True
     ):
         known, foreign = slot_names(own.rule), METADATA not in (match.group or ())
+        ours, ranges = {*known, *wrapped, *SAVED_KEYS}, set(filter(is_range, known))
         for name, param, key in zip(names, group["params"], match.keys, strict=True):
             run.library.check_state(name, held := saved["state"].get(key, {}))
-            users = {
-                k: held[k] for k in held if not (k in known or k in wrapped or k in SAVED_KEYS)
-            }
-            others = _others(name, param, users, foreign)
+            users = {k: held[k] for k in held if k not in ours}
+            others = users and _others(name, param, users, foreign)
             if notes.get("evaluating") and torch.is_tensor(held.get(TRAINING)):
                 kept |= _training_weights(run, name, param, held)
             slots = {
@@ -121,9 +120,9 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
             }
             if COMPENSATION in slots:
                 slots[COMPENSATION] = as_saved(slots[COMPENSATION], modes[key])
-            in_shards = is_dtensor(param) and outline(own.bound).local
-            shards = notes.get("shards", ())
-            slots = from_saved(run.library, name, slots, shards, param if in_shards else None)
+            if not ranges.isdisjoint(slots):
+                like = param if is_dtensor(param) and outline(own.bound).local else None
+                slots = from_saved(run.library, name, slots, notes.get("shards", ()), like)
             if slots or run.state.get(param):
                 states[param] = _state(run, own, name, param, slots) | others
             elif others:

@@ -233,7 +233,7 @@ class FunctionalExecutor(StateArrays):
         increment, changed = run(self._pass(bucket).xp)
         weights_move = scalars.numbers["_moves"]
         whens = {COMPENSATION: weights_move}  # It is part of the weight.
-        if moves is not True and bucket.bound.rule.fusable:
+        if self.functions.gates_slots and moves is not True and bucket.bound.rule.fusable:
             increment, changed, names = gated(moves, increment, changed, call.uncoded)
             whens |= dict.fromkeys(names, True)
         for name, x in call.stored(changed).items():

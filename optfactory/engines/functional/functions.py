@@ -24,6 +24,8 @@ class ArrayFunctions:
     """
 
     flushes_denormals = False
+    gates_slots = False
+    """Whether `gating.py` pays. It leaves dead operations, which only a compiler drops."""
 
     def __init__(self, module: Any, **overrides: Any) -> None:
         self._module = module
