@@ -11,7 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as api
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 
 import optfactory as of
@@ -103,13 +104,51 @@ def resumed(rule, folder, mesh=None):
     return results
 
 
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(70, 9, dtype=torch.bfloat16)
+
+
+def stepped(model, opt):
+    model(torch.randn(2, 70).bfloat16()).square().sum().backward()
+    opt.step()
+    return opt
+
+
+def through_fsdp1(use_orig_params):
+    """This rank's moments and codes, before and after FSDP1 has gathered and scattered them."""
+    fsdp1, cpu = FullyShardedDataParallel, torch.device("cpu")
+    model = fsdp1(linear(), device_id=cpu, use_orig_params=use_orig_params)
+    # Offloading from a CPU leaves all slots in one buffer.
+    config = torch.distributed.fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
+    fsdp1.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config)
+    first, second = (of.build("adamw", model, state_dtype="int8") for _ in "ab")
+    gathered = copy.deepcopy(fsdp1.optim_state_dict(model, stepped(model, first)))
+    second.load_state_dict(fsdp1.optim_state_dict_to_load(model, second, gathered))
+    params, slots = [x for x in model.parameters() if x.numel()], ("exp_avg", "compensation")
+    return [[of.get_slot(opt, x, k) for x in params for k in slots] for opt in (first, second)]
+
+
+def torch_optim_on_a_zero_state():
+    cls, model = of.optimizer_class({"optimizer": "adamw", "state_dtype": "int8"}), linear()
+    opt = stepped(model, ZeroRedundancyOptimizer(model.parameters(), cls))
+    opt.consolidate_state_dict()
+    if dist.get_rank() == 0:
+        opt.load_state_dict(saved := opt.state_dict())
+        try:
+            torch.optim.AdamW(model.parameters()).load_state_dict(saved)
+        except of.OptFactoryError as error:
+            return str(error)
+
+
 def main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), 3)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=3, timeout=timedelta(0, 200))
     two, three = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [0, 1, 2])
-    results = {}
+    results = {"fsdp1": [through_fsdp1(original) for original in (False, True)]}
+    results["zero"] = torch_optim_on_a_zero_state()
     for rule in RULES:
         results[rule] = on_two(rule, folder, two) if rank < 2 else {}
         dist.barrier()

@@ -6,6 +6,7 @@ import torch
 from drivers import ENGINES, on, slots_of
 
 import optfactory as of
+from optfactory.errors import StateError
 from optfactory.testing.conformance.compact import gradient_streams
 
 CODES = ["bfloat16", "int8"]
@@ -97,5 +98,5 @@ def test_a_slow_average_does_not_grow_in_int8(backend, tmp_path):
 
 def test_torch_optim_cannot_take_a_variance_for_a_mean_square():
     driver = trained(ENGINES["pytorch-array"], CENTERED, "bfloat16", STEADY[:2])
-    with pytest.raises(TypeError, match="not callable"):
+    with pytest.raises(StateError, match="torch.optim cannot read"):
         torch.optim.RMSprop(driver.params.values()).load_state_dict(driver.opt.state_dict())

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint import state_dict as api
 
 import optfactory as of
 from optfactory import optim
+from optfactory.errors import StateError
 
 
 def stepped(build):
@@ -31,7 +32,7 @@ def test_the_groups_are_as_with_float_state(passed):
     saved = passed(opt.state_dict())
     assert saved["param_groups"] == opt.state_dict()["param_groups"]
     assert saved["param_groups"][0].keys() == of.build("adamw", model).param_groups[0].keys()
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError if passed is through_a_file else StateError):
         torch.optim.AdamW(model.parameters()).load_state_dict(saved)
     saved["param_groups"][0]["capturable"] = torch.zeros(2)  # As release 0.1.0 saved it.
     opt.load_state_dict(saved)

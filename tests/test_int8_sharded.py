@@ -83,3 +83,13 @@ def test_a_shards_codes_are_refused_without_their_groups(results, folder):
     saved["state"] = dict(enumerate(torch.load(folder / "adamw-0.pt")["state"].values()))
     with pytest.raises(StateError, match="saved in shards"):
         opt.load_state_dict(saved)
+
+
+def test_fsdp1_gathers_and_scatters_compact_state(results):
+    for saved, loaded in results["fsdp1"]:
+        assert saved and all(x.any() for x in saved)
+        torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+def test_torch_optim_refuses_what_zero_redundancy_has_consolidated(results):
+    assert "torch.optim cannot read" in results["zero"]

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from optfactory.backends.pytorch.groups import params_of
+from optfactory.backends.pytorch.fragments import cut_by
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_dtensor
 from optfactory.backends.pytorch.trainers import is_called_by
-from optfactory.core.slots import COMPENSATION
+from optfactory.core.slots import COMPENSATION, is_range
+from optfactory.engines.in_place.compact_state import as_floats
 from optfactory.engines.in_place.compensation import as_code, holds_remainder
-
-_SHARDING = "torch.distributed.checkpoint", "torch.distributed.fsdp"
 
 
 @torch.no_grad()
@@ -24,21 +23,24 @@ def prepare(run: TorchRun, saved: Mapping[str, Any]) -> None:
     """Leave only codes, and give them as float32 to what works on shards.
 
     That holds whatever a checkpoint reads into it, and neither NCCL nor Gloo can send int16.
+    FSDP1 gathers only arrays of one dtype and the parameter's size, so it gets all state as floats.
     """
-    states = saved["state"]
-    if not any(COMPENSATION in states.get(key, ()) for key in params_of(saved["param_groups"])):
-        return
-    for_shards = any(map(is_called_by, _SHARDING))
-    groups = zip(run.readers(), run.param_groups, saved["param_groups"], strict=True)
-    for reader, own, group in groups:
-        for param, key in zip(own["params"], group["params"], strict=True):
-            if torch.is_tensor(code := states.get(key, {}).get(COMPENSATION)):
-                if holds_remainder(run.library, states[key]):
-                    code = _as_code(run, reader.compensation, param, code)
-                if for_shards or is_dtensor(param):
+    states, for_shards = saved["state"], is_called_by("torch.distributed.checkpoint")
+    groups = zip(run.readers(), run.param_groups, saved["param_groups"], run.names, strict=True)
+    for reader, own, group, names in groups:
+        for name, param, key in zip(names, own["params"], group["params"], strict=True):
+            state, bound = states.get(key, {}), reader.settings.bound
+            if bound.state_dtype != "float32" and state and cut_by(param):
+                keys = (k for k in state if not is_range(k))
+                state = {k: as_floats(run.library, name, param, state, k) for k in keys}
+                states[key] = state
+            if torch.is_tensor(code := state.get(COMPENSATION)):
+                if holds_remainder(run.library, state):
+                    code = _as_code(run, bound.compensation, param, code)
+                if for_shards or is_dtensor(param) or cut_by(param):
                     code = code.float()
-                if code is not states[key][COMPENSATION]:
-                    states[key] = states[key] | {COMPENSATION: code}
+                if code is not state[COMPENSATION]:
+                    states[key] = state | {COMPENSATION: code}
 
 
 def _as_code(run: TorchRun, mode: str, param: torch.Tensor, remainder: torch.Tensor) -> Any:

@@ -1,28 +1,74 @@
-"""Keep torch.optim from training on int8 codes or a variance, which it would take for values.
+"""Keep int8 codes and a variance from being taken for values.
 
-It loads any keys and dtypes, and a distributed checkpoint needs every key and shape as it is.
+torch.optim loads any keys and dtypes. A distributed checkpoint needs every key and shape as it is,
+casts what it reads, and passes over the keys that the loading optimizer lacks.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 
 from optfactory.backends.pytorch.trainers import is_called_by
 from optfactory.core.slots import is_range
+from optfactory.core.variance import SQUARE
+from optfactory.errors import StateError
 
 
-def guarded(saved: dict[str, Any]) -> dict[str, Any]:
-    """The same items, in a dict that torch.optim's `load_state_dict` raises on.
+def codes_in(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, str]:
+    """The dtype of each of a group's slots that a cast would spoil."""
+    keys = set().union(*(saved["state"].get(key, {}) for key in group["params"]))
+    codes = {key.rpartition(":")[0]: "int8" for key in sorted(filter(is_range, keys))}
+    if group.get("centered") and torch.bfloat16 in _dtypes(saved, group, SQUARE):
+        codes[SQUARE] = "bfloat16"
+    return codes
 
-    Loading starts by calling the dict's `copy`. An attribute that hides the method survives
-    `deepcopy` and `torch.load`, as the `_metadata` of a model's `state_dict` does.
+
+def check_codes(
+    saved: Mapping[str, Any], group: Mapping[str, Any], codes: Mapping[str, str]
+) -> None:
+    """Raise if what `codes_in` found when saving has since been cast."""
+    for name, code in codes.items():
+        if (found := _dtypes(saved, group, name)) and getattr(torch, code) not in found:
+            raise StateError(
+                f"The saved {name!r} holds {code} codes that have been cast to {found.pop()}, as "
+                f"by a distributed checkpoint. Load it into an optimizer with state_dtype={code!r},"
+                " and pass that one's state_dict to this one."
+            )
+
+
+def _dtypes(saved: Mapping[str, Any], group: Mapping[str, Any], name: str) -> set[torch.dtype]:
+    arrays = (saved["state"].get(key, {}).get(name) for key in group["params"])
+    return {x.dtype for x in arrays if torch.is_tensor(x)}
+
+
+class _Refusal:
+    """Stands in for a dict's `copy`, with which torch.optim's `load_state_dict` starts."""
+
+    def __call__(self) -> NoReturn:
+        raise StateError(
+            "torch.optim cannot read this state_dict's compact state. Load it into an optimizer "
+            "with state_dtype='float32' first. To copy it, call dict() or copy.deepcopy()."
+        )
+
+    def __deepcopy__(self, memo: Any) -> "_Refusal":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`torch.load` takes no class of ours, so a file holds something that cannot be called."""
+        return OrderedDict, ()
+
+
+def guarded(saved: dict[str, Any], parts: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
+    """The same items, in a dict that torch.optim raises on if it or its `parts` hold codes.
+
+    An attribute survives `deepcopy` and `torch.load`, as a model's `state_dict._metadata` does.
     """
-    if not any(_is_coded(saved, group) for group in saved["param_groups"]):
+    if not any(codes_in(x, group) for x in (saved, *parts) for group in x["param_groups"]):
         return saved
     hidden = OrderedDict(saved)
-    vars(hidden)["copy"] = "torch.optim cannot read this state. To copy it, call dict()."
+    vars(hidden)["copy"] = _Refusal()
     return hidden
 
 
@@ -32,14 +78,6 @@ def guard_groups(saved: Mapping[str, Any]) -> None:
     Groups without hints need nothing: torch.optim loads no distributed checkpoint that lacks them.
     """
     for group in saved["param_groups"]:
-        if "foreach" in group and _is_coded(saved, group):
+        if "foreach" in group and codes_in(saved, group):
             if is_called_by("torch.distributed.checkpoint"):
                 group.update(foreach=True, differentiable=True)
-
-
-def _is_coded(saved: Mapping[str, Any], group: Mapping[str, Any]) -> bool:
-    states = [saved["state"].get(key, {}) for key in group["params"]]
-    if any(map(is_range, set().union(*states))):
-        return True
-    squares = [state["square_avg"] for state in states if "square_avg" in state]
-    return bool(group.get("centered")) and any(x.dtype == torch.bfloat16 for x in squares)

@@ -14,6 +14,7 @@ from typing import Any
 from weakref import ref
 
 from optfactory.backends.pytorch.groups import METADATA, PLAIN, params_of
+from optfactory.backends.pytorch.guard import guarded
 from optfactory.backends.pytorch.targets import GivenGroup, read_target
 from optfactory.backends.pytorch.trainers import caller
 from optfactory.errors import StateError
@@ -77,7 +78,7 @@ def _zero_grad(reference: Any, set_to_none: bool = True) -> None:
     zero.optim.zero_grad(set_to_none)
 
 
-def _finish(zero: Any, saved: dict[str, Any]) -> None:
+def _finish(zero: Any, saved: dict[str, Any]) -> dict[str, Any]:
     local = zero._all_state_dicts[0]["param_groups"]
     for group, own in zip(saved["param_groups"], local, strict=True):
         *scheduled, noted = own[METADATA]["scheduled"]
@@ -85,6 +86,7 @@ def _finish(zero: Any, saved: dict[str, Any]) -> None:
         noted = json.dumps(json.loads(noted) | {"muon": None})
         group[METADATA] = own[METADATA] | {"scheduled": [*scheduled, noted]}
         group.pop("param_names", None)
+    return guarded(saved, zero._all_state_dicts)  # The wrapper has yet to fill in the state.
 
 
 def _load(reference: Any, saved: dict[str, Any]) -> None:
