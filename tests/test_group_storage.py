@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from arrays import chainer
 from drivers import ENGINES, on, slots_of
 
 import optfactory as of
@@ -101,3 +102,20 @@ def test_muon_in_the_fewest_bytes(capturable):
     opt.step()
     assert sum(x.nbytes for x in opt.state[weight].values()) == 1.0625 * 128**2 + 8
     assert ((weight - before).diagonal() < -0.01).all()
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_a_lazy_link_passes_compact_state_on(state_dtype, tmp_path):
+    def built(link=None):
+        link = link or chainer.links.Linear(None, 2, initialW=0.5)
+        return link, of.build("rmsprop", link, centered=True, state_dtype=state_dtype)
+
+    link, opt = built()
+    opt.update(lambda: chainer.functions.sum(link(np.float32([[1, 2, 3]])) ** 2))
+    chainer.serializers.save_npz(tmp_path / "opt.npz", opt)
+    chainer.serializers.load_npz(tmp_path / "opt.npz", lazy := built()[1])
+    of.save_state(lazy, tmp_path / "state")
+    of.load_state(resumed := built(link)[1], tmp_path / "state")
+    for slot in ("square_avg", "grad_avg"):
+        found, expected = (of.get_slot(x, link.W, slot) for x in (resumed, opt))
+        np.testing.assert_allclose(found, expected, 1e-6)

@@ -34,8 +34,7 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
             if is_complex(library, param):
                 param = library.as_real(param)
                 own = {key: as_real(library, x) for key, x in own.items()}
-            is_plain = library.device(param) == "cpu" and library.can_slice(param)
-            if is_plain and bound.state_dtype == "float32":  # These are views, and cost nothing.
+            if bound.state_dtype == "float32" and _is_plain(library, param):  # Views cost nothing.
                 arrays = {key: library.to_numpy(array) for key, array in own.items()}
             else:
                 arrays = {k: _on_host(library, name, param, own, k) for k in own if not is_range(k)}
@@ -46,6 +45,11 @@ def add_states(snapshot: Snapshot, library: Library, groups: Sequence[GroupTenso
         replace(info, axes=None) if info.axes and info.name in as_stored else info
         for info in snapshot.infos
     ]
+
+
+def _is_plain(library: Library, param: Array) -> bool:
+    """Whether the parameter is whole and on the host. A lazy one may be None."""
+    return param is not None and library.device(param) == "cpu" and library.can_slice(param)
 
 
 def _on_host(library: Library, name: str, param: Array, own: dict[str, Array], key: str) -> Any:

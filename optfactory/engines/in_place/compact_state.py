@@ -62,7 +62,7 @@ def _decoded(
         return library.on_shards(
             lambda _, own: {key: _decoded(library, name, param, own, key)}, held, needed
         )[key]
-    work = "float32" if param is None else working_dtype(library.dtype(param))
+    work = _working_dtype(library, param)
     if library.dtype(held) == "bfloat16":
         return library.xp.astype(held, work)
     ranges = _ranges(library, name, held, state, key) if library.dtype(held) == "int8" else {}
@@ -116,7 +116,11 @@ def expanded_dtype(library: Library, param: Array, state: Mapping[str, Array], k
     """The dtype of `expanded_slot`."""
     if key == COMPENSATION or not _is_coded(library, state[key]):
         return library.dtype(state[key])
-    return "float64" if _is_wide(library, state, key) else working_dtype(library.dtype(param))
+    return "float64" if _is_wide(library, state, key) else _working_dtype(library, param)
+
+
+def _working_dtype(library: Library, param: Array) -> str:
+    return "float32" if param is None else working_dtype(library.dtype(param))
 
 
 def _is_wide(library: Library, state: Mapping[str, Array], key: str) -> bool:
