@@ -69,3 +69,27 @@ def test_a_distributed_checkpoint_takes_the_dict_or_the_optimizer(tmp_path):
         {"opt": (resumed := of.build("adamw", model, state_dtype="int8"))}, checkpoint_id=tmp_path
     )
     torch.testing.assert_close(resumed.state_dict()["state"], opt.state_dict()["state"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("saved", "loading"), [("int8", "float32"), ("int8", "bfloat16"), ("bfloat16", "float32")]
+)
+def test_codes_that_a_distributed_checkpoint_has_cast_are_refused(saved, loading, tmp_path):
+    model, opt = stepped(lambda x: of.build("rmsprop", x, centered=True, state_dtype=saved))
+    dcp.save(api.get_optimizer_state_dict(model, opt), checkpoint_id=tmp_path)
+    other = of.build("rmsprop", model, centered=True, state_dtype=loading)
+    dcp.load(found := api.get_optimizer_state_dict(model, other), checkpoint_id=tmp_path)
+    with pytest.raises(StateError, match=f"state_dtype='{saved}'"):
+        api.set_optimizer_state_dict(model, other, found)
+    assert not of.get_slot(other, model.weight, "square_avg").any()
+    other.load_state_dict(opt.state_dict())
+    slots = [of.get_slot(x, model.weight, "square_avg") for x in (other, opt)]
+    torch.testing.assert_close(*slots, rtol=0.02, atol=0)
+
+
+def test_codes_that_torch_optim_has_cast_are_refused():
+    model, opt = stepped(lambda x: of.build("adamw", x, state_dtype="int8"))
+    (native := torch.optim.AdamW(model.parameters())).load_state_dict(dict(opt.state_dict()))
+    with pytest.raises(StateError, match="have been cast"):
+        opt.load_state_dict(native.state_dict())

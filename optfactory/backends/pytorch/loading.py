@@ -21,6 +21,7 @@ from optfactory.backends.pytorch.groups import (
     scheduled_value,
     write,
 )
+from optfactory.backends.pytorch.guard import check_codes
 from optfactory.backends.pytorch.pairing import Match, pair
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.saving import loop_settings, read_notes
@@ -101,8 +102,9 @@ def _staged(run: TorchRun, saved: Mapping[str, Any], notes: Mapping[str, Any]) -
     keys = set(params_of(saved["param_groups"]))
     modes: dict[Any, str | None] = {}
     for group in saved["param_groups"]:
-        mode = read_notes({"param_groups": [group]}).get("compensation")
-        modes |= dict.fromkeys(group["params"], mode)
+        noted = read_notes({"param_groups": [group]})
+        check_codes(saved, group, noted.get("codes", {}))
+        modes |= dict.fromkeys(group["params"], noted.get("compensation"))
     states = {key: copy.deepcopy(x) for key, x in saved["state"].items() if key not in keys}
     for own, group, names, match in zip(
         settings, run.param_groups, run.names, matches, strict=True

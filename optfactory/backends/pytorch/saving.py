@@ -9,7 +9,7 @@ import torch
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.pytorch import compensation, shard_blocks
 from optfactory.backends.pytorch.groups import METADATA, params_of
-from optfactory.backends.pytorch.guard import guard_groups
+from optfactory.backends.pytorch.guard import codes_in, guard_groups
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
@@ -32,7 +32,6 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
             saved["state"].pop(key, None)
     _start_at_current_rates(run, saved)
     kept = _add_training_weights(run, saved)
-    guard_groups(saved)
     notes = {
         "former": run.former,
         "overflowed": run.window_overflowed,
@@ -45,8 +44,10 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     notes |= {"rate_yielded": True} if run.rate_yielded else {}
     notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
     compensation.prepare(run, saved)
+    guard_groups(saved)
     for group, reader in zip(saved["param_groups"], run.readers(), strict=True):
-        own = {"shards": shards} if shards and group is saved["param_groups"][0] else {}
+        own: dict[str, Any] = {"codes": codes} if (codes := codes_in(saved, group)) else {}
+        own |= {"shards": shards} if shards and group is saved["param_groups"][0] else {}
         noted = json.dumps(notes | own | {"compensation": reader.compensation})
         metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}
         metadata["progress"] = dict(run.progress)
