@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from drivers import BACKENDS
 
 import optfactory as of
 
@@ -49,3 +50,21 @@ def test_a_tensor_of_many_pieces_resumes_exactly(code, transposed, tmp_path):
     found = of.get_slot(resumed, weight, "exp_avg")
     assert torch.equal(found, of.get_slot(opt, weight, "exp_avg"))
     assert (found / (0.1 * weight.grad) - 1).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_state_that_must_be_copied_to_the_host_is_never_all_there(state_dtype, tmp_path):
+    """Keras copies even on a CPU, as every framework does from a GPU."""
+    ones = {f"w{i}": np.ones(SIZE, "float32") for i in range(COUNT)}
+    (opt := BACKENDS["keras"]("adam", ones, state_dtype=state_dtype).opt).build_on_target()
+    floats = 8 * COUNT * SIZE
+    assert peak(lambda: of.save_state(opt, tmp_path / "state")) < floats / 5
+    assert peak(lambda: of.load_state(opt, tmp_path / "state")) < floats * 1.3
+
+
+def test_16_bit_training_weights_are_never_all_floats(tmp_path):
+    params = {f"w{i}": np.ones(SIZE, "float16") for i in range(COUNT)}
+    opt = of.build({"optimizer": "sgd", "wrap": ["ema"]}, params, engine="array")
+    opt.step(params)
+    with of.eval_weights(opt):
+        assert peak(lambda: of.save_state(opt, tmp_path / "state")) < COUNT * SIZE

@@ -1,8 +1,10 @@
 """The parameters of an in-place backend, for an `Evaluator`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from optfactory.backends.deferred import deferred, rearranged
 from optfactory.backends.evaluation import Weights, fingerprint
 from optfactory.core.progress import Progress
 from optfactory.core.slots import STEP, started_name, working_dtype
@@ -59,8 +61,9 @@ class EagerWeights(Weights):
     def to_host(self, name: str, values: Array) -> Any:
         library, info = self._library, self._layouts.get(name)
         values = as_real(library, values)
-        wide = library.to_numpy(library.xp.astype(values, working_dtype(library.dtype(values))))
-        return info.to_canonical(NUMPY, wide) if info and info.axes else wide
+        shape, work = tuple(values.shape), working_dtype(library.dtype(values))
+        wide = deferred(shape, work, lambda: library.to_numpy(library.xp.astype(values, work)))
+        return rearranged(wide, partial(info.to_canonical, NUMPY)) if info and info.axes else wide
 
     def from_host(self, name: str, values: Any) -> Array:
         library, param, info = self._library, self._params[name], self._layouts.get(name)

@@ -185,7 +185,7 @@ class TracedRun(Run):
     def snapshot(self, state: Any) -> Snapshot:
         update, arrays, hyperparams = self.read(state)
         main = self._floats({**hyperparams, **update.scheduled(arrays, True)})
-        return to_snapshot(update, {key: self.to_numpy(x) for key, x in arrays.items()}, main)
+        return to_snapshot(update, arrays, main, self.to_numpy)
 
     takes_deferred = True
 

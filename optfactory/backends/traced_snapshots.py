@@ -1,6 +1,6 @@
 """The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from optfactory.backends.deferred import deferred, rearranged
 from optfactory.core.compensation import from_code
 from optfactory.core.slots import COMPENSATION, GRAD_SUM, MICRO_BATCHES, working_dtype
 from optfactory.engines.functional.compact import PackCoder
-from optfactory.engines.functional.functions import NUMPY
+from optfactory.engines.functional.functions import NUMPY, dtype_name
 from optfactory.engines.functional.layout import Bucket, Pack
 from optfactory.engines.functional.operands import Trace
 from optfactory.engines.functional.update import TracedUpdate
@@ -19,7 +19,10 @@ from optfactory.rules import Array, Namespace
 
 
 def to_snapshot(
-    update: TracedUpdate, arrays: Mapping[str, Array], main: Mapping[str, float]
+    update: TracedUpdate,
+    arrays: Mapping[str, Array],
+    main: Mapping[str, float],
+    to_numpy: Callable[[Array], Array],
 ) -> Snapshot:
     """Unpack and decode the state. `main` holds the main optimizer's numbers as they stand."""
     options = _options(update, main)
@@ -29,8 +32,8 @@ def to_snapshot(
         switches |= {update.infos[p].name: dict(bucket.bound.switches) for p in bucket.positions}
         stored: dict[int, dict[str, Array]] = {position: {} for position in bucket.positions}
         for name in bucket.slots:
-            for position, part in _parts(bucket, name, arrays):
-                stored[position][name] = np.asarray(part)
+            for position, part in _parts(bucket, name, arrays, to_numpy):
+                stored[position][name] = part
         for position, own in stored.items():
             info = update.infos[position]
             for name in (name for name in own if bucket.slots[name].scope != "block"):
@@ -39,21 +42,28 @@ def to_snapshot(
                     x = rearranged(x, partial(info.to_canonical, NUMPY))
                 slots[info.name][name] = x
     infos = [info for info in update.original_infos if info.name in options]
-    progress = {name: arrays[name].item() for name in update.progress}
+    progress = {name: to_numpy(arrays[name]).item() for name in update.progress}
     progress["skips"] = max(progress["skips"], 0)  # Below zero, it records a fault.
     frozen = {i: info for i, info in enumerate(update.infos) if info.name not in options}
     return Snapshot(progress, infos, slots, options, switches, frozen=frozen)
 
 
-def _parts(bucket: Bucket, name: str, arrays: Mapping[str, Array]) -> Iterator[tuple[int, Array]]:
+def _parts(
+    bucket: Bucket, name: str, arrays: Mapping[str, Array], to_numpy: Callable[[Array], Array]
+) -> Iterator[tuple[int, Array]]:
     """The position of each parameter that has this slot, with its share of it."""
     if bucket.slots[name].scalar:
-        yield from zip(bucket.positions, arrays[f"{bucket.key}:{name}"].astype(float), strict=True)
+        numbers = to_numpy(arrays[f"{bucket.key}:{name}"]).astype(float)
+        yield from zip(bucket.positions, map(np.asarray, numbers), strict=True)
     for pack in bucket.packs:
-        if (key := f"{pack.key}:{name}") in arrays:
+        if (x := arrays.get(f"{pack.key}:{name}")) is None:
+            continue
+        if pack.packed:
             is_range = bucket.slots[name].scope == "block"
             split = pack.split_ranges if is_range else partial(pack.split, NUMPY)
-            yield from zip(pack.positions, split(arrays[key]), strict=True)
+            yield from zip(pack.positions, split(to_numpy(x)), strict=True)
+        else:
+            yield pack.positions[0], deferred(tuple(x.shape), dtype_name(x), partial(to_numpy, x))
 
 
 def _decoded(update: TracedUpdate, bucket: Bucket, stored: Mapping[str, Array], name: str) -> Array:
@@ -63,7 +73,8 @@ def _decoded(update: TracedUpdate, bucket: Bucket, stored: Mapping[str, Array], 
         coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, [shape])
         if not bucket.bound.stores_variance:  # Each slot stands alone.
             coder.specs = {name: coder.specs[name]}
-        return np.asarray(coder.decoded(stored)[name].array)
+        needed = {k: np.asarray(x) for k, x in stored.items() if k.partition(":")[0] in coder.specs}
+        return np.asarray(coder.decoded(needed)[name].array)
 
     shape, spec = stored[name].shape, bucket.slots[name]
     is_wide = spec.variance and spec.dtype == "int8"
@@ -104,7 +115,9 @@ def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
                     values[name] = pack.join(NUMPY, parts)
             for name, x in (values | _encoded(update, bucket, pack, values)).items():
                 arrays[f"{pack.key}:{name}"] = x
-    return {key: np.array(x, update.dtype_to_load(key, x)) for key, x in arrays.items()}
+    for key, x in arrays.items():  # Each copy frees its original.
+        arrays[key] = np.array(x, update.dtype_to_load(key, x))
+    return arrays
 
 
 def _alike(parts: list[Array], mode: str) -> list[Array]:

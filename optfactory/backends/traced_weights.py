@@ -1,10 +1,12 @@
 """The parameters of a traced backend, for an `Evaluator`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from optfactory.backends.deferred import deferred, rearranged
 from optfactory.backends.evaluation import Weights, fingerprint
 from optfactory.core.slots import working_dtype
 from optfactory.core.two_reals import real_dtype
@@ -55,8 +57,10 @@ class TracedWeights(Weights):
 
     def to_host(self, name: str, values: Array) -> Any:
         values = self._update.as_real(self._positions[name], values)
-        wide = self._update.functions.astype(values, working_dtype(dtype_name(values)))
-        return self._update.infos[self._positions[name]].to_canonical(NUMPY, self._to_numpy(wide))
+        info, astype = self._update.infos[self._positions[name]], self._update.functions.astype
+        work = working_dtype(dtype_name(values))
+        wide = deferred(tuple(values.shape), work, lambda: self._to_numpy(astype(values, work)))
+        return rearranged(wide, partial(info.to_canonical, NUMPY))
 
     def from_host(self, name: str, values: Any) -> Array:
         functions, dtype = self._update.functions, real_dtype(dtype_name(self.copy(name)))

@@ -240,6 +240,13 @@ class JaxRun(TracedRun):
         self._check_bound()
         return super().engine_report()
 
+    def to_numpy(self, array: Any) -> Any:
+        """An array that had to be fetched keeps its copy on the host, so fetch a passing one."""
+        if isinstance(array, jax.Array) and array.ndim:
+            if [device.platform for device in array.devices()] != ["cpu"]:
+                array = array.copy()
+        return super().to_numpy(array)
+
     def snapshot(self, state: Any) -> Snapshot:
         """The updates followed the schedule whatever was written, so the run is worth saving."""
         self._check_bound()
