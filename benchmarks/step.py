@@ -1,12 +1,17 @@
 """One optimizer step against the fastest eager peer, for every rule and model shape.
 
-python benchmarks/step.py [--backend pytorch chainer] [--device cuda] [--chart FILE]
+python benchmarks/step.py [--backend pytorch chainer heavyball] [--device cuda] [--chart FILE]
+
+HeavyBall compiles for each rule and shape, so it has a small table of its own, if it is installed.
 """
 
 import argparse
-import importlib
+import importlib.util
 import inspect
 import itertools
+import os
+import tempfile
+import timeit
 from functools import partial
 from statistics import geometric_mean
 
@@ -30,6 +35,8 @@ RULES = {
     "lion": ({}, "Lion", None),
     "adabelief": ({}, "AdaBelief", None),
 }
+HEAVYBALL = {"sgd": "SGD", "adamw": "AdamW"}
+HEAVYBALL_MODELS = ("tiny MLP", "LoRA", "embedding")
 
 
 def torch_peers(class_name):
@@ -43,6 +50,10 @@ def torch_peers(class_name):
     return {name: partial(peer, **flags) for name, flags in (usable or {"loop": {}}).items()}
 
 
+def awaited(opt, device):
+    return opt.step if device == "cpu" else lambda: (opt.step(), torch.cuda.synchronize())
+
+
 def torch_cell(rule, shapes, device):
     options, class_name, _ = RULES[rule]
     makers = {"ours": partial(of.build, rule), **torch_peers(class_name)}
@@ -53,12 +64,8 @@ def torch_cell(rule, shapes, device):
         for param, grad in zip(params, next(supply), strict=True):
             param.grad = grad.detach()
 
-    def timed(opt):
-        if device == "cpu":
-            return opt.step
-        return lambda: (opt.step(), torch.cuda.synchronize())
-
-    steps = {name: timed(make(params, lr=1e-4, **options)) for name, make in makers.items()}
+    opts = {name: make(params, lr=1e-4, **options) for name, make in makers.items()}
+    steps = {name: awaited(opt, device) for name, opt in opts.items()}
     return race(steps, before=fresh_gradients)
 
 
@@ -85,6 +92,35 @@ def chainer_cell(rule, shapes, device):
     return race({"ours": ours.update, "chainer": peer.update}, before=fresh_gradients)
 
 
+def heavyball_table(rules, models, device):
+    """HeavyBall's first step finds the compiler running, and its cache empty."""
+    heavyball = importlib.import_module("heavyball")
+    print_head("heavyball", "model", "times faster", "ours, ms", "its first step, s")
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        torch.compile(torch.sin)(torch.ones(8, device=device))
+        for rule, model in itertools.product(rules, models):
+            torch.compiler.reset()  # It allows only so many shapes for one function.
+            peer = partial(getattr(heavyball, HEAVYBALL[rule]), lr=1e-4)
+            first, times = heavyball_cell(rule, peer, MODELS[model], device)
+            ratio = f"{times['peer'] / times['ours']:.2f}x"
+            print_row(rule, model, ratio, f"{times['ours'] * 1e3:.3g}", f"{first:.1f}")
+
+
+def heavyball_cell(rule, peer, shapes, device):
+    params = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    grads = [(torch.randn_like(param), torch.empty_like(param)) for param in params]
+
+    def fresh_gradients(_):  # HeavyBall overwrites them.
+        for param, (values, memory) in zip(params, grads, strict=True):
+            param.grad = memory.copy_(values).detach()
+
+    ours = of.build(rule, params, lr=1e-4, **RULES[rule][0])
+    steps = {"ours": awaited(ours, device), "peer": awaited(peer(params), device)}
+    fresh_gradients("peer")
+    first = timeit.timeit(steps["peer"], number=1)
+    return first, race(steps, before=fresh_gradients)
+
+
 def draw(ratios, path):
     from matplotlib import pyplot
 
@@ -102,19 +138,21 @@ def draw(ratios, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", nargs="+", default=["pytorch", "chainer"])
+    optional = ["heavyball"] if importlib.util.find_spec("heavyball") else []
+    parser.add_argument("--backend", nargs="+", default=["pytorch", "chainer", *optional])
     parser.add_argument("--rule", nargs="+", default=list(RULES))
-    parser.add_argument("--model", nargs="+", default=list(MODELS))
+    parser.add_argument("--model", nargs="+")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chart")
     args = parser.parse_args()
-    ratios = {backend: {} for backend in args.backend}
+    ratios = {backend: {} for backend in args.backend if backend != "heavyball"}
+    models = args.model or list(MODELS)
     for backend, cells in ratios.items():
         cell = {"pytorch": torch_cell, "chainer": chainer_cell}[backend]
-        print_head(backend, *args.model)
+        print_head(backend, *models)
         for rule in args.rule:
             row = []
-            for model in args.model:
+            for model in models:
                 if times := cell(rule, MODELS[model], args.device):
                     ours = times.pop("ours")
                     cells[rule, model] = min(times.values()) / ours
@@ -125,6 +163,9 @@ def main():
         print(f"Lowest cell {min(cells.values()):.2f}x.")
     if args.chart:
         draw(ratios, args.chart)
+    if "heavyball" in args.backend:
+        rules = [rule for rule in args.rule if rule in HEAVYBALL]
+        heavyball_table(rules, args.model or HEAVYBALL_MODELS, args.device)
 
 
 if __name__ == "__main__":

@@ -20,15 +20,15 @@ def _each(function: Callable[..., float], *operands: Array) -> Array:
 
 
 class _Vector(np.ndarray[Any, Any]):
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Any, modulus: None = None, /) -> Any:
         return _each(operator.pow, self, exponent)
 
-    def __rpow__(self, base: Any) -> Any:
+    def __rpow__(self, base: Any, modulus: None = None, /) -> Any:
         return _each(operator.pow, base, self)
 
 
 def _where(condition: Array, a: Array, b: Array) -> Array:
-    return np.where(condition, a, b).view(_Vector)
+    return np.asarray(np.where(condition, a, b)).view(_Vector)
 
 
 _VECTORS = Namespace(

@@ -13,7 +13,7 @@ from optfactory.engines.in_place.cpu.source import FRAME
 from optfactory.engines.in_place.table import FusedPart
 
 VALUES_PER_SHARE = 2**14
-"""A thread claims chunks that cost about this much at once, since each claim stalls the others."""
+"""A thread claims chunks that cost about this much at once, since a claim is slow."""
 
 VALUES_PER_CHUNK = 2**8
 """What it costs to start a chunk, in values."""
@@ -78,7 +78,8 @@ class Launch:
         share_of = costs // VALUES_PER_SHARE
         borders = (share_of[1:] != share_of[:-1]).nonzero()[0] + 1
         shares = np.array([0, *borders.tolist(), len(costs)], np.int64)
-        self._tickets = np.zeros(len(part.rows) + 1, np.int64)
+        self._shares = len(shares) - 1
+        self._tickets = np.zeros(len(part.rows) + self._shares, np.int64)
         self._arrays = {
             "rows": part.rows,
             "all_numbers": part.numbers,
@@ -91,18 +92,19 @@ class Launch:
             "by_unit": part.by_unit,
             "grads": part.grads,
             "tickets": self._tickets,
+            "claims": self._tickets[len(part.rows) :],
             "shares": shares,
             "modes": np.zeros_like(part.modes) if p else part.modes,
         }
         words = {name: array.ctypes.data for name, array in self._arrays.items()}
         words |= {"row_bytes": part.rows.strides[0], "sums_bytes": part.sums.strides[0]}
-        words |= {"numbers_bytes": part.numbers.strides[0], "share_count": len(shares) - 1}
+        words |= {"numbers_bytes": part.numbers.strides[0], "share_count": self._shares}
         self._frame = np.array([words[name] for name in FRAME], np.int64)
         self._address = self._frame.ctypes.data
 
     def limit(self, shares: int, cost: int) -> None:
         """Run only the first shares from here on, which together cost as much as so many values."""
-        self._frame[_SHARE_COUNT], self._cost = shares, cost
+        self._frame[_SHARE_COUNT], self._shares, self._cost = shares, shares, cost
 
     def __call__(self) -> None:
         self._tickets.fill(0)
@@ -111,7 +113,9 @@ class Launch:
         if self._cost < 2 * VALUES_PER_THREAD:
             self._kernel.direct(0, 1, self._address)
         elif parallel_for := self._library.parallel_for():
-            parallel_for(0, self._cost, VALUES_PER_THREAD, self._kernel, self._address)
+            grain = max(self._shares * VALUES_PER_THREAD // self._cost, 1)
+            parallel_for(0, self._shares, grain, self._kernel, self._address)
         else:
-            threads = min(self._library.threads(), self._cost // VALUES_PER_SLEEPER)
-            pool.run(self._kernel, (0, 1, self._address), threads)
+            threads = max(min(self._library.threads(), self._cost // VALUES_PER_SLEEPER), 1)
+            begins = (self._shares * thread // threads for thread in range(threads))
+            pool.run(self._kernel.direct, [(begin, 0, self._address) for begin in begins])

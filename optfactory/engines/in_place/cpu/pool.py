@@ -32,18 +32,18 @@ def _serve(jobs: SimpleQueue[Any]) -> None:
             claim.release()
 
 
-def run(kernel: Callable[..., None], arguments: tuple[int, ...], threads: int) -> None:
-    """Call the kernel here and on `threads - 1` helpers.
+def run(kernel: Callable[..., None], arguments: list[tuple[int, ...]]) -> None:
+    """Call the kernel here with the first arguments, and on a helper with each of the others.
 
     Each call takes chunks until none are left. A helper that starts late, because the
     framework's own threads are still spinning, therefore delays nothing.
     """
-    claims = [threading.RLock() for _ in range(threads - 1)]
+    claims = [threading.RLock() for _ in arguments[1:]]
     try:
         with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
             for helper, claim in enumerate(claims):
-                _inbox(helper).put((claim, kernel, arguments))
-        kernel(*arguments)
+                _inbox(helper).put((claim, kernel, arguments[helper + 1]))
+        kernel(*arguments[0])
     finally:
         # Taking a claim waits for its helper, or keeps it from starting. The arrays must outlive
         # every helper, even if Ctrl-C or another signal's handler raises meanwhile.

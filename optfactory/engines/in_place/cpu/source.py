@@ -63,7 +63,7 @@ FRAME = {
     **dict.fromkeys(
         "rows row_bytes all_numbers numbers_bytes all_sums sums_bytes".split(), "int64"
     ),
-    **dict.fromkeys("chunks grads shares modes units".split(), "int64s"),
+    **dict.fromkeys("chunks grads shares claims modes units".split(), "int64s"),
     **dict.fromkeys("scales partials order by_unit".split(), "float64s"),
     **dict.fromkeys("tickets share_count".split(), "int64"),
 }
@@ -71,7 +71,8 @@ FRAME = {
 
 _UNPACK = "; ".join(f"{name} = {kind}(words[{i}])" for i, (name, kind) in enumerate(FRAME.items()))
 
-# The arguments are those that PyTorch's thread pool passes.
+# The arguments are those that PyTorch's thread pool passes. Each thread starts at its own share, so
+# that on each step it finds the same values in its cache, and goes on until all are claimed.
 _KERNEL = f"""\
 {HEADER}
 from numpy import {{work}} as work
@@ -83,15 +84,15 @@ load_code, store_code, _ = accessors({{code!r}})
 load_counter, store_counter, _ = accessors("float64")
 
 @njit(nogil=True, error_model="numpy", fastmath={{fastmath}})
-def kernel(_begin, _end, frame):
+def kernel(begin, _end, frame):
     words = int64s(frame)
     {_UNPACK}
     callers_mode, mode = swap_float_mode(-1, 0), -1
     {{remembered}}
-    while True:
-        share = take_ticket(tickets, 0)
-        if share >= share_count:
-            break
+    for turn in range(begin, begin + share_count):
+        share = turn if turn < share_count else turn - share_count
+        if claims[share] or take_ticket(words[{list(FRAME).index("claims")}], share):
+            continue
         for chunk in range(shares[share], shares[share + 1]):
             row, start, stop = chunks[3 * chunk], chunks[3 * chunk + 1], chunks[3 * chunk + 2]
             own = int64s(rows + row * row_bytes)
@@ -263,7 +264,7 @@ class Printer:
         """Every chunk of a tensor reads its scalar slots, so the last to finish writes them."""
         counters = {i: new for i, new in self.program.slots.items() if self.slots[i].scalar}
         return [
-            f"if own[{CHUNKS}] == 1 or take_ticket(tickets, row + 1) + 1 == own[{CHUNKS}]:",
+            f"if own[{CHUNKS}] == 1 or take_ticket(tickets, row) + 1 == own[{CHUNKS}]:",
             *(f"    store_counter(slot{index}, 0, {new.name})" for index, new in counters.items()),
             *(f"    sums[{column}] = {new.name}" for column, new in self.program.shared.items()),
         ]
