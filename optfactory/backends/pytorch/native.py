@@ -23,7 +23,7 @@ from optfactory.engines.in_place.watch import works
 _READER = """\
 handle = fields + {handle}
 tensor = int64s(int64s(handle)[0])
-same tensor[{keys}]
+same tensor[{numel} + 2]  # dispatch keys
 same tensor[{numel} + 1] & 0xFFFFFFFFFF  # dtype, device
 ndim, first, apart = tensor[{sizes} - 1], int64s(handle)[0] + 8 * {sizes}, {strides} - {sizes}
 same ndim
@@ -65,8 +65,7 @@ def _places() -> dict[str, int]:
     probe: Any = memory.as_strided((11, 13), (17, 19), 23).data
     tensor, storage = probe._cdata, probe.untyped_storage()._cdata
     known = {"sizes": 11, "strides": 17, "offset": 23, "numel": 11 * 13, "storage": storage}
-    known["keys"] = torch._C._dispatch_keys(probe).raw_repr()
-    words = _words(tensor, 24)
+    words = _words(tensor, 22)
     places = {name: words.index(word) for name, word in known.items()}
     device = ctypes.string_at(tensor + 8 * places["numel"] + 10, 3)
     if (device, words[places["sizes"] - 1]) != (_ON_THE_CPU, 2):
