@@ -249,6 +249,22 @@ def test_a_plugin_may_return_a_number_for_a_slot(engine):
     assert model.train([[np.ones(3, "float32")]] * 4)[0].tolist() == [6] * 3
 
 
+def test_a_kernel_keeps_the_sign_of_a_slot_whose_root_is_taken():
+    """Kernels spare a second moment the arithmetic on signs. These two only look like one."""
+
+    def update(xp, grad, param, state, h):
+        new = {"mean": 0.5 * state.mean + grad, "debt": state.debt + -1.0 * (grad * grad)}
+        root = xp.where(new["mean"] > 0, xp.sqrt(new["mean"]), -xp.sqrt(-new["mean"]))
+        return -h.lr * root, new
+
+    state = {"mean": Slot(), "debt": Slot()}
+    optfactory.register("rooted", Rule(update=update, options={"lr": Number(1.0)}, state=state))
+    model = Model("numpy", [np.zeros(2, "float32")], "rooted", engine="fused", state_dtype="int8")
+    model.train([[np.float32([1, -2])]] * 2)
+    slots = model.slots()["p0"]
+    np.testing.assert_allclose([slots["mean"], slots["debt"]], [[1.5, -3], [-2, -8]], 1e-4)
+
+
 class Lstm(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -32,6 +32,7 @@ class SlotSpec:
         coded: Whether `dtype` is a code, which `engines.codes` reads and writes.
         variance: Whether the code holds a mean square as a variance: see `core.variance`.
         slow: Whether the code holds a slow average, for which int8's grid must stay in place.
+        signed: Whether a value may be negative. If not, int8's same codes take less arithmetic.
     """
 
     scope: Literal["element", "block", "own", "tensor", "model"]
@@ -42,6 +43,7 @@ class SlotSpec:
     coded: bool = False
     variance: bool = False
     slow: bool = False
+    signed: bool = True
     per_layer: bool = False
 
     @property

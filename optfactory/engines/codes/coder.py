@@ -1,11 +1,12 @@
 """An update on compact state: decode it, apply the bound rule, and encode what has changed."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 from optfactory.core.bound_rule import BoundRule, Named
 from optfactory.core.program import Program, Tracer, trace
 from optfactory.core.slots import range_names
-from optfactory.core.symbols import Scope
+from optfactory.core.symbols import Scope, Symbol
 from optfactory.core.variance import MEAN, SQUARE, to_mean_square, to_variance
 from optfactory.engines.codes.codes import Bits, dither, encode, from_int8
 from optfactory.rules import Array, Namespace, Update
@@ -47,7 +48,7 @@ class Coder:
             if spec.dtype == "int8":
                 top, bottom = (stored[key] for key in range_names(name))
                 codes = self.in_rows(stored[name])
-                rows = from_int8(self.xp, self.bits, codes, top, bottom, spec.variance)
+                rows = from_int8(self.xp, self.bits, codes, top, bottom, spec.variance, spec.signed)
                 values[name] = self.shaped(rows)
         if self.bound.stores_variance:
             pair = self.exact(values[SQUARE]), self.exact(values[MEAN])
@@ -97,4 +98,22 @@ def kernel_program(bound: BoundRule, dtype: str) -> Program:
     tracer = Tracer(bound, dtype)
     operations = {name: partial(tracer.tape.record, name) for name in Bits._fields[1:]}
     bits = Bits(tracer.tape.source("lane", Scope.ELEMENT), **operations)
-    return tracer.run(Coder(tracer.xp, bits, bound, dtype).apply)
+    coder = Coder(tracer.xp, bits, bound, dtype)
+    for index, name in enumerate(bound.slots(dtype)):
+        if name in coder.specs and _is_second_moment(program, index):
+            coder.specs[name] = replace(coder.specs[name], signed=False)
+    return tracer.run(coder.apply)
+
+
+def _is_second_moment(program: Program, index: int) -> bool:
+    """Whether the rule adds only squares to this slot, and takes the root of the result."""
+
+    def adds_squares(x: Symbol) -> bool:
+        if x.op == "slot":
+            return x.scalar or x.args == (index,)
+        if x.scalar or (x.op == "mul" and x.args[0] is x.args[1]):
+            return True
+        return x.op in ("add", "mul") and all(map(adds_squares, x.operands))
+
+    new = program.slots.get(index)
+    return any(x.op == "sqrt" and x.args[0] is new and adds_squares(new) for x in program.symbols)

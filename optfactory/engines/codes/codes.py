@@ -68,7 +68,13 @@ def _grid(xp: Namespace, sign: Array) -> tuple[Array, Array]:
 
 
 def from_int8(
-    xp: Namespace, bits: Bits, codes: Array, top: Array, bottom: Array, variance: bool = False
+    xp: Namespace,
+    bits: Bits,
+    codes: Array,
+    top: Array,
+    bottom: Array,
+    variance: bool = False,
+    signed: bool = True,
 ) -> Array:
     """The values. `top` is negated in a block that holds a negative one.
 
@@ -81,11 +87,11 @@ def from_int8(
     step = (top - bottom) / steps
     # An inexact step is made a little long, so that the limit gives the largest value back exactly.
     step = xp.where(bits.binade(step) == step, step, step * (1 + 2.0**-20))
-    below = xp.abs(rank) - 1
+    below = xp.abs(rank) - 1 if signed else codes - (zero + 1)
     # No compiler can fuse a product and a sum across `where`, so all engines decode alike.
     rise = xp.where(below >= 0, below * step, -bottom)
     level = bits.smaller(bottom + rise, bits.smaller(top, _NAN_LEVEL))
-    return bits.copysign(bits.magnitude(level), rank)
+    return bits.copysign(bits.magnitude(level), rank) if signed else bits.magnitude(level)
 
 
 def _aligned(
@@ -108,11 +114,11 @@ def _aligned(
 def to_int8(
     xp: Namespace,
     bits: Bits,
+    spec: SlotSpec,
     x: Array,
     chance: Array,
     last_top: Array,
     unsteady: bool = False,
-    slow: bool = False,
 ) -> tuple[Array, Array, Array]:
     """The codes, top and bottom. With a `last_top` of 0, what `from_int8` gave is kept exactly.
 
@@ -126,19 +132,19 @@ def to_int8(
     alive = level > bits.larger(-last_top - 24 * OCTAVE, 0.0)
     floor = bits.smaller(last_top - 48 * OCTAVE, _HIGHEST_FLOOR)
     size = xp.where(alive, bits.larger(level, floor), 0.0)
-    kept = bits.copysign(size, x)
-    top, least = bits.block_max(size), bits.block_min(kept)
+    top, kept = bits.block_max(size), bits.copysign(size, x)
+    least = bits.block_min(kept) if spec.signed else top
     bottom = bits.smaller(top, bits.larger(bits.block_min(xp.where(alive, level, 2.0**31)), floor))
     steps, zero = _grid(xp, least)
     nothing = bottom / 2
-    if slow:
+    if spec.slow:
         top, bottom = _aligned(xp, bits, top, bottom, steps)
         # This grid is exact, and the dither's margins would stall a change of 1e-4 an update.
         chance = (chance - 0.5) * (1 + 2.0**-11 - 2.0**-14) + 0.5
     density = steps / bits.larger(top - bottom, 1.0)
     rise = (xp.clip(size, bottom, top) if unsteady else size) - bottom
     rank = xp.where(size <= nothing, 0.0, rise * density + (chance + 1))
-    codes = bits.code(bits.copysign(rank, kept), zero)
+    codes = bits.code(bits.copysign(rank, kept) if spec.signed else rank, zero)
     return bits.larger(codes, -128.0) if unsteady else codes, xp.where(least < 0, -top, top), bottom
 
 
@@ -157,7 +163,7 @@ def encode(
         marked, arrays = name, {name: to_bfloat16(bits, x, chance)}
     else:
         top, marked = range_names(name)
-        results = to_int8(xp, bits, x, chance, last_top, unsteady, spec.slow)
+        results = to_int8(xp, bits, spec, x, chance, last_top, unsteady)
         arrays = dict(zip((name, top, marked), results, strict=True))
     if spec.variance:
         arrays[marked] = -xp.abs(arrays[marked])

@@ -7,6 +7,7 @@ loop in each block: a processor overlaps the turns of two short loops better tha
 """
 
 import hashlib
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -184,29 +185,34 @@ class CompactPrinter(Printer):
                 *self.stores(loop),
             ]
 
-        def each_value(lines: list[str]) -> list[str]:
+        def each_value(lines: list[str], fetches: Sequence[str] = ()) -> list[str]:
             # A fixed length spares a whole block the checks and remainders of a vector loop.
             each = ["i = first + j", *lines]
             whole, last = (f"for j in range({n}):" for n in (BLOCK, "stop - first"))
             return [
                 f"first = (block + b) * {BLOCK}",
+                *fetches,
                 *nested(f"if stop - first >= {BLOCK}:", nested(whole, each)),
                 *nested("else:", nested(last, each)),
             ]
 
         totals = [(total, *_REDUCTIONS[total.op]) for total in self.extremes]
         folds = [f"{t.name} = {fold}({t.name}, {t.args[0].name})" for t, _, fold in totals]
+        # Encoding reads no memory, so the codes of a later strip are fetched meanwhile.
+        of_codes = [x for x in self.varying if x.op == "slot" and self._holds_int8(x.args[0])]
+        others = [x for x in self.varying if all(x is not code for code in of_codes)]
         update = [
-            *each_value(body(_Loop.DECODE)),
-            *self._fetches(self.varying, _AHEAD),
+            *each_value(body(_Loop.DECODE), self._fetches(others, _AHEAD)),
             *(f"{total.name} = {initial}" for total, initial, _ in totals),
             *each_value([*body(_Loop.UPDATE), *folds]),
             *(f"{self.kept(total)} = {total.name}" for total in self.extremes),
         ]
         loops = [body(_Loop.OLD_RANGES), update, body(_Loop.NEW_RANGES)]
-        loops.append(each_value(body(_Loop.ENCODE)))
+        loops.append(each_value(body(_Loop.ENCODE), self._fetches(of_codes, 2 * _STRIP * BLOCK)))
         each_block = f"for b in range(min({_STRIP}, end - block)):"
-        strip = [line for lines in loops for line in nested(each_block, lines)]
+        ranges = (i for i, spec in enumerate(self.slots) if spec.scope == "block")
+        strip = [f"prefetch(slot{i} + (block + {4 * _STRIP}) * 4, 1)" for i in ranges]
+        strip += [line for lines in loops for line in nested(each_block, lines)]
         return [
             *(f"kept_{x.name} = scratch(work(0), {self._room(x)})" for x in held),
             *nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
