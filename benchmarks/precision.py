@@ -3,58 +3,59 @@
 Usage: python benchmarks/precision.py [jax] [millions of values]
 """
 
-import statistics
 import sys
-import time
 
 import torch
+from harness import print_head, print_row, race
 
 import optfactory
 
-ROUNDS = 15
+SECONDS, SHAPE = 10, (1000, 1000)
+TORCH = "`torch.optim.AdamW(fused=True)`"
 CASES = [
-    (weights, state, "int16")
-    for weights in ("float32", "bfloat16")
-    for state in (None, "float32", "bfloat16", "int8")
+    ("float32", None),
+    ("float32", {}),
+    ("float32", {"state_dtype": "bfloat16"}),
+    ("float32", {"state_dtype": "int8"}),
+    ("bfloat16", None),
+    ("bfloat16", {}),
+    ("bfloat16", {"state_dtype": "int8"}),
+    ("bfloat16", {"state_dtype": "int8", "compensation": "int8"}),
+    ("bfloat16", {"state_dtype": "int8", "compensation": "stochastic"}),
 ]
-CASES += [("bfloat16", x, y) for x in ("float32", "int8") for y in ("int8", "stochastic")]
+"""The weights' dtype, and the keywords of `build`. None stands for the framework's own AdamW."""
 
 
-def make(weights, state, compensation, tensors):
-    """`state` None stands for PyTorch's fused AdamW, whose state has the weights' dtype."""
-    dtype = getattr(torch, weights)
-    params = [torch.nn.Parameter(torch.randn(1000, 1000).to(dtype)) for _ in range(tensors)]
-    for param in params:
-        param.grad = torch.randn(param.shape).to(dtype)
-    if state is None:
-        return torch.optim.AdamW(params, fused=True)
-    return optfactory.build(
-        "adamw", params, state_dtype=state, compensation=compensation, engine="fused"
-    )
+def label(settings):
+    return ", ".join(f"`{key}: {value}`" for key, value in settings.items()) or "optfactory"
 
 
-def bytes_per_value(optimizer):
-    size = sum(array.nbytes for state in optimizer.state.values() for array in state.values())
-    return size / sum(param.numel() for param in optimizer.state)
-
-
-def median_seconds(steps):
-    seconds = {case: [] for case in steps}
-    for _ in range(2 + ROUNDS):
-        for case, step in steps.items():
-            time.sleep(0.02)  # PyTorch's threads spin for a while after its turn.
-            started = time.perf_counter()
-            step()
-            seconds[case].append(time.perf_counter() - started)
-    return {case: statistics.median(times[2:]) for case, times in seconds.items()}
+def on_pytorch(tensors):
+    optimizers = {}
+    for weights, settings in CASES:
+        dtype = getattr(torch, weights)
+        params = [torch.randn(SHAPE).to(dtype).requires_grad_() for _ in range(tensors)]
+        for param in params:
+            param.grad = torch.randn(SHAPE).to(dtype)
+        if settings is None:
+            optimizers[weights, TORCH] = torch.optim.AdamW(params, fused=True)
+        else:
+            opt = optfactory.build("adamw", params, engine="fused", **settings)
+            optimizers[weights, label(settings)] = opt
+    times = race({case: opt.step for case, opt in optimizers.items()}, SECONDS)
+    print(f"{tensors}M values, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print_head("Weights", "Optimizer", "State, bytes a value", "Step, ms", "Speed-up over row 1")
+    for case, opt in optimizers.items():
+        size = sum(x.nbytes for state in opt.state.values() for x in state.values()) / tensors / 1e6
+        speedup = times["float32", TORCH] / times[case]
+        print_row(*case, f"{size:.3f}", f"{times[case] * 1e3:.1f}", f"{speedup:.2f}x")
 
 
 def on_jax(tensors):
     import jax
     import optax
 
-    keys = jax.random.split(jax.random.key(0), tensors)
-    grads = [jax.random.normal(key, (1000, 1000)) for key in keys]
+    grads = [jax.random.normal(key, SHAPE) for key in jax.random.split(jax.random.key(0), tensors)]
 
     def stepper(tx):
         def step(params, state, grads):
@@ -70,31 +71,14 @@ def on_jax(tensors):
         return take
 
     steps = {"`optax.adamw`": stepper(optax.adamw(1e-3))}
-    for state in ("float32", "bfloat16", "int8"):
-        tx = optfactory.build("adamw", grads, state_dtype=state)
-        steps[f"`state_dtype: {state}`"] = stepper(tx)
-    medians = median_seconds(steps)
-    print(f"{tensors}M float32 values, jax {jax.__version__} on {jax.default_backend()}\n")
-    print("| Optimizer | Step, ms | Against our float32 |")
-    print("|---|---|---|")
-    for label, median in medians.items():
-        print(
-            f"| {label} | {median * 1e3:.1f} | {median / medians['`state_dtype: float32`']:.2f}x |"
-        )
-
-
-def on_pytorch(tensors):
-    optimizers = {case: make(*case, tensors) for case in CASES}
-    medians = median_seconds({case: optimizer.step for case, optimizer in optimizers.items()})
-    print(f"{tensors}M values, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| Weights | Optimizer | State, bytes a value | Step, ms | Against our float32 |")
-    print("|---|---|---|---|---|")
-    for (weights, state, compensation), median in medians.items():
-        label = f"`state_dtype: {state}`" if state else "`torch.optim.AdamW(fused=True)`"
-        label += "" if compensation == "int16" else f", `compensation: {compensation}`"
-        size = bytes_per_value(optimizers[weights, state, compensation])
-        ratio = median / medians["float32", "float32", "int16"]
-        print(f"| {weights} | {label} | {size:.3f} | {median * 1e3:.1f} | {ratio:.2f}x |")
+    for weights, settings in CASES:
+        if weights == "float32" and settings is not None:
+            steps[label(settings)] = stepper(optfactory.build("adamw", grads, **settings))
+    times = race(steps, SECONDS)
+    print(f"{tensors}M float32 values, jax {jax.__version__} on {jax.default_backend()}")
+    print_head("Optimizer", "Step, ms", "Speed-up over row 1")
+    for name, seconds in times.items():
+        print_row(name, f"{seconds * 1e3:.1f}", f"{times['`optax.adamw`'] / seconds:.2f}x")
 
 
 if __name__ == "__main__":
