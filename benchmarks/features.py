@@ -1,18 +1,19 @@
 """What each feature costs, on two models that no other benchmark uses.
 
-python benchmarks/features.py [features rules housekeeping commands]
+python benchmarks/features.py [features rules housekeeping starts]
 """
 
 import copy
-import statistics
+import io
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from harness import print_head, print_row, race
 from torch import nn
@@ -27,19 +28,25 @@ MODELS = {
 }
 COSINE = {"name": "cosine", "warmup_steps": 10, "total_steps": 10**7}
 FEATURES = {
+    "AdamW alone": {},
     "schedule": {"schedule": COSINE},
     "groups and a schedule": {
         "schedule": COSINE,
         "groups": [{"match": f"*{i}*", "lr_scale": 0.9**i, "optional": True} for i in range(6)]
         + [{"max_ndim": 1, "weight_decay": 0}],
     },
-    "clip by norm": {"clip": 1.0},
-    "clip by value": {"clip": {"value": 1.0}},
-    "clip each tensor": {"clip": {"tensor_norm": 1.0}},
     "skip non-finite": {"nonfinite": "skip"},
+    "clip by norm": {"clip": 1.0},
+    "adaptive clipping": {"clip": {"adaptive": 0.01}},
     "accumulate, per window of 2": {"accumulate": 2},
     "bfloat16 state": {"state_dtype": "bfloat16"},
     "int8 state": {"state_dtype": "int8"},
+    "int8 state for matrices": {"groups": [{"min_ndim": 2, "state_dtype": "int8"}]},
+    "EMA": {"wrap": ["ema"]},
+    "Lookahead": {"wrap": ["lookahead"]},
+    "cautious": {"wrap": ["cautious"]},
+    "Schedule-Free AdamW": {"optimizer": "schedule_free_adamw"},
+    "Prodigy": {"optimizer": "prodigy"},
 }
 
 
@@ -50,14 +57,14 @@ def with_gradients(make):
     return model
 
 
-def stepper(backend, spec, model, **keywords):
+def stepper(backend, spec, model):
     """A function that takes one whole update."""
     arrays = {name: p.detach().numpy() for name, p in model.named_parameters()}
     grads = {name: p.grad.numpy() for name, p in model.named_parameters()}
     if backend == "pytorch":
-        step = of.build(spec, model, **keywords).step
+        step = of.build(spec, model).step
     elif backend == "numpy":
-        step = partial(of.build(spec, arrays, **keywords).step, grads)
+        step = partial(of.build(spec, arrays).step, grads)
     else:
         chainer = of.backends.chainer and sys.modules["chainer"]
         link = chainer.Link()
@@ -65,33 +72,35 @@ def stepper(backend, spec, model, **keywords):
             for name, array in arrays.items():
                 setattr(link, name.replace(".", "_"), chainer.Parameter(array))
                 getattr(link, name.replace(".", "_")).grad = grads[name]
-        step = of.build(spec, link, **keywords).update
+        step = of.build(spec, link).update
     return (lambda: (step(), step())) if "accumulate" in spec else step
 
 
 def features():
-    for name, make in MODELS.items():
-        model, columns = with_gradients(make), []
-        for backend in ("pytorch", "chainer", "numpy"):
-            specs = {"AdamW alone": {}, **FEATURES}
-            steps = {
-                k: stepper(backend, {"optimizer": "adamw"} | v, model) for k, v in specs.items()
-            }
-            for convention in ("chainer", "optax", "keras", "mlx"):
-                steps[f"convention {convention}"] = stepper(
-                    backend, "adamw", model, convention=convention
-                )
-            columns.append(race(steps, 2))
-        print_head(f"{name}: ms per update", "pytorch", "chainer", "numpy")
-        for feature in columns[0]:
-            print_row(feature, *[f"{column[feature] * 1e3:.3g}" for column in columns])
+    small, large = (with_gradients(make) for make in MODELS.values())
+    columns = {
+        "PyTorch, GRU of 0.1M": ("pytorch", small),
+        "Chainer, GRU": ("chainer", small),
+        "NumPy, GRU": ("numpy", small),
+        "PyTorch, decoder of 14M": ("pytorch", large),
+    }
+    times = []
+    for backend, model in columns.values():
+        steps = {}
+        for name, keys in FEATURES.items():
+            with suppress(of.OptFactoryError):  # So that an earlier release can be timed.
+                steps[name] = stepper(backend, {"optimizer": "adamw"} | keys, model)
+        times.append(race(steps, 2))
+    print_head("ms per update", *columns)
+    for name in times[0]:
+        print_row(name, *[f"{column[name] * 1e3:.2g}" for column in times])
 
 
 def rules():
-    """The array engine is what runs on a GPU by default, and without Numba."""
+    """The array engine is what runs without Numba."""
     print_head("times faster than `foreach`: fused, array", *MODELS)
     models = [with_gradients(make) for make in MODELS.values()]
-    for name in "SGD Adam AdamW Adadelta Adagrad RMSprop Adamax NAdam RAdam".split():
+    for name in ("SGD", "AdamW", "Adadelta"):
         row, options = [], {"lr": 1e-6} | ({"momentum": 0.9} if name == "SGD" else {})
         for model in models:
             steps = {e: of.build(name, model, engine=e, **options).step for e in ("fused", "array")}
@@ -114,14 +123,18 @@ def housekeeping():
         def jobs(build):
             (opt := build()).step()
             saved = copy.deepcopy(opt.state_dict())
-            scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9999)
+            torch.save(saved, file := io.BytesIO())
+
+            def resume():
+                file.seek(0)
+                opt.load_state_dict(torch.load(file))
+
             return {
                 "build and first step": lambda: build().step(),
-                "step with a torch scheduler": lambda: (opt.step(), scheduler.step()),
-                "state_dict": opt.state_dict,
-                "load_state_dict": lambda: opt.load_state_dict(saved),
-                "zero_grad in place": partial(opt.zero_grad, False),
-                "zero_grad": opt.zero_grad,
+                "`state_dict`": opt.state_dict,
+                "`state_dict` and `torch.save`": lambda: torch.save(opt.state_dict(), io.BytesIO()),
+                "`load_state_dict`": lambda: opt.load_state_dict(saved),
+                "`torch.load` and `load_state_dict`": resume,
             }
 
         ours, peer = map(jobs, makers)
@@ -132,49 +145,49 @@ def housekeeping():
         print_row(job, *cells)
 
 
-CONFIGS = {
-    "recipe": "optimizer: {name: adamw, lr: 1e-3}\nschedule: {name: cosine, total_steps: 1000}\n",
-    "espnet1": "opt: adadelta\neps-decay: 0.01\n",
-    "espnet2": "optim: adam\noptim_conf: {lr: 0.002}\nscheduler: warmuplr\n",
-    "huggingface": "learning_rate: 2e-5\nlr_scheduler_type: cosine\nmax_steps: 1000\n",
-    "deepspeed": "train_batch_size: 8\noptimizer: {type: Adam, params: {lr: 0.001}}\n"
-    "gradient_accumulation_steps: 1\n",
-    "timm": "opt: sgd\nlr: 0.1\nsched: cosine\nepochs: 10\n",
-    "keras": "class_name: Adam\nconfig: {learning_rate: 0.001}\n",
-    "hydra": "optimizer: {_target_: torch.optim.Adam, lr: 0.001}\n",
-    "lightning": "optimizer: {class_path: torch.optim.Adam, init_args: {lr: 0.001}}\n",
-    "torchtune": "optimizer: {_component_: torch.optim.AdamW, lr: 0.001}\n",
-}
+PROGRAM = """
+import time, torch
+(param := torch.zeros(8, requires_grad=True)).grad = torch.ones(8)
+for line in {lines}:
+    start = time.perf_counter()
+    exec(line)
+    print(time.perf_counter() - start)
+"""
+PROGRAMS = (
+    ["import optfactory as of", "opt = of.build('adamw', [param])", "opt.step()"],
+    ["from optfactory import optim", "opt = optim.AdamW([param])"],
+    ["opt = torch.optim.AdamW([param])"],
+)
+COMMANDS = (
+    *("--help", "list", "describe adam", "schema", "explain recipe.yaml", "convert espnet2.yaml"),
+    *("check cosine --backend numpy", "plugins", "plugins --load"),
+)
 
 
-def commands():
+def starts():
+    """Each is the best of three new processes, so bytecode and kernels are cached."""
+    env = {k: x for k, x in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryDirectory() as folder:
-        print_head("load_recipe, ms", "short file", "with 1,000 keys of the model's")
-        rng = np.random.default_rng(0)
-        filler = "model:\n" + "".join(f"  key{i}: {rng.random()}\n" for i in range(1000))
-        for name, text in CONFIGS.items():
-            files = {Path(folder, f"{name}.yaml"): text}
-            if name != "recipe":
-                files[Path(folder, f"{name}-long.yaml")] = text + filler
-            for path, content in files.items():
-                path.write_text(content)
-            lengths = {"total_steps": 1000, "steps_per_epoch": 100}
-            times = race({path: partial(of.load_recipe, path, **lengths) for path in files}, 0.2)
-            print_row(name, *[f"{seconds * 1e3:.3g}" for seconds in times.values()])
+
+        def python(*arguments):
+            started, command = time.perf_counter(), [sys.executable, *arguments]
+            done = subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+            return time.perf_counter() - started, done.stdout
+
+        print_head("After `import torch`, in turn", "seconds")
+        for lines in PROGRAMS:
+            with suppress(subprocess.CalledProcessError):  # An earlier release has no `optim`.
+                runs = [python("-c", PROGRAM.format(lines=lines))[1].split() for _ in range(3)]
+                for line, *times in zip(lines, *runs, strict=True):
+                    print_row(f"`{line}`", f"{min(map(float, times)):.3f}")
+        Path(folder, "recipe.yaml").write_text(f"optimizer: adamw\nschedule: {COSINE}")
+        Path(folder, "espnet2.yaml").write_text("optim: adam\nscheduler: warmuplr")
         print_head("optfactory ...", "seconds")
-        for command in (
-            *("--help", "list", "describe adam", "plugins", "schema"),
-            *("explain recipe.yaml", "convert espnet2.yaml"),
-        ):
-            times = []
-            for _ in range(3):
-                started = time.perf_counter()
-                program = [sys.executable, "-m", "optfactory", *command.split()]
-                subprocess.run(program, cwd=folder, check=True, capture_output=True)
-                times.append(time.perf_counter() - started)
-            print_row(f"`{command}`", f"{statistics.median(times):.2f}")
+        for command in COMMANDS:
+            seconds = min(python("-m", "optfactory", *command.split())[0] for _ in range(3))
+            print_row(f"`{command}`", f"{seconds:.2f}")
 
 
 if __name__ == "__main__":
-    for section in sys.argv[1:] or ["features", "rules", "housekeeping", "commands"]:
+    for section in sys.argv[1:] or ["features", "rules", "housekeeping", "starts"]:
         globals()[section]()
