@@ -102,6 +102,7 @@ class PackCall:
         grad, state = self._turned(grad, self._info.to_canonical), self.state | self._scalars.slots
         # The executor has started these.
         state |= {started_name(name): 1.0 for name, x in self._bucket.slots.items() if x.weights}
+        self._arrays.trace.transposed_shape = grad.shape if grad.axes == (1, 0) else None
         if self._pack.packed:
             xp = xp.with_functions(positions=self._packed_positions)
         try:

@@ -319,9 +319,8 @@ class FunctionalExecutor(StateArrays):
             for pack in bucket.packs:
                 call = PackCall(self, bucket, scalars, pack, self._params)
                 joined = self.trace.array(call.eval_weights(self._rule_xp), bucket.dtype)
-                for position, own in zip(
-                    pack.positions, pack.split(self.functions, joined), strict=True
-                ):
+                parts = pack.split(self.functions, joined, self.offset)
+                for position, own in zip(pack.positions, parts, strict=True):
                     weights[position] = own
         return weights
 

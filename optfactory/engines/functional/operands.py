@@ -110,6 +110,8 @@ class Trace:
     least_square: Array = 0.0
     pick: Pick | None = None
     """That of the tensor which a rule is working on."""
+    transposed_shape: tuple[int, ...] | None = None
+    """Its shape, if it is a matrix that is stored transposed. So is a product of that shape."""
 
     def __init__(self, functions: ArrayFunctions, wide: str) -> None:
         self.functions, self.wide, self.working = functions, wide, wide
@@ -222,8 +224,10 @@ class Trace:
         return Operand(self, self.functions.reshape(self._laid_out(x, None), shape), x.pick)
 
     def matmul(self, a: Operand, b: Operand) -> Operand:
-        if a.axes == b.axes == (1, 0):
-            return Operand(self, self.functions.matmul(b.array, a.array), a.pick, a.axes)
+        like_param = a.ndim == b.ndim == 2 and (a.shape[0], b.shape[1]) == self.transposed_shape
+        if like_param or a.axes == b.axes == (1, 0):
+            product = self.functions.matmul(self._laid_out(b, (1, 0)), self._laid_out(a, (1, 0)))
+            return Operand(self, product, a.pick, (1, 0))
         product = self.functions.matmul(self._laid_out(a, None), self._laid_out(b, None))
         return Operand(self, product, a.pick)
 
