@@ -47,11 +47,15 @@ def table(title, models, stepper, peers, unmatched, only=""):
         (step := stepper(model, make))()
         return step, time.perf_counter() - start
 
+    def twice(step):  # Under `accumulate`, only every other step updates.
+        return lambda: (step(), step())
+
     def ours(name):
         return partial(of.build, RECIPES[name])
 
     for make in (ours("AdamW"), peers["AdamW"]):  # The framework's start-up counts for neither.
-        started(next(iter(models.values()))[:2], make)
+        for model in models.values():
+            started(model, make)
     columns = [cell for model in models for cell in (f"{model}, ms", "Ratio")]
     print_head(title, "Peer", *columns, "First step, s", "Ratio")
     theirs = {}
@@ -63,9 +67,7 @@ def table(title, models, stepper, peers, unmatched, only=""):
                 if (peer, label) not in theirs:
                     theirs[peer, label] = started(model, peers[peer])
                 other, other_first = theirs[peer, label]
-                mine, native = race(
-                    {0: lambda f=own: (f(), f()), 1: lambda f=other: (f(), f())}, 0.4
-                ).values()
+                mine, native = race({0: twice(own), 1: twice(other)}, 0.4).values()
                 cells += [f"{mine / 2 * 1e3:.3g}", f"{mine / native:.2f}"]
         except of.OptFactoryError:  # So that an earlier release can be timed.
             continue
@@ -159,7 +161,7 @@ def on_keras(only):
         layers = [keras.layers.Dense(width, "tanh") for width in widths]
         model = keras.Sequential([keras.Input(widths[:1]), *layers])
         model.compile(make(model), "mse")
-        x = np.random.default_rng(0).standard_normal((8 * 10, widths[0]), "f4")
+        x = np.random.default_rng(0).standard_normal((8 * 50, widths[0]), "f4")
         return partial(model.fit, x, x, batch_size=8, shuffle=False, verbose=0)
 
     peers = {
@@ -171,9 +173,14 @@ def on_keras(only):
         "Muon": optimizers.Muon,
     }
     makers = {name: lambda _, make=make: make() for name, make in peers.items()}
-    models = {"16 layers of 32": [32] * 16, "4 layers of 384": [384] * 4}
+    models = {"16 layers of 32": [32] * 16, "4 layers of 256": [256] * 4}
     table(
-        "Keras, fit on 10 batches", models, stepper, makers, ["EMA", "Prodigy", "int8 state"], only
+        "Keras, an epoch of 50 batches",
+        models,
+        stepper,
+        makers,
+        ["EMA", "Prodigy", "int8 state"],
+        only,
     )
 
 
