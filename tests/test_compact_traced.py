@@ -140,6 +140,17 @@ def test_a_step_on_the_cpu_needs_few_temporaries(recipe, bytes_per_value):
     assert compiled.memory_analysis().temp_size_in_bytes < bytes_per_value * 2048**2
 
 
+def test_an_explicit_mesh_of_one_device():
+    """It refuses the reshaping that speeds up sums and int8 state on a CPU."""
+    recipe = {"optimizer": "adam", "clip": 1.0, "state_dtype": "int8"}
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        params = jax.device_put(np.ones((130, 256), "float32"), jax.P(None, "x"))
+        tx = of.build(recipe, params)
+        updates, _ = tx.update(params, tx.init(params), params)
+    np.testing.assert_allclose(updates, -1e-3, rtol=1e-4)
+
+
 def test_blocks_of_equal_or_cancelling_values_stay_close():
     """A compiler can round a value in two ways, which must not put it outside its block's range."""
     rng, recipe = np.random.default_rng(0), {"optimizer": "adam", "state_dtype": "int8"}

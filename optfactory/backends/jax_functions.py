@@ -63,8 +63,9 @@ def _is_accelerated() -> bool:
     return bool(getattr(device, "platform", device) != "cpu")
 
 
-def _is_on_one_cpu() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
+def _is_traced_for_one_cpu(x: jax.Array) -> bool:
+    """Then reshaping `x` is free, since it has no shards, and a loop is compiled only once."""
+    return _shares_kernels(x) and jax.device_count() == 1 and jax.typeof(x).sharding.mesh.empty
 
 
 def has_sharded_type(x: Any) -> bool:
@@ -87,13 +88,17 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return (jnp.reshape if -1 in shape else jax.lax.reshape)(_whole(x), shape)
 
 
+def _plus(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a - (-b)
+
+
 def _sum(x: jax.Array, **keywords: Any) -> jax.Array:
     """On a CPU, XLA stores all of a sum's terms first, unless they are plain products.
 
     It does compute them inside a short reduction that it does not recognize as a sum.
     """
-    if not keywords and x.size > SMALL and x.size % 8 == 0 and _is_on_one_cpu():
-        x = jax.lax.reduce(x.reshape(-1, 8), x.dtype.type(0), lambda a, b: a - (-b), [1])
+    if not keywords and x.size > SMALL and x.size % 8 == 0 and _is_traced_for_one_cpu(x):
+        x = jax.lax.reduce(x.reshape(-1, 8), x.dtype.type(0), _plus, [1])
     return jnp.sum(x, **keywords)
 
 
@@ -121,7 +126,7 @@ FUNCTIONS = ArrayFunctions(
     matmul=lambda a, b: _whole(a) @ _whole(b),
     reshape=_reshape,
     computed_once=_computed_once,
-    prefers_loops=_is_on_one_cpu,
+    prefers_loops=_is_traced_for_one_cpu,
     map=jax.lax.map,
     offsets=_offsets,
     variables=_variables,

@@ -217,7 +217,8 @@ class FunctionalExecutor(StateArrays):
             moves = both(when, self._has_grad[bucket.key])
             scalars.numbers["_moves"] = both(moves, in_range)
             for pack in self._with_gradients(bucket):
-                is_chunked = self.functions.prefers_loops() and may_chunk(bucket, pack)
+                grad = self._grads[pack.key].array
+                is_chunked = may_chunk(bucket, pack) and self.functions.prefers_loops(grad)
                 update = self._update_in_chunks if is_chunked else self._update_pack
                 increment, changes[pack.key] = update(bucket, scalars, pack, scale, moves)
                 parts = pack.split(self.functions, increment, self.offset)

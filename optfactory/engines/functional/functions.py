@@ -60,7 +60,7 @@ class ArrayFunctions:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
         return False
 
-    def prefers_loops(self) -> bool:
+    def prefers_loops(self, grad: Array) -> bool:
         """Whether `chunks.py` pays. It needs a function `map`, like `jax.lax.map`."""
         return False
 
