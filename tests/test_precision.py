@@ -265,6 +265,23 @@ def test_a_kernel_keeps_the_sign_of_a_slot_whose_root_is_taken():
     np.testing.assert_allclose([slots["mean"], slots["debt"]], [[1.5, -3], [-2, -8]], 1e-4)
 
 
+@pytest.mark.parametrize("compensation", ["int16", "stochastic"])
+def test_truths_and_integers_pass_between_a_kernels_loops(compensation):
+    """The moment depends on the weight's bits, and both on a test of the old moment."""
+
+    def update(xp, grad, param, state, h):
+        is_up = state.mean > 0
+        mean = xp.where(is_up & (grad > 0), state.mean + param, grad)
+        return xp.where(is_up & (param > 0), -h.lr * mean, 0.0), {"mean": mean}
+
+    rule = Rule(update=update, options={"lr": Number(2.0**-6)}, state={"mean": Slot()})
+    optfactory.register(name := f"testing_{compensation}", rule)
+    weights, options = [np.full(2, 4, "bfloat16")], {"compensation": compensation}
+    model = Model("numpy", weights, name, engine="fused", state_dtype="int8", **options)
+    found = model.train([[np.array([4, -4], "bfloat16")]] * 2)
+    assert found[0].tolist() == [3.875, 4] and model.slots()["p0"]["mean"].tolist() == [8, -4]
+
+
 class Lstm(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -7,6 +7,8 @@ from typing import Any
 from optfactory.core.symbols import Scope, Symbol, Tape
 
 INTEGER_INFIX = {"int_add": "+", "int_mul": "*", "int_and": "&", "int_xor": "^", "int_shift": ">>"}
+INTEGER_OPS = {*INTEGER_INFIX, "int", "int_clip", "int_of", "bits_of", "position"}
+"""The operations that give an int32."""
 
 
 def _operator(op: str) -> Callable[..., "Integer"]:

@@ -3,7 +3,8 @@
 int8 codes need their block's range first. So a strip of blocks is walked twice, while it is in the
 cache: once to update it and measure the new state, and once to encode that. The arithmetic on
 ranges has loops of its own, over the strip, so that it runs in vectors too. Decoding has its own
-loop in each block: a processor overlaps the turns of two short loops better than of a long one.
+loop in each block, and so have the moments of 16-bit weights, whose rounding is long: a processor
+overlaps the turns of two short loops better than of a long one.
 """
 
 import hashlib
@@ -12,8 +13,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from optfactory.core.slots import BLOCK
-from optfactory.core.symbols import Symbol
+from optfactory.core.integers import INTEGER_OPS
+from optfactory.core.slots import BLOCK, SIXTEEN_BIT
+from optfactory.core.symbols import TESTS, Symbol
 from optfactory.engines.codes import codes
 from optfactory.engines.in_place.cpu.source import Printer, nested
 
@@ -48,10 +50,15 @@ def _operands(symbol: Symbol) -> list[Symbol]:
     return [operand for operand in symbol.operands if not operand.scalar]
 
 
+def _kind(symbol: Symbol) -> str:
+    """The type in which a symbol waits for a later loop."""
+    return "int32" if symbol.op in INTEGER_OPS else "work"
+
+
 class _Loop(IntEnum):
     """A kernel's loops, in the order that they run."""
 
-    LANES, OLD_RANGES, DECODE, UPDATE, NEW_RANGES, ENCODE = range(6)
+    LANES, OLD_RANGES, DECODE, MOMENTS, UPDATE, NEW_RANGES, ENCODE = range(7)
 
 
 _PER_BLOCK = {_Loop.OLD_RANGES, _Loop.NEW_RANGES}
@@ -72,6 +79,10 @@ class CompactPrinter(Printer):
         self.loops: dict[str, _Loop] = {}
         for symbol in self.varying:
             self.loops[symbol.name] = self._first_loop(symbol)
+        self._measuring = _Loop.MOMENTS if self.dtype in SIXTEEN_BIT else _Loop.UPDATE
+        for symbol in self.program.needed_for(self.extremes):
+            if self.loops.get(symbol.name) == _Loop.UPDATE:
+                self.loops[symbol.name] = self._measuring
 
     def _first_loop(self, symbol: Symbol) -> _Loop:
         if symbol.op == "lane":
@@ -154,7 +165,7 @@ class CompactPrinter(Printer):
         used = {
             arg.name
             for symbol in self.varying
-            if (_Loop.UPDATE if symbol.op in _REDUCTIONS else self.loops[symbol.name]) == loop
+            if (self._measuring if symbol.op in _REDUCTIONS else self.loops[symbol.name]) == loop
             for arg in _operands(symbol)
         }
         used |= {self.program.slots[index].name for index in self.stored_in(loop)}
@@ -179,7 +190,10 @@ class CompactPrinter(Printer):
         def body(loop: _Loop) -> list[str]:
             own = [symbol for symbol in self.varying if self.loops[symbol.name] == loop]
             return [
-                *(f"{symbol.name} = {self.kept(symbol)}" for symbol in self.inputs(loop)),
+                *(
+                    f"{x.name} = {self.kept(x)}{' != 0' if x.op in TESTS else ''}"
+                    for x in self.inputs(loop)
+                ),
                 *map(self.assign, own),
                 *(f"{self.kept(s)} = {s.name}" for s in own if s.name in passed),
                 *self.stores(loop),
@@ -204,8 +218,9 @@ class CompactPrinter(Printer):
         update = [
             *each_value(body(_Loop.DECODE), self._fetches(others, _AHEAD)),
             *(f"{total.name} = {initial}" for total, initial, _ in totals),
-            *each_value([*body(_Loop.UPDATE), *folds]),
+            *each_value([*body(self._measuring), *folds]),
             *(f"{self.kept(total)} = {total.name}" for total in self.extremes),
+            *(each_value(body(_Loop.UPDATE)) if self._measuring == _Loop.MOMENTS else ()),
         ]
         loops = [body(_Loop.OLD_RANGES), update, body(_Loop.NEW_RANGES)]
         loops.append(each_value(body(_Loop.ENCODE), self._fetches(of_codes, 2 * _STRIP * BLOCK)))
@@ -214,7 +229,7 @@ class CompactPrinter(Printer):
         strip = [f"prefetch(slot{i} + (block + {4 * _STRIP}) * 4, 1)" for i in ranges]
         strip += [line for lines in loops for line in nested(each_block, lines)]
         return [
-            *(f"kept_{x.name} = scratch(work(0), {self._room(x)})" for x in held),
+            *(f"kept_{x.name} = scratch({_kind(x)}(0), {self._room(x)})" for x in held),
             *nested(f"for j in range({BLOCK}):", ["i = j", *body(_Loop.LANES)]),
             f"end = (stop + {BLOCK - 1}) // {BLOCK}",
             *nested(f"for block in range(start // {BLOCK}, end, {_STRIP}):", strip),
