@@ -169,9 +169,9 @@ def starts():
     env = {k: x for k, x in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryDirectory() as folder:
 
-        def python(*arguments):
+        def python(*arguments, check=True):
             started, command = time.perf_counter(), [sys.executable, *arguments]
-            done = subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+            done = subprocess.run(command, cwd=folder, env=env, check=check, capture_output=True)
             return time.perf_counter() - started, done.stdout
 
         print_head("After `import torch`, in turn", "seconds")
@@ -184,7 +184,11 @@ def starts():
         Path(folder, "espnet2.yaml").write_text("optim: adam\nscheduler: warmuplr")
         print_head("optfactory ...", "seconds")
         for command in COMMANDS:
-            seconds = min(python("-m", "optfactory", *command.split())[0] for _ in range(3))
+            # `plugins` exits with 1 if an installed plugin has a fault.
+            run = partial(
+                python, "-m", "optfactory", *command.split(), check="plugins" not in command
+            )
+            seconds = min(run()[0] for _ in range(3))
             print_row(f"`{command}`", f"{seconds:.2f}")
 
 

@@ -25,7 +25,7 @@ class ArrayFunctions:
 
     flushes_denormals = False
     gates_slots = False
-    """Whether `gating.py` pays. It leaves dead operations, which only a compiler drops."""
+    """Whether `gating.py` pays. It leaves dead operations, which an eager framework would run."""
 
     def __init__(self, module: Any, **overrides: Any) -> None:
         self._module = module

@@ -1,8 +1,8 @@
 """Let an update that may be skipped write its slots in place.
 
 A slot is then stored as `where(moves, new, old)`. If the increment reads `new`, XLA computes that
-again from `old`, and so copies every slot before it overwrites it. The increment counts only where
-`moves` holds, so it may as well read what is stored.
+again from `old`, and so copies every slot before it overwrites it. MLX splits the update into more
+kernels. The increment counts only where `moves` holds, so it may as well read what is stored.
 """
 
 from collections.abc import Mapping

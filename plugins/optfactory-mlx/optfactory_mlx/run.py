@@ -67,6 +67,7 @@ _FUNCTIONS = ArrayFunctions(
         eigh=partial(mx.linalg.eigh, stream=_CPU), qr=partial(mx.linalg.qr, stream=_CPU), svd=_svd
     ),
 )
+_FUNCTIONS.gates_slots = True
 
 
 class MlxRun(TracedRun):
