@@ -231,10 +231,13 @@ class FunctionalExecutor(StateArrays):
     ) -> Update:
         """Store a pack's arrays. Return its increment's array, and the slots as the rule gave."""
         call, run = self._call(bucket, scalars, pack, scale)
+        gates = self.functions.gates_slots and moves is not True and bucket.bound.rule.fusable
+        self.trace.records = gates
         increment, changed = run(self._pass(bucket).xp)
+        self.trace.records = False
         weights_move = scalars.numbers["_moves"]
         whens = {COMPENSATION: weights_move}  # It is part of the weight.
-        if self.functions.gates_slots and moves is not True and bucket.bound.rule.fusable:
+        if gates:
             increment, changed, names = gated(moves, increment, changed, call.uncoded)
             whens |= dict.fromkeys(names, True)
         for name, x in call.stored(changed).items():

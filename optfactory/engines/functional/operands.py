@@ -52,7 +52,7 @@ class Operand:
     ) -> None:
         self.trace, self.array, self.pick, self.axes = trace, array, pick, axes
         self.dtype = bare_name(array.dtype)
-        self.made_by = made_by
+        self.made_by = made_by if trace.records else ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,6 +108,8 @@ class Trace:
     """
 
     least_square: Array = 0.0
+    records = False
+    """Whether operands note what they are `made_by`, which keeps every temporary alive."""
     pick: Pick | None = None
     """That of the tensor which a rule is working on."""
     transposed_shape: tuple[int, ...] | None = None
