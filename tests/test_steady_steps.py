@@ -22,6 +22,7 @@ SCHEDULES = {
     "multi_step": {"milestones": [5, 270], "gamma": 0.3},
     "noam": {"warmup_steps": 40, "model_size": 96},
     "one_cycle": {},
+    "plateau": {"warmup_steps": 30},
     "polynomial": {"power": 0.5},
     "sequence": {"phases": [{"name": "linear", "steps": 30}, {"name": "polynomial", "power": 2}]},
     "step": {"step_size": 7, "gamma": 0.9},
@@ -39,14 +40,14 @@ def test_values_computed_ahead_have_the_same_bits(name, clock):
     )
     for first in 0, 10**7, 2**31:
         expected = [recipe.lr_at(t) for t in range(first, first + 500)]
-        found = values_ahead(recipe.schedules["lr"], first, 500, 0.3)
+        found = values_ahead(recipe.schedules["lr"], first, 500, 0.3, {})
         assert np.array(found).tobytes() == np.array(expected).tobytes()
 
 
-def test_that_covers_each_built_in_schedule_without_state():
+def test_that_covers_each_built_in_schedule():
     found = {name: registry.find("schedules", name, object) for name in registry.names("schedules")}
     own = {k for k, x in found.items() if x.value.__module__.startswith("optfactory.recipe")}
-    assert own - {"plateau"} == SCHEDULES.keys()
+    assert own == SCHEDULES.keys()
 
 
 def on_torch(recipe):
@@ -85,6 +86,29 @@ def test_each_group_gets_each_rate_of_a_long_schedule(make):
         step()
         total -= recipe.lr_at(t)
         assert [x.item() for x in params] == [total, total / 4]
+
+
+def test_a_metric_outdates_the_values_computed_ahead():
+    param = np.zeros(1)
+    plateau = {"name": "plateau", "patience": 0, "factor": 0.5}
+    opt = of.build({"optimizer": {"name": "sgd", "lr": 1.0}, "schedule": plateau}, {"w": param})
+    for _ in range(3):
+        for _ in range(100):
+            opt.step({"w": np.ones(1)})
+        of.report_metric(opt, 1.0)
+    assert param.item() == -250
+
+
+def test_a_copied_group_has_its_own_rate():
+    params = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    opt = of.optim.SGD(params, lr=1.0)
+    (first,) = opt.param_groups
+    opt.param_groups[:] = first | {"params": params[:1]}, first | {"params": params[1:], "lr": 2.0}
+    for _ in range(3):
+        for param in params:
+            param.grad = torch.ones(1)
+        opt.step()
+    assert [param.item() for param in params] == [-3, -6]
 
 
 def test_values_that_change_in_place_are_read_on_each_step():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from optfactory.backends.declaration import Run, Snapshot
 from optfactory.backends.eager_snapshots import add_states, saved_extras, saved_slots
@@ -15,7 +15,7 @@ from optfactory.backends.eager_weights import EagerWeights
 from optfactory.backends.evaluation import Weights
 from optfactory.core.bound_rule import ACCUMULATION
 from optfactory.core.hyperparameters import Settings
-from optfactory.core.progress import after_metric, scheduled
+from optfactory.core.progress import after_metric, schedule_state, scheduled
 from optfactory.core.report import StepReport, needs_grad_norm, notify, report_skips
 from optfactory.core.slots import COMPENSATION, is_range, slot_names
 from optfactory.engines.in_place.dispatch import Dispatcher
@@ -35,7 +35,10 @@ from optfactory.rules import Array
 from optfactory.rules.namespace import NUMBERS
 
 UPDATES_AHEAD = 256
-"""For how many updates at once the built-in schedules are computed."""
+"""For how many updates at once the built-in schedules are computed, at most."""
+
+_ScheduledValues: TypeAlias = tuple[dict[str, Any] | None, dict[int, dict[str, float]]]
+"""The entries of the progress that the schedules' values depend on, and those values by update."""
 
 
 class EagerRun(Run):
@@ -60,7 +63,7 @@ class EagerRun(Run):
 
     def _start_engines(self) -> None:
         self.executor = self.host_executor()
-        self._last_scheduled: tuple[object, dict[int, dict[str, float]]] = None, {}
+        self._last_scheduled: _ScheduledValues = None, {}
         self.lock = threading.RLock()
         self.places: dict[Any, Any] = {}
         """Where `Slots` last found each parameter."""
@@ -148,9 +151,11 @@ class EagerRun(Run):
     def scheduled(self) -> dict[str, float]:
         """The schedules' values for the next update."""
         progress, (basis, known) = self.progress, self._last_scheduled
-        values = known.get(progress["updates"])
-        if values is None or (basis and basis != progress):
-            self._last_scheduled = _, known = _coming_values(self.recipe, progress)
+        if basis and not basis.items() <= progress.items():
+            known = {}
+        if (values := known.get(progress["updates"])) is None:
+            count = min(2 * len(known), UPDATES_AHEAD) or 1  # A metric may soon outdate them.
+            self._last_scheduled = _, known = _coming_values(self.recipe, progress, count)
             return known[int(progress["updates"])]
         return values
 
@@ -343,19 +348,22 @@ class EagerRun(Run):
         self.write_scheduled(self.scheduled())
 
 
-def _coming_values(
-    recipe: Recipe, progress: Mapping[str, Any]
-) -> tuple[object, dict[int, dict[str, float]]]:
-    """The progress that the schedules' values depend on, if more than the update, and those."""
+def _coming_values(recipe: Recipe, progress: Mapping[str, Any], count: int) -> _ScheduledValues:
+    """Any schedule but a built-in one may read more than its arguments, and so is not run ahead."""
     schedules, first = recipe.all_schedules, int(progress["updates"])
-    if not all(x.spec.is_built_in and not x.spec.schedule.state for x in schedules.values()):
+    if not all(own.spec.is_built_in for own in schedules.values()):
         values = scheduled(NUMBERS, recipe, progress)
         return dict(progress), {first: {name: float(x) for name, x in values.items()}}
-    table: list[dict[str, float]] = [{} for _ in range(UPDATES_AHEAD)]
+    basis: dict[str, Any] = {}
+    table: list[dict[str, float]] = [{} for _ in range(count)]
     for name, own in schedules.items():
-        for row, x in zip(table, values_ahead(own.spec, first, len(table), own.base), strict=True):
+        state = schedule_state(recipe, name, progress)
+        basis |= {f"{name}_{key}": x for key, x in state.items()}
+        for row, x in zip(
+            table, values_ahead(own.spec, first, count, own.base, state), strict=True
+        ):
             row[name] = x
-    return None, dict(enumerate(table, first))
+    return basis, dict(enumerate(table, first))
 
 
 def check_one_rate_each(groups: Iterable[Group | None]) -> None:

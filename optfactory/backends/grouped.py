@@ -112,8 +112,8 @@ class GroupedRun(EagerRun):
         if not (
             roster and all(map(is_, params, roster.params)) and all(map(is_, states, roster.states))
         ):
-            roster = Roster(self.names_by_group().values(), params, states, self.layouts)
-            self._roster = roster
+            names = roster.names if roster else self.names_by_group().values()
+            roster = self._roster = Roster(names, params, states, self.layouts)
         return FlatGroups(roster, self.settings(), grads)
 
     def infos(self) -> list[ParameterInfo]:

@@ -39,7 +39,7 @@ def scheduled(xp: Namespace, recipe: Recipe, progress: Progress) -> dict[str, Ar
     """The values of `all_schedules` for the next update."""
     t = progress["updates"] * 1.0
     return {
-        name: own.spec.at(xp, t, own.base, _schedule_state(recipe, name, progress))
+        name: own.spec.at(xp, t, own.base, schedule_state(recipe, name, progress))
         for name, own in recipe.all_schedules.items()
     }
 
@@ -51,7 +51,7 @@ def after_metric(
     changed = {}
     for name, (spec, *_) in recipe.all_schedules.items():
         if spec.schedule.report:
-            values = spec.values(_schedule_state(recipe, name, progress))
+            values = spec.values(schedule_state(recipe, name, progress))
             values.t = xp.maximum(spec.step_at(xp, progress["updates"] * 1.0), 0.0)
             state = spec.schedule.report(xp, metric, values)
             changed.update({f"{name}_{key}": value for key, value in state.items()})
@@ -60,7 +60,7 @@ def after_metric(
     return {**progress, **changed}
 
 
-def _schedule_state(recipe: Recipe, name: str, progress: Progress) -> dict[str, Array]:
+def schedule_state(recipe: Recipe, name: str, progress: Progress) -> dict[str, Array]:
     return {
         key: progress[f"{name}_{key}"] for key in recipe.all_schedules[name].spec.schedule.state
     }

@@ -297,8 +297,9 @@ class Membership(EagerRun):
                     break
             else:
                 return readers
-        known = {id(reader.metadata): reader for reader in readers}
-        self._readers = [known.get(id(x.get(METADATA))) or self._reader(x) for x in groups]
+        known: dict[int, Any] = {id(reader.metadata): reader for reader in readers}
+        # A copied group has its original's metadata, and needs its own reader all the same.
+        self._readers = [known.pop(id(x.get(METADATA)), None) or self._reader(x) for x in groups]
         return self._readers
 
     def _reader(self, group: dict[str, Any]) -> GroupReader:

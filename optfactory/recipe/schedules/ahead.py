@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 
 from optfactory.recipe.schedules.spec import ScheduleSpec
 from optfactory.rules.namespace import NUMBERS, Array, Namespace
+
+_WORTH_VECTORS = 16
 
 
 def _each(function: Callable[..., float], *operands: Array) -> Array:
@@ -40,12 +43,14 @@ _VECTORS = Namespace(
 )
 
 
-def values_ahead(spec: ScheduleSpec, first: int, count: int, base: float) -> list[float]:
-    """The values of a built-in schedule without state, from update `first` on."""
-    updates = np.arange(first, first + count, dtype=float)
-    try:
-        with np.errstate(all="ignore"):
-            values = spec.curve(_VECTORS, updates.view(_Vector), base, None)
-            return np.broadcast_to(values, count).astype(float).tolist()  # type: ignore[no-any-return]
-    except (ArithmeticError, TypeError, ValueError):  # Python refuses what gives infinity or NaN.
-        return [float(spec.at(NUMBERS, t, base)) for t in updates.tolist()]
+def values_ahead(
+    spec: ScheduleSpec, first: int, count: int, base: float, state: Mapping[str, float]
+) -> list[float]:
+    """The values of a built-in schedule from update `first` on, while its `state` stays."""
+    if count >= _WORTH_VECTORS:
+        updates = np.arange(first, first + count, dtype=float).view(_Vector)
+        # Python refuses some of what gives infinity or NaN, which `at` gets past.
+        with suppress(ArithmeticError, TypeError, ValueError), np.errstate(all="ignore"):
+            values = np.broadcast_to(spec.curve(_VECTORS, updates, base, state), count)
+            return list(values.astype(float).tolist())
+    return [float(spec.at(NUMBERS, t * 1.0, base, state)) for t in range(first, first + count)]
