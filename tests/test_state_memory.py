@@ -68,3 +68,18 @@ def test_16_bit_training_weights_are_never_all_floats(tmp_path):
     opt.step(params)
     with of.eval_weights(opt):
         assert peak(lambda: of.save_state(opt, tmp_path / "state")) < COUNT * SIZE
+
+
+@pytest.mark.parametrize("code", ["int8", "bfloat16"])
+@pytest.mark.parametrize("spec", ["adam", {"name": "rmsprop", "centered": True}])
+def test_one_large_jax_kernel_is_converted_in_pieces(spec, code, tmp_path):
+    grad = np.random.default_rng(0).normal(size=(1501, 1300)).astype("float32")
+    driver = BACKENDS["jax"]({"optimizer": spec}, {"kernel": grad}, state_dtype=code)
+    driver.step({"kernel": grad})
+    saved, path = driver.state, tmp_path / "state"
+    driver.state = driver.opt.init(driver.params)
+    assert peak(lambda: of.save_state(driver.opt, path, state=saved)) < 6 * grad.nbytes
+    assert peak(lambda: driver.write(of.load_state, path)) < 10 * grad.nbytes
+    for slot in ("exp_avg", "exp_avg_sq") if spec == "adam" else ("grad_avg", "square_avg"):
+        expected = of.get_slot(driver.opt, "kernel", slot, state=saved)
+        np.testing.assert_array_equal(driver.read(of.get_slot, "kernel", slot), expected)

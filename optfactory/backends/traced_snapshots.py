@@ -1,21 +1,35 @@
 """The traced engine's state, as NumPy arrays, to and from a `Snapshot`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from optfactory.backends.declaration import Snapshot
 from optfactory.backends.deferred import deferred, rearranged
 from optfactory.core.compensation import from_code
-from optfactory.core.slots import COMPENSATION, GRAD_SUM, MICRO_BATCHES, working_dtype
+from optfactory.core.slots import (
+    BLOCK,
+    COMPENSATION,
+    GRAD_SUM,
+    MICRO_BATCHES,
+    block_shape,
+    is_range,
+    working_dtype,
+)
 from optfactory.engines.functional.compact import PackCoder
 from optfactory.engines.functional.functions import NUMPY, dtype_name
 from optfactory.engines.functional.layout import Bucket, Pack
 from optfactory.engines.functional.operands import Trace
 from optfactory.engines.functional.update import TracedUpdate
 from optfactory.rules import Array, Namespace
+from optfactory.rules.declaration import Shape
+
+Arrays: TypeAlias = dict[str, Array]
+
+_PIECE = 1024 * BLOCK
 
 
 def to_snapshot(
@@ -69,16 +83,41 @@ def _parts(
 def _decoded(update: TracedUpdate, bucket: Bucket, stored: Mapping[str, Array], name: str) -> Array:
     """One compact slot of one parameter, as floats."""
 
-    def decode() -> Array:
-        coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, [shape])
-        if not bucket.bound.stores_variance:  # Each slot stands alone.
-            coder.specs = {name: coder.specs[name]}
-        needed = {k: np.asarray(x) for k, x in stored.items() if k.partition(":")[0] in coder.specs}
-        return np.asarray(coder.decoded(needed)[name].array)
+    # But for a variance, each slot stands alone.
+    names = list(bucket.bound.coded(bucket.dtype)) if bucket.bound.stores_variance else [name]
 
-    shape, spec = stored[name].shape, bucket.slots[name]
-    is_wide = spec.variance and spec.dtype == "int8"
-    return deferred(shape, "float64" if is_wide else working_dtype(bucket.dtype), decode)
+    def decode(shape: Shape, codes: Arrays) -> Arrays:
+        coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, [shape])
+        coder.specs = {key: coder.specs[key] for key in names}
+        return {name: coder.decoded(codes)[name].array}
+
+    def whole() -> Array:
+        codes = {k: np.asarray(x) for k, x in stored.items() if k.partition(":")[0] in names}
+        return np.asarray(_in_pieces(decode, stored[name].shape, codes)[name])
+
+    is_wide = bucket.slots[name].variance and bucket.slots[name].dtype == "int8"
+    return deferred(
+        stored[name].shape, "float64" if is_wide else working_dtype(bucket.dtype), whole
+    )
+
+
+def _in_pieces(convert: Callable[[Shape, Arrays], Arrays], shape: Shape, arrays: Arrays) -> Arrays:
+    """Convert a large parameter's arrays some blocks at a time, since that takes many copies."""
+    if (size := math.prod(shape)) <= _PIECE:
+        return convert(shape, arrays)
+
+    def piece(key: str, flat: Array, start: int) -> Array:
+        per_entry = BLOCK if is_range(key) else 1
+        return flat[start // per_entry : (start + _PIECE) // per_entry]
+
+    arrays, results = {key: x.reshape(-1) for key, x in arrays.items()}, {}
+    for start in range(0, size, _PIECE):
+        pieces = {key: piece(key, x, start) for key, x in arrays.items()}
+        for key, x in convert((min(_PIECE, size - start),), pieces).items():
+            if not start:
+                results[key] = np.empty(block_shape(shape) if is_range(key) else shape, x.dtype)
+            piece(key, results[key].reshape(-1), start)[:] = x
+    return results
 
 
 def to_arrays(update: TracedUpdate, snapshot: Snapshot) -> dict[str, Array]:
@@ -138,11 +177,17 @@ def _encoded(
     names = [name for name, x in bucket.slots.items() if x.coded or x.scope == "block"]
     if not names:
         return {}
-    coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, pack.shapes)
-    specs = {name: update.specs[f"{pack.key}:{name}"] for name in names}
-    blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
-    coded = {name: x for name, x in values.items() if name in specs}
-    return {name: x.array for name, x in coder.encoded(coded, blank, None).items()}
+    dtypes = {name: update.specs[f"{pack.key}:{name}"].dtype for name in names}
+
+    def encode(shape: Shape, floats: Arrays) -> Arrays:
+        shapes = pack.shapes if pack.packed else [shape]
+        ranges = (shape[0], 1) if pack.packed else block_shape(shape)
+        coder = PackCoder(Trace(NUMPY, update.wide), bucket.bound, bucket.dtype, shapes)
+        blank = {k: np.zeros(ranges if is_range(k) else shape, x) for k, x in dtypes.items()}
+        return {name: x.array for name, x in coder.encoded(floats, blank, None).items()}
+
+    floats = {name: x for name, x in values.items() if name in dtypes}
+    return encode(pack.shape, floats) if pack.packed else _in_pieces(encode, pack.shape, floats)
 
 
 def _options(update: TracedUpdate, main: Mapping[str, float]) -> dict[str, dict[str, float]]:
