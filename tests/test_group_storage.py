@@ -52,7 +52,7 @@ def test_a_group_dict_sets_them_and_resumes():
     assert set(dtypes(opt, b).values()) == {torch.float32, torch.int16}
     resumed.load_state_dict(copy.deepcopy(opt.state_dict()))
     torch.testing.assert_close([resumed.state[c], resumed.state[d]], [opt.state[a], opt.state[b]])
-    with pytest.raises(TypeError, match="not callable"):
+    with pytest.raises(of.OptFactoryError, match="torch.optim cannot read"):
         torch.optim.AdamW([{"params": [c]}, {"params": [d]}]).load_state_dict(opt.state_dict())
 
 
