@@ -280,7 +280,7 @@ def test_groups_may_be_added_between_windows_and_after_replays(device, capture):
     replay = capture(opt.step)
     for _ in range(9):
         replay()
-    opt.add_param_group({"params": [second], "optimizer": "prodigy"})
+    opt.add_param_group({"params": [second], "optimizer": "prodigy", "lr": 1.0})
     opt.step()
     opt.step()
     assert [opt.state[param]["step"].item() for param in params] == [6, 1]
