@@ -140,6 +140,26 @@ def test_a_step_on_the_cpu_needs_few_temporaries(recipe, bytes_per_value):
     assert compiled.memory_analysis().temp_size_in_bytes < bytes_per_value * 2048**2
 
 
+def test_a_derivative_passes_through_steps_that_apply_nothing():
+    """It is that of one step on the window's mean, to the weights and to the state."""
+    weights, *grads = jax.numpy.array([[1, -2, 3], [1, 2, -1], [3, -1, 2]], "float32")
+
+    def derivative(accumulate, stream):
+        tx = of.build({"optimizer": {"name": "lamb", "lr": 0.1}, "accumulate": accumulate}, weights)
+
+        def loss(params, state):
+            for grad in stream:
+                updates, state = tx.update(grad + params, state, params)
+                params = params + updates
+            return (params**2).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1), allow_int=True))(weights, tx.init(weights))
+
+    found, to_state = derivative(2, grads)
+    np.testing.assert_allclose(found, derivative(1, [sum(grads) / 2])[0], rtol=1e-5)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(to_state) if x.shape == weights.shape)
+
+
 def test_an_explicit_mesh_of_one_device():
     """It refuses the reshaping that speeds up sums and int8 state on a CPU."""
     recipe = {"optimizer": "adam", "clip": 1.0, "state_dtype": "int8"}

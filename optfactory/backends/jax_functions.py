@@ -88,6 +88,14 @@ def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return (jnp.reshape if -1 in shape else jax.lax.reshape)(_whole(x), shape)
 
 
+@jax.custom_jvp
+def _unless_differentiated(usual: jax.Array, otherwise: jax.Array) -> jax.Array:
+    return usual
+
+
+_unless_differentiated.defjvp(lambda values, tangents: (values[1], tangents[1]))
+
+
 def _plus(a: jax.Array, b: jax.Array) -> jax.Array:
     return a - (-b)
 
@@ -117,6 +125,7 @@ FUNCTIONS = ArrayFunctions(
     astype=_astype,
     sign=jnp.sign,
     sum=_sum,
+    unless_differentiated=_unless_differentiated,
     as_complex=lambda x: jax.lax.complex(x[..., 0], x[..., 1]),
     is_accelerated=_is_accelerated,
     only_if=lambda condition, compute, usual: jax.lax.cond(condition, compute, lambda: usual),

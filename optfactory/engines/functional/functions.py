@@ -56,6 +56,10 @@ class ArrayFunctions:
         """TensorFlow has only the function, and PyTorch only the operator."""
         return getattr(self._module, "right_shift", operator.rshift)(x, count)
 
+    def unless_differentiated(self, usual: Array, otherwise: Array) -> Array:
+        """`usual`, but `otherwise` in a derivative through the update."""
+        return usual
+
     def is_accelerated(self) -> bool:
         """Whether updates run on a GPU or TPU. A traced array cannot say where it will be."""
         return False
