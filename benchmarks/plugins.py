@@ -95,6 +95,7 @@ def discovery():
 
 
 if __name__ == "__main__":
+    os.environ.pop("MLX_DISABLE_COMPILE", None)  # The tests set it.
     parts = {"rules": rules, "mlx": mlx, "discovery": discovery}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -110,11 +110,6 @@ def decaying(xp: Namespace, param: Array, h: Values) -> Array:
     return xp.where(h.weight_decay == 0, 0.0, param)
 
 
-def finite(xp: Namespace, x: Array) -> Array:
-    """`x`, with 0 where it is not finite, so that an infinite weight, as in a mask, stays one."""
-    return xp.where(xp.isfinite(x), x, 0.0)
-
-
 def before_decay(xp: Namespace, step: Array, grad: Array, h: Values, sign: int = 1) -> Array:
     """Let wrappers such as `cautious` adjust a step that decoupled decay is yet to join.
 

@@ -174,6 +174,12 @@ class Namespace:
             return self._function("lerp")(start, end, share)
         return (1 - share) * start + share * end
 
+    def finite(self, x: Array) -> Array:
+        """`x`, with 0 where it is not finite, so that a mask's infinite weight stays infinite."""
+        if "finite" in self._overrides and not is_number(x):
+            return self._function("finite")(x)
+        return self.where(self.isfinite(x), x, 0.0)
+
     # These two may overwrite an operand: on a CPU, a second large temporary costs page faults.
 
     def add_scaled(self, spent: Array, x: Array, factor: Array) -> Array:

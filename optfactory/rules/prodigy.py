@@ -2,7 +2,6 @@
 
 from optfactory import rules
 from optfactory.rules import Array, Namespace, Number, Rule, Slot, Switch, Update, Values
-from optfactory.rules.common import finite
 
 
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
@@ -15,7 +14,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     d and r are shared by all parameters. At a rate of 0, or while s is 0, nothing is learnt.
     """
     if not (h.decouple or rules.is_zero(h.weight_decay)):
-        grad = grad + h.weight_decay * finite(xp, param)
+        grad = grad + h.weight_decay * xp.finite(param)
     d, rate = state.d, state.d * h.lr
     if h.use_bias_correction:
         first, second = (rules.bias_correction(xp, b, state.k + 1) for b in (h.beta1, h.beta2))
@@ -27,9 +26,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     v = b2 * state.exp_avg_sq + (1 - b2) * d * d * grad**2
     s = b3 * state.s + d / h.d0 * (on * d if h.safeguard_warmup else rate) * grad
 
-    r = beta3 * state.d_numerator + xp.total(
-        grad * finite(xp, state.p0 - param) * (d / h.d0 * rate)
-    )
+    r = beta3 * state.d_numerator + xp.total(grad * xp.finite(state.p0 - param) * (d / h.d0 * rate))
     spread = xp.total(xp.abs(s) * on)
     learns = spread != 0
     d_max = xp.maximum(state.d_max, xp.where(learns, h.d_coef * r / spread, 0.0))
@@ -41,7 +38,7 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     renewed = xp.where(h.beta1 == 0, d / state.d, 1.0)  # With no momentum, the new d applies.
     step = rules.before_decay(xp, -rate * renewed * m / (xp.sqrt(v) + d * h.eps), grad, h)
     if h.decouple and not rules.is_zero(h.weight_decay):
-        step = step - rate * h.weight_decay * finite(xp, param)
+        step = step - rate * h.weight_decay * xp.finite(param)
     shared = {"d": d, "d_max": d_max, "d_numerator": xp.where(learns, r, state.d_numerator)}
     shared["k"] = state.k + xp.where(learns, 1.0, 0.0)
     return step, {"exp_avg": m, "exp_avg_sq": v, "s": s, **shared}

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from optfactory import rules
 from optfactory.rules import Array, Namespace, Number, Rule, Slot, Update, Values
-from optfactory.rules.common import finite
 
 
 def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -> Update:
@@ -26,11 +25,11 @@ def update(xp: Namespace, grad: Array, param: Array, state: Values, h: Values) -
     root = xp.sqrt(rules.bias_correction(xp, h.beta2, h.t))
     z_step = -rate * root * grad / (xp.sqrt(v) + h.eps * root)
     decays = not rules.is_zero(h.weight_decay)
-    decay = rate * h.weight_decay * finite(xp, param) if decays else 0.0
+    decay = rate * h.weight_decay * xp.finite(param) if decays else 0.0
     z = state.z + (z_step - decay if decays else z_step)
 
     # From the new z, since XLA would copy an old one that both z and w read.
-    step = share * finite(xp, z - param) + (follows - share) * z_step
+    step = share * xp.finite(z - param) + (follows - share) * z_step
     step = rules.before_decay(xp, step + share * decay if decays else step, grad, h)
     new = {"z": z, "exp_avg_sq": v, "lr_max": lr_max, "weight_sum": weight_sum}
     return step - follows * decay if decays else step, new

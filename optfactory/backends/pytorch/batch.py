@@ -193,7 +193,8 @@ def _mean_squares(x: torch.Tensor, *axes: int) -> list[torch.Tensor]:
 def _symmetric_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """On a CPU, compute a few strips from the diagonal on, and mirror them."""
     size = a.shape[-2]
-    if size < 256 or not a.is_cpu:
+    # Mirroring costs the same however short the sums are, and in 16 bits they are fast.
+    if size < 256 or a.shape[-1] < (256 if a.element_size() > 2 else 1024) or not a.is_cpu:
         return a @ b
     height = -(-size // min(size // 128, 12))
     product = a.new_empty(*a.shape[:-2], size, size)
@@ -274,6 +275,7 @@ XP = Namespace(
     maximum=_maximum,
     minimum=_minimum,
     isfinite=_each(torch.isfinite),
+    finite=_each(partial(torch.nan_to_num, nan=0.0, posinf=0.0, neginf=0.0)),
     where=_each(_where),
     astype=_astype,
     norm=torch.linalg.vector_norm,

@@ -15,7 +15,6 @@ from optfactory.rules import (
     Wrapper,
     moved,
 )
-from optfactory.rules.common import finite
 
 
 def wrap(rule: Rule, o: Values) -> Rule:
@@ -39,11 +38,11 @@ def wrap(rule: Rule, o: Values) -> Rule:
             weights = rule.eval_weights(xp, weights, Values(**vars(state) | new), h)
         if o.lag:
             before = rule.eval_weights(xp, param, state, h) if rule.eval_weights else param
-            weights = weights - xp.where(h.t > 1, o.lag, 0.0) * finite(xp, weights - before)
+            weights = weights - xp.where(h.t > 1, o.lag, 0.0) * xp.finite(weights - before)
         new = {**new, "ema": state.ema + share * (weights - state.ema)}
         if o.overwrite_every:
             is_due = state.ema_steps + 1 >= o.overwrite_every
-            increment = xp.where(is_due, finite(xp, new["ema"] - param), increment)
+            increment = xp.where(is_due, xp.finite(new["ema"] - param), increment)
             new["ema_steps"] = xp.where(is_due, 0.0, state.ema_steps + 1)
         return increment, new
 

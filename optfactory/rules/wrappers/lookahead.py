@@ -15,7 +15,6 @@ from optfactory.rules import (
     Wrapper,
     moved,
 )
-from optfactory.rules.common import finite
 
 
 def wrap(rule: Rule, o: Values) -> Rule:
@@ -28,9 +27,9 @@ def wrap(rule: Rule, o: Values) -> Rule:
         increment, new = rule.update(xp, grad, param, state, h)
         syncs, slow = state.fast_steps + 1 >= o.k, state.slow_weights
         alpha = xp.where(h.t > o.k, o.alpha, 1.0) if o.copy_first else o.alpha
-        back = finite(xp, slow - moved(xp, param, increment, h))
+        back = xp.finite(slow - moved(xp, param, increment, h))
         slow = xp.where(syncs, slow - alpha * back, slow)
-        return xp.where(syncs, finite(xp, slow - param), increment), {
+        return xp.where(syncs, xp.finite(slow - param), increment), {
             **new,
             "slow_weights": slow,
             "fast_steps": xp.where(syncs, 0.0, state.fast_steps + 1),

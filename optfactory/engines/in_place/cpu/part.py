@@ -51,7 +51,8 @@ class CpuPart(KernelTables):
         self._flushes = [False] * len(self.numbers)
         names = self.bound.numbers
         self._rates = self.numbers[:, names.index("lr")].data if "lr" in names else None
-        self._update = Launch(_kernel(self.bound, self.dtype, self.grad_dtype, None), self)
+        kernel = _kernel(self.bound, self.dtype, self.grad_dtype, None)
+        self._update = Launch(kernel, self, chunks=self._across_tensors())
         self._scale: Scale | None = None
         self._norms: dict[float, Launch] = {}
         self._readings = [self._reading(level) for level in range(self.outline.passes)]
@@ -59,6 +60,18 @@ class CpuPart(KernelTables):
     @property
     def chunk_size(self) -> int:  # type: ignore[override]
         return compact.UNIT_CHUNK if self.bound.clips_units else 2**16
+
+    def _across_tensors(self) -> NDArray[np.int64]:
+        """The chunks, in an order that gives each thread the same part of every large tensor.
+
+        The framework's own operations split tensors so, and leave each part in its thread's cache.
+        """
+        row, start, stop = self.chunks.T
+        sizes = np.take(self.sizes, row)
+        place = np.where(
+            stop - start < sizes, (start + stop) / 2 / sizes.clip(1), row / len(self.rows)
+        )
+        return self.chunks[place.argsort(kind="stable")]
 
     def _reading(self, level: int) -> tuple[Launch, slice | list[int]]:
         """A reading pass, with the columns of its sums. A slice is the faster to assign to."""
