@@ -244,7 +244,7 @@ class JaxRun(TracedRun):
         """An array that had to be fetched keeps its copy on the host, so fetch a passing one."""
         if isinstance(array, jax.Array) and array.ndim:
             if [device.platform for device in array.devices()] != ["cpu"]:
-                array = array.copy()
+                array = jax.device_put(array, array.sharding, may_alias=False)
         return super().to_numpy(array)
 
     def snapshot(self, state: Any) -> Snapshot:
