@@ -22,13 +22,3 @@ def assert_close(actual, expected, rtol=1e-10, atol=1e-12):
 
 def assert_same(actual, expected):
     assert_close(actual, expected, 0, 0)
-
-
-def master_weights(weights, codes, dtype):
-    """16-bit weights, with what their int16 `compensation` adds."""
-    weights, codes = np.asarray(weights, "float32"), np.asarray(codes, "int32")
-    if dtype == "bfloat16":
-        return (weights.view("int32") + codes * (weights != 0)).view("float32")
-    toward = np.where(codes < 0, -np.inf, np.inf).astype("float16")
-    spacing = np.abs(np.nextafter(weights.astype("float16"), toward) - weights)
-    return (weights + codes / 2**16 * spacing).astype("float32")

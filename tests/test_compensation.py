@@ -6,8 +6,8 @@ import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
 import torch
-from arrays import master_weights
 from drivers import ENGINES, on, slots_of
+from trajectories import master_weights
 
 import optfactory as of
 

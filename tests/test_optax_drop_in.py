@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from arrays import master_weights
 from drivers import stepper
 from flax import nnx
 from flax.training.train_state import TrainState
+from trajectories import master_weights
 
 import optfactory as of
 

@@ -8,11 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from arrays import master_weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
-from trajectories import error, problem, run_torch
+from trajectories import error, master_weights, problem, run_torch
 
 import optfactory
 from optfactory import registry

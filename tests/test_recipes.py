@@ -13,10 +13,11 @@ import by_hand
 import numpy as np
 import pytest
 import torch
-from arrays import assert_close, assert_same, draw, master_weights
+from arrays import assert_close, assert_same, draw
 from drivers import BACKENDS, ENGINES, on, slots_of
 from safetensors import safe_open
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from trajectories import master_weights
 
 import optfactory as of
 from optfactory.recipe.schedules import Schedule

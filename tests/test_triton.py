@@ -41,6 +41,23 @@ def test_in_the_interpreter():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_the_gpu_tests_need_no_other_framework():
+    """benchmarks/gpu.py runs them where only PyTorch, Triton and pytest are installed."""
+    absent = "chainer jax keras mlx numba hypothesis ml_dtypes transformers".split()
+    arguments = [
+        "-q",
+        "--co",
+        "-p",
+        "no:cacheprovider",
+        str(Path(__file__).with_name("test_cuda.py")),
+    ]
+    program = f"import sys, pytest; sys.modules |= dict.fromkeys({absent}); "
+    program += f"sys.exit(pytest.main({arguments}))"
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def built(kernel, floats, target="sm_80", warps=1):
     """Compile down to machine code, for pointers that are aligned as PyTorch's are."""
     types = {"floats": f"*{floats}", "when": "*i1", "largest": "constexpr"}

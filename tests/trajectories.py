@@ -189,3 +189,13 @@ def run_mlx(name, options, weights, grads, halve_every=None):
         tree = {key: mx.array(g) for key, g in zip(params, step, strict=True)}
         params = optimizer.apply_gradients(tree, params)
     return [np.array(w) for w in params.values()]
+
+
+def master_weights(weights, codes, dtype):
+    """16-bit weights, with what their int16 `compensation` adds."""
+    weights, codes = np.asarray(weights, "float32"), np.asarray(codes, "int32")
+    if dtype == "bfloat16":
+        return (weights.view("int32") + codes * (weights != 0)).view("float32")
+    toward = np.where(codes < 0, -np.inf, np.inf).astype("float16")
+    spacing = np.abs(np.nextafter(weights.astype("float16"), toward) - weights)
+    return (weights + codes / 2**16 * spacing).astype("float32")

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
-from arrays import master_weights
-from trajectories import error, problem, run_ours, run_torch
+from trajectories import error, master_weights, problem, run_ours, run_torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import optfactory

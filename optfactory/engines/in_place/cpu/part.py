@@ -71,7 +71,8 @@ class CpuPart(KernelTables):
         place = np.where(
             stop - start < sizes, (start + stop) / 2 / sizes.clip(1), row / len(self.rows)
         )
-        return np.take(self.chunks, place.argsort(kind="stable"), axis=0)
+        order: NDArray[np.intp] = place.argsort(kind="stable")
+        return self.chunks[order]
 
     def _reading(self, level: int) -> tuple[Launch, slice | list[int]]:
         """A reading pass, with the columns of its sums. A slice is the faster to assign to."""
