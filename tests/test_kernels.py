@@ -533,3 +533,15 @@ def test_a_rule_that_cannot_be_traced_runs_unfused_and_says_why():
         opt.step({"w": np.ones(1)})
     opt.step({"w": np.ones(1)})
     assert params["w"][0] == -1
+
+
+def test_a_rule_that_casts_gets_its_rounding():
+    def update(xp, grad, param, state, h):
+        return -h.lr * xp.astype(xp.astype(grad, "bfloat16"), "float32"), {}
+
+    of.register("casting", Rule(update=update, options={"lr": learning_rate(1.0)}))
+    param = torch.zeros(1, requires_grad=True)
+    opt, param.grad = of.build("casting", [param]), torch.tensor([1.001])
+    opt.step()
+    assert param.item() == -1
+    assert "cannot cast to bfloat16" in of.engine_report(opt)["0"][1]

@@ -96,7 +96,7 @@ class Tracer:
                 "mean reshape permute_dims argsort take take_along_axis eye_like".split(),
                 lambda x, *_, **__: x,
             ),
-            astype=lambda x, to: x if to == working_dtype(dtype) else tape.record(f"round_{to}", x),
+            astype=self._astype,
             on_bits=lambda function, *operands: function(raw_functions(tape), *operands),
             positions=lambda x: Integer(tape.source("position", Scope.ELEMENT)),
             sum=lambda x: x if x.scalar else self._reduced(x),
@@ -119,6 +119,11 @@ class Tracer:
         if self.shape is None or what not in (".shape", ".ndim"):
             raise AttributeError(f"a fused tensor has no {what}")
         return self.shape if what == ".shape" else len(self.shape)
+
+    def _astype(self, x: Symbol, to: str) -> Symbol:
+        if self.shape is None and to != working_dtype(self.dtype):
+            raise TypeError(f"a kernel cannot cast to {to}")
+        return x
 
     def _reduced(self, x: Array, p: float | None = None, total: bool = False) -> Symbol:
         operand, column = self.tape.narrowed(x), first_sum(self.bound) + len(self.reductions)

@@ -42,7 +42,7 @@ from optfactory.engines.in_place.cpu.primitives import accessors
 
 load_int8, store_int8 = code_accessors("int8")
 load_bfloat16, store_bfloat16 = code_accessors("bfloat16")
-load_range, store_range, _ = accessors("float32")
+load_range, store_range = accessors("float32")
 """
 
 

@@ -47,8 +47,8 @@ def _narrow(builder: Any, dtype: str, value: Any) -> Any:
     return builder.fptrunc(value, ir.HalfType()) if dtype == "float16" else value
 
 
-def accessors(dtype: str) -> tuple[Any, Any, Any]:
-    """`load(address, i)`, `store(address, i, x)` and `round(x)` for values stored as `dtype`."""
+def accessors(dtype: str) -> tuple[Any, Any]:
+    """`load(address, i)` and `store(address, i, x)` for values stored as `dtype`."""
     working = _WORKING.get(dtype, types.float32)
 
     def load(typing: Any, address: Any, index: Any) -> Any:
@@ -63,13 +63,7 @@ def accessors(dtype: str) -> tuple[Any, Any, Any]:
 
         return types.void(types.int64, types.int64, working), emit
 
-    def rounded(typing: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return _widen(builder, dtype, _narrow(builder, dtype, args[0]))
-
-        return working(working), emit
-
-    return intrinsic(load), intrinsic(store), intrinsic(rounded)
+    return intrinsic(load), intrinsic(store)
 
 
 def _view(source: Any, target: Any) -> Any:

@@ -120,7 +120,7 @@ class _RowsPrinter(Printer):
         return [*head[:-1], *nested(head[-1], loop)]
 
     def source(self) -> str:
-        return f"{super().source()}\n_, store_grad, _ = accessors({self.grad_dtype!r})\n"
+        return f"{super().source()}\n_, store_grad = accessors({self.grad_dtype!r})\n"
 
 
 class _CompactRowsPrinter(_RowsPrinter, CompactPrinter):

@@ -28,8 +28,6 @@ _OPERATIONS = {
     "sign": "select(abs({0}) > work(0), math.copysign(work(1), {0}), {0})",
     "where": "select({0}, {1}, {2})",
     "narrow": "work({0})",
-    "round_float16": "round_param({0})",
-    "round_bfloat16": "round_param({0})",
     **{op: f"int32({{0}} {sign} {{1}})" for op, sign in INTEGER_INFIX.items()},
     **{f"float_of_{kind}": f"work({kind}({{0}}))" for kind in ("int8", "int16", "int32")},
     "int_clip": "min(max({0}, {1}), {2})",
@@ -77,11 +75,11 @@ _KERNEL = f"""\
 {HEADER}
 from numpy import {{work}} as work
 
-load_param, store_param, round_param = accessors({{dtype!r}})
-load_grad, _, _ = accessors({{grad_dtype!r}})
-load_slot, store_slot, _ = accessors({{work!r}})
-load_code, store_code, _ = accessors({{code!r}})
-load_counter, store_counter, _ = accessors("float64")
+load_param, store_param = accessors({{dtype!r}})
+load_grad, _ = accessors({{grad_dtype!r}})
+load_slot, store_slot = accessors({{work!r}})
+load_code, store_code = accessors({{code!r}})
+load_counter, store_counter = accessors("float64")
 
 @njit(nogil=True, error_model="numpy", fastmath={{fastmath}})
 def kernel(begin, _end, frame):

@@ -24,7 +24,6 @@ OPERATIONS = {
     **{op: f"tl.{op}({{0}})" for op in "abs cos exp floor log sqrt".split()},
     **{op: f"libdevice.{op}({{0}})" for op in ("expm1", "tanh")},
     **{op: f"tl.{op}({{0}}, {{1}}, tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
-    **{f"round_{to}": f"{{0}}.to(tl.{to}).to(tl.float32)" for to in ("float16", "bfloat16")},
     "pow": "libdevice.pow({0}, {1})",
     "neg": "{0} * -1.0",
     "isfinite": "tl.abs({0}) < float('inf')",
