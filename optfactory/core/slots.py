@@ -85,6 +85,11 @@ def is_range(name: Any) -> bool:
     return isinstance(name, str) and name.endswith(_RANGE_ENDINGS)
 
 
+def coded_name(name: str) -> str:
+    """The slot that has this among its `range_names`."""
+    return name.rpartition(":")[0]
+
+
 def started_name(name: str) -> str:
     """The slot that turns from 0 to 1 when a slot that `starts_late` gets its first value."""
     return f"{name}:started"

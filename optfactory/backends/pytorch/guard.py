@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from optfactory.backends.pytorch.trainers import is_called_by
-from optfactory.core.slots import is_range
+from optfactory.core.slots import coded_name, is_range
 from optfactory.core.variance import SQUARE
 from optfactory.errors import StateError
 
@@ -19,7 +19,7 @@ from optfactory.errors import StateError
 def codes_in(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, str]:
     """The dtype of each of a group's slots that a cast would spoil."""
     keys = set().union(*(saved["state"].get(key, {}) for key in group["params"]))
-    codes = {key.rpartition(":")[0]: "int8" for key in sorted(filter(is_range, keys))}
+    codes = {coded_name(key): "int8" for key in sorted(filter(is_range, keys))}
     if group.get("centered") and torch.bfloat16 in _dtypes(saved, group, SQUARE):
         codes[SQUARE] = "bfloat16"
     return codes
@@ -72,12 +72,10 @@ def guarded(saved: dict[str, Any], parts: Sequence[Mapping[str, Any]] = ()) -> d
     return hidden
 
 
-def guard_groups(saved: Mapping[str, Any]) -> None:
-    """`get_state_dict` builds a new dict, so set two hints that torch.optim refuses together.
+def guard_group(group: dict[str, Any]) -> None:
+    """Set two hints that torch.optim refuses together, since `get_state_dict` builds a new dict.
 
     Groups without hints need nothing: torch.optim loads no distributed checkpoint that lacks them.
     """
-    for group in saved["param_groups"]:
-        if "foreach" in group and codes_in(saved, group):
-            if is_called_by("torch.distributed.checkpoint"):
-                group.update(foreach=True, differentiable=True)
+    if "foreach" in group and is_called_by("torch.distributed.checkpoint"):
+        group.update(foreach=True, differentiable=True)

@@ -9,7 +9,7 @@ import torch
 from optfactory.backends.evaluation import FINGERPRINT, SAVED_KEYS, TRAINING
 from optfactory.backends.pytorch import compensation, shard_blocks
 from optfactory.backends.pytorch.groups import METADATA, params_of
-from optfactory.backends.pytorch.guard import codes_in, guard_groups
+from optfactory.backends.pytorch.guard import codes_in, guard_group
 from optfactory.backends.pytorch.membership import is_untouched
 from optfactory.backends.pytorch.run import TorchRun
 from optfactory.backends.pytorch.sharding import is_distributed, is_dtensor
@@ -44,9 +44,11 @@ def finish(run: TorchRun, saved: dict[Any, Any]) -> None:
     notes |= {"rate_yielded": True} if run.rate_yielded else {}
     notes |= {"wrapped": sorted(names)} if (names := wrappers_slots(run)) else {}
     compensation.prepare(run, saved)
-    guard_groups(saved)
     for group, reader in zip(saved["param_groups"], run.readers(), strict=True):
-        own: dict[str, Any] = {"codes": codes} if (codes := codes_in(saved, group)) else {}
+        own: dict[str, Any] = {}
+        if codes := codes_in(saved, group):
+            own["codes"] = codes
+            guard_group(group)
         own |= {"shards": shards} if shards and group is saved["param_groups"][0] else {}
         noted = json.dumps(notes | own | {"compensation": reader.compensation})
         metadata = group[METADATA] = {key: group[METADATA][key] for key in _SAVED}

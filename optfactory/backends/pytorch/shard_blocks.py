@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from optfactory.backends.pytorch.exchange import gathering_order
-from optfactory.core.slots import BLOCK, block_shape, is_range, range_names
+from optfactory.core.slots import BLOCK, block_shape, coded_name, is_range, range_names
 from optfactory.engines.in_place.compact_state import expanded
 from optfactory.engines.in_place.library import Library
 from optfactory.errors import StateError
@@ -105,12 +105,12 @@ def from_saved(
 
 
 def _coded_names(keys: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(key.rpartition(":")[0] for key in keys))
+    return list(dict.fromkeys(map(coded_name, keys)))
 
 
 def _ranges_and_codes(state: Mapping[Any, Any]) -> tuple[list[str], Any]:
     """The names of the ranges, in an order that all ranks share, and one slot's codes."""
-    codes = {key: state.get(key.rpartition(":")[0]) for key in state if is_range(key)}
+    codes = {key: state.get(coded_name(key)) for key in state if is_range(key)}
     keys = sorted(key for key, x in codes.items() if getattr(x, "dtype", None) == torch.int8)
     return keys, codes[keys[0]] if keys else None
 
