@@ -110,9 +110,9 @@ class GroupReader:
         self._settings = self._scaled = Settings(recipe, spec)
         self._scaled_from: Settings | None = None
         self.is_scaled = self.is_keyed = False
-        self.drivers = [drivers(self.metadata, but_rate) for but_rate in (False, True)]
-        self.driven = [[(name, *own[name]) for name in own] for own in self.drivers]
-        """The same as rows, which are sooner to walk."""
+        tables = (drivers(self.metadata, but_rate) for but_rate in (False, True))
+        self.driven = [[(name, *own[name]) for name in own] for own in tables]
+        """By `but_rate`, the group's `drivers` as rows, which are faster to walk."""
 
     @property
     def settings(self) -> Settings:

@@ -33,9 +33,10 @@ class RateHandover(Membership):
         """Whether a scheduled rate is not the schedule's."""
         scheduled = self.scheduled()
         return any(
-            not math.isclose(group["lr"], scheduled[driver[0]] * driver[1], rel_tol=1e-12)
+            not math.isclose(group["lr"], scheduled[key] * factor, rel_tol=1e-12)
             for reader, group in zip(self.readers(), self.param_groups, strict=True)
-            if (driver := reader.drivers[False].get("lr"))
+            for name, key, factor in reader.driven[False]
+            if name == "lr"
         )
 
     def _follow_rate_finder(self) -> bool:
