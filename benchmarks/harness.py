@@ -63,6 +63,23 @@ def race(contenders, seconds=0.5, before=lambda name: None):
     return {name: statistics.median(own) for name, own in times.items()}
 
 
+def jitted_step(tx, params, state, grads):
+    """A function that takes one Optax step. It donates `params` and `state`."""
+    import jax
+    import optax
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    compiled, carry = jax.jit(step, donate_argnums=(0, 1)), [params, state]
+
+    def take():
+        carry[:] = jax.block_until_ready(compiled(*carry, grads))
+
+    return take
+
+
 def print_row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

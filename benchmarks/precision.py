@@ -6,7 +6,7 @@ Usage: python benchmarks/precision.py [jax] [millions of values]
 import sys
 
 import torch
-from harness import print_head, print_row, race
+from harness import jitted_step, print_head, print_row, race
 
 import optfactory
 
@@ -58,17 +58,7 @@ def on_jax(tensors):
     grads = [jax.random.normal(key, SHAPE) for key in jax.random.split(jax.random.key(0), tensors)]
 
     def stepper(tx):
-        def step(params, state, grads):
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
-        compiled = jax.jit(step, donate_argnums=(0, 1))
-        carry = [[grad + 1 for grad in grads], tx.init(grads)]
-
-        def take():
-            carry[:] = jax.block_until_ready(compiled(*carry, grads))
-
-        return take
+        return jitted_step(tx, [grad + 1 for grad in grads], tx.init(grads), grads)
 
     steps = {"`optax.adamw`": stepper(optax.adamw(1e-3))}
     for weights, settings in CASES:

@@ -14,7 +14,7 @@ import time
 from functools import partial
 
 import numpy as np
-from harness import print_head, print_row, race
+from harness import jitted_step, print_head, print_row, race
 
 import optfactory as of
 
@@ -77,7 +77,6 @@ def table(title, models, stepper, peers, unmatched, only=""):
 
 def jax_stepper(shapes, make):
     import jax
-    import optax
 
     def tree(rng):
         return {f"l{i}": {"kernel": rng.standard_normal(s, "f4")} for i, s in enumerate(shapes)}
@@ -85,17 +84,7 @@ def jax_stepper(shapes, make):
     params, grads = (jax.device_put(tree(np.random.default_rng(seed))) for seed in (0, 1))
     tx = make(params)
     # Some of Optax's states hold the parameters themselves, which cannot be donated twice.
-    carry = [jax.device_put(tree(np.random.default_rng(0))), tx.init(params)]
-
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    def run():
-        carry[:] = jax.block_until_ready(step(*carry, grads))
-
-    return run
+    return jitted_step(tx, jax.device_put(tree(np.random.default_rng(0))), tx.init(params), grads)
 
 
 def on_jax(only):

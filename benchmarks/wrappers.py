@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import MODELS, print_head, print_row, race, timm
+from harness import MODELS, jitted_step, print_head, print_row, race, timm
 
 import optfactory as of
 
@@ -110,16 +110,7 @@ def on_jax():
         draw = np.random.default_rng(0).standard_normal
         params, grads = ([jax.numpy.array(draw(x, "float32")) for x in shapes] for _ in "pg")
         tx = make(params)
-        carry = [params, jax.tree.map(jax.numpy.copy, tx.init(params))]
-
-        @partial(jax.jit, donate_argnums=(0, 1))
-        def update(params, state, grads):
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
-        def step():
-            carry[:] = jax.block_until_ready(update(*carry, grads))
-
+        step = jitted_step(tx, params, jax.tree.map(jax.numpy.copy, tx.init(params)), grads)
         started = time.perf_counter()
         step()
         return step, time.perf_counter() - started
