@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from device_checks import *  # noqa: F403
+from ranks import run_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -83,10 +84,5 @@ def test_keras_on_pytorch():
 
 
 def test_sharded_over_two_ranks(tmp_path):
-    command = [sys.executable, "-Wignore", Path(__file__).with_name("device_ranks.py")]
-    ranks = [subprocess.Popen([*command, str(rank), tmp_path / "store"]) for rank in range(2)]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    script = Path(__file__).with_name("device_ranks.py")
+    run_ranks(["-Wignore", script], 2, tmp_path / "store", seconds=200)

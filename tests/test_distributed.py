@@ -1,8 +1,6 @@
 """Two gloo ranks on loopback equal one process. distributed_ranks.py holds what they run."""
 
 import math
-import subprocess
-import sys
 from collections import Counter
 
 import distributed_ranks
@@ -10,6 +8,7 @@ import pytest
 import sharded_matrices
 import torch
 from distributed_ranks import FULL, RECIPES, RESHARDED, RUNS, SGD, checkpoint, make_model, train
+from ranks import run_ranks
 
 import optfactory as of
 from optfactory.backends.pytorch.owners import rounds
@@ -45,13 +44,7 @@ def results(folder):
         run = sharded_matrices.built(name, None)
         sharded_matrices.train(*run, range(2), None)
         sharded_matrices.checkpoint(*run, folder / f"matrices-{name}-2", load=False)
-    command = [sys.executable, distributed_ranks.__file__]
-    ranks = [subprocess.Popen([*command, str(rank), folder]) for rank in range(2)]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks([distributed_ranks.__file__], 2, folder, seconds=400)
     saved = [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
 
     def of_case(*key):

@@ -2,12 +2,11 @@
 
 import copy
 import gc
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -210,10 +209,5 @@ def test_other_backends_refuse():
 
 
 def test_fsdp2_equals_one_process_and_ddp_is_refused(tmp_path):
-    command = [sys.executable, "-Wignore", Path(__file__).with_name("in_backward_ranks.py")]
-    ranks = [subprocess.Popen([*command, str(rank), tmp_path / "store"]) for rank in range(2)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    script = Path(__file__).with_name("in_backward_ranks.py")
+    run_ranks(["-Wignore", script], 2, tmp_path / "store", seconds=300)

@@ -1,14 +1,13 @@
 """int8 state under FSDP2, and its checkpoints on one, two and three ranks."""
 
 import math
-import subprocess
-import sys
 
 import int8_ranks
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from int8_ranks import RULES, SHAPES, built, checkpoint, resumed, train
+from ranks import run_ranks
 from safetensors.torch import load_file
 
 from optfactory.errors import StateError
@@ -27,13 +26,7 @@ def results(folder):
     for rule in RULES:
         train(*(run := built(rule)), range(3))
         checkpoint(dcp.save, *run, folder / f"{rule}-alone")
-    command = [sys.executable, int8_ranks.__file__]
-    ranks = [subprocess.Popen([*command, str(rank), folder]) for rank in range(3)]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks([int8_ranks.__file__], 3, folder, seconds=400)
     return torch.load(folder / "rank-0.pt")
 
 

@@ -4,7 +4,6 @@
 """
 
 import os
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed_ranks import EMA, FULL, SGD, WRAPPERS, make_model, train, whole
+from ranks import run_ranks
 
 import optfactory as of
 
@@ -39,12 +39,7 @@ def run(wrapper, name, engine):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), folder]) for rank in range(2)]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks([__file__], 2, folder, seconds=400)
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
 
 

@@ -1,24 +1,15 @@
 """`ZeroRedundancyOptimizer` on two gloo ranks equals one process, and resumes."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import zero_ranks
+from ranks import run_ranks
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    ranks = [
-        subprocess.Popen([sys.executable, zero_ranks.__file__, str(n), folder]) for n in (0, 1)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks([zero_ranks.__file__], 2, folder, seconds=300)
     return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
 
 
